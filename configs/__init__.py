@@ -1,0 +1,1 @@
+"""The built-in configs and their sample data, installed as `lowprec.configs`."""

@@ -1,0 +1,53 @@
+"""Turn a config's dtype into a torch dtype that the device can compute in."""
+
+import torch
+
+from lowprec.errors import ConfigError
+from lowprec.notices import notice_once
+from lowprec.precision.facts import device_facts
+from lowprec.precision.support import Support, support
+
+_NAMES = {
+    torch.bfloat16: ("bf16", "bfloat16"),
+    torch.float16: ("fp16", "float16", "f16", "half"),
+    torch.float32: ("fp32", "float32", "f32", "float"),
+    torch.float64: ("fp64", "float64", "f64", "double"),
+}
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    """The spelling that configs use, such as `bf16`."""
+    return _NAMES[dtype][0]
+
+
+def _parse(dtype: str | torch.dtype | None) -> torch.dtype:
+    text = "fp32" if dtype is None else str(dtype).strip().lower().removeprefix("torch.")
+    for parsed, names in _NAMES.items():
+        if text in names:
+            return parsed
+    raise ConfigError(f"Unsupported dtype {text!r}. Use auto, bf16, fp16 or fp32.")
+
+
+def dtype_support(dtype: str | torch.dtype | None, device: str | torch.device) -> Support:
+    """Whether `device` computes `dtype` natively, by emulation or not at all, and why."""
+    return support(_parse(dtype), device_facts(device))
+
+
+def get_dtype(dtype: str | torch.dtype | None, device: str | torch.device) -> torch.dtype:
+    """Validate `dtype` for `device`. None is fp32; `auto` is bf16, or fp16 on a GPU without native bf16."""
+    if device is None:
+        raise TypeError("get_dtype needs the device that will compute; pass the result of get_device()")
+    facts = device_facts(device)
+    usable = [d for d in _NAMES if d != torch.float64 and support(d, facts).level == "native"]
+    if str(dtype).strip().lower() == "auto":
+        chosen = usable[0] if usable and facts.vendor != "cpu" else torch.bfloat16
+    else:
+        chosen = _parse(dtype)
+    verdict = support(chosen, facts)
+    remedy = f"dtype={dtype_name(usable[0])}" if usable else "device=cpu, or a torch build for this GPU"
+    problem = f"{dtype_name(chosen)} is {verdict.level} on {device} ({facts.name}): {verdict.reason}."
+    if verdict.level == "unsupported":
+        raise ConfigError(f"{problem} Use {remedy}.")
+    if verdict.level == "emulated" and facts.vendor != "cpu":
+        notice_once(f"{problem} It will be slow; {remedy} is faster.")
+    return chosen
