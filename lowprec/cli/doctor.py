@@ -1,0 +1,25 @@
+"""`tune doctor`: what this machine can run."""
+
+import platform
+from importlib import metadata
+
+import torch
+
+import lowprec
+from lowprec.kernels import kernel_set
+from lowprec.precision.device import device_count
+from lowprec.precision.facts import device_facts
+
+
+def doctor() -> None:
+    print(f"lowprec {lowprec.__version__}, Python {platform.python_version()}, {platform.system()}")
+    print(f"torch {torch.__version__}, transformers {metadata.version('transformers')}")
+    accelerators = [f"{kind}:{index}" for kind in ("cuda", "mps") for index in range(device_count(kind))]
+    for device in map(lowprec.get_device, ["cpu", *accelerators]):
+        threads = f", {torch.get_num_threads()} thread(s)" if device.type == "cpu" else ""
+        print(f"\n{device}: {device_facts(device).name}{threads}")
+        print(f"  kernels  {kernel_set(device)}")
+        for dtype in ("bf16", "fp16", "fp32"):
+            support = lowprec.dtype_support(dtype, device)
+            print(f"  {dtype}     {support.level}: {support.reason}")
+    print(f"\ndevice=auto is {lowprec.get_device()}.")

@@ -1,0 +1,162 @@
+"""Parse the command line, call the command, and turn its failure into a message and an exit code."""
+
+import argparse
+import errno
+import os
+import sys
+import time
+from collections.abc import Sequence
+from typing import NoReturn
+
+import lowprec
+from lowprec.cli import catalog, launch, preflight
+from lowprec.cli.runner import prepare
+from lowprec.config.redact import redact
+from lowprec.errors import ConfigError, RunError
+from lowprec.notices import is_main_process
+
+_RANK_PATIENCE = 20  # seconds
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ConfigError(f"{message}. See `{self.prog} --help`.")
+
+
+def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
+    parser = _Parser(prog="tune", description="Fine-tune, quantize and run language models in 16 bits and below.")
+    parser.add_argument("--version", action="version", version=f"lowprec {lowprec.__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+
+    def command(name: str, summary: str, usage: str | None = None) -> _Parser:
+        return commands.add_parser(name, help=summary, description=summary, usage=usage, allow_abbrev=False)
+
+    run = command("run", "Run a recipe.", "tune run [torchrun options] RECIPE [--config X] [key=value ...]")
+    run.add_argument("recipe", metavar="RECIPE", help=f"{', '.join(catalog.RECIPES)}, or your own recipe's file")
+    run.add_argument("--config", metavar="X", help="a built-in name or a YAML file (default: the recipe's own)")
+    command("ls", "List the built-in recipes and configs.")
+    copy = command("cp", "Copy a built-in recipe or config, to edit it.")
+    copy.add_argument("name", metavar="NAME")
+    copy.add_argument("file", metavar="FILE")
+    copy.add_argument("-f", "--force", action="store_true", help="replace FILE if it exists")
+    copy.add_argument("-n", "--no-clobber", action="store_true", help="do nothing if FILE exists")
+    copy.add_argument("--make-parents", action="store_true", help="create FILE's folder")
+    command("cat", "Print a config or a recipe.").add_argument("name", metavar="X")
+    validate = command("validate", "Run every check that needs no weights, and estimate the peak memory.")
+    validate.add_argument("config", metavar="X", help="a built-in name or a YAML file")
+    preview = command("preview", "Show examples as the model sees them, with the trained tokens marked.")
+    preview.add_argument("--config", metavar="X", help="a built-in name or a YAML file (default: full)")
+    preview.add_argument("--json", action="store_true", help="print every example's input_ids and labels")
+    preview.add_argument("-n", "--count", type=int, help="how many examples (default: 3, or all with --json)")
+    for takes_overrides in (run, validate, preview):
+        takes_overrides.add_argument(
+            "overrides",
+            nargs="*",
+            default=[],
+            metavar="key=value",
+            help="as in optimizer.lr=1e-5; ~key restores a default",
+        )
+    download = command("download", "Fetch a model from the Hugging Face hub.")
+    download.add_argument("repo", metavar="REPO", help="as in HuggingFaceTB/SmolLM2-135M-Instruct")
+    download.add_argument("--output-dir", metavar="DIR", help="default: the hub's cache, where model=REPO finds it")
+    download.add_argument("--ignore-patterns", metavar="P", help="comma-separated (default: other runtimes' weights)")
+    download.add_argument("--hf-token", metavar="T", help="default: HF_TOKEN, or the saved login")
+    command("doctor", "Show the devices, their dtypes and the kernels in use.")
+    return parser, dict(commands.choices)
+
+
+def _parse(parser: _Parser, words: list[str]) -> argparse.Namespace:
+    args, unknown = parser.parse_known_intermixed_args(words)
+    if unknown:
+        option = unknown[0].partition("=")[0]  # its value may be a token
+        hint = " Config keys take no dashes: write key=value" if "overrides" in args else ""
+        parser.error(f"Unknown argument {option}.{hint}".removesuffix("."))
+    return args
+
+
+def _run(parser: _Parser, words: list[str]) -> None:
+    options: list[str] = []
+    if words and words[0].startswith("-") and words[0].partition("=")[0] not in ("-h", "--help", "--config"):
+        options, words = launch.split_options(words)
+    args = _parse(parser, words)
+    job = prepare(args.recipe, args.config, args.overrides)
+    if options:
+        job.check()  # here, so that a mistake is reported once and not by every rank
+        launch.hand_over(options, words)
+    job.run()
+
+
+def _dispatch(argv: list[str]) -> None:
+    parser, commands = _parsers()
+    command = parser.parse_args(argv[:1]).command
+    if command is None:
+        parser.print_help()
+        return
+    if command == "run":
+        _run(commands[command], argv[1:])
+        return
+    args = _parse(commands[command], argv[1:])
+    if command == "ls":
+        catalog.list_builtins()
+    elif command == "cat":
+        catalog.cat(args.name)
+    elif command == "cp":
+        catalog.copy(args.name, args.file, force=args.force, no_clobber=args.no_clobber, make_parents=args.make_parents)
+    elif command == "validate":
+        preflight.validate(prepare(None, args.config, args.overrides), args.config)
+    elif command == "preview":
+        job = prepare(None, args.config or "full", args.overrides, otherwise="finetune")
+        preflight.preview(job, args.count, args.json)
+    elif command == "download":
+        from lowprec.cli.download import download
+
+        download(args.repo, args.output_dir, args.ignore_patterns, args.hf_token)
+    else:
+        from lowprec.cli.doctor import doctor
+
+        doctor()
+
+
+def _fail(code: int, message: str) -> int:
+    if not is_main_process():
+        if code == 2:
+            if "TORCHELASTIC_RUN_ID" not in os.environ:
+                return code
+            # Rank 0 usually meets the same mistake, and torchrun then ends this rank. Exiting first would end
+            # rank 0 before it had spoken. A mistake that is this rank's alone is printed after the wait.
+            time.sleep(_RANK_PATIENCE)
+        message = f"rank {os.environ['RANK']}: {message}"
+    print(f"tune: error: {redact(message)}", file=sys.stderr)
+    return code
+
+
+def _describe(error: OSError) -> str:
+    cause = error.strerror or " ".join(str(error).split())
+    place = f": {error.filename}" if error.filename else ""
+    remedy = " Free some disk space, then run it again." if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
+    return f"{cause.removesuffix('.')}{place}.{remedy}"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit code: 0, 2 for a mistake in the input, 1 for a failure during the run, 130 for an interrupt."""
+    try:
+        _dispatch(list(sys.argv[1:] if argv is None else argv))
+        sys.stdout.flush()
+    except SystemExit as stop:  # --help and --version
+        if not isinstance(stop.code, int):
+            raise
+        return stop.code
+    except ConfigError as error:
+        return _fail(2, str(error))
+    except RunError as error:
+        return _fail(1, str(error))
+    except BrokenPipeError:  # as in `tune preview --json | head`; Python would flush stdout again on exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except OSError as error:
+        return _fail(1, _describe(error))
+    except KeyboardInterrupt:
+        if is_main_process():
+            print("Interrupted.", file=sys.stderr)
+        return 130
+    return 0

@@ -1,0 +1,95 @@
+"""Find a recipe, build its config, and run it."""
+
+import dataclasses
+import hashlib
+import importlib
+import os
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from lowprec.cli.catalog import RECIPES, config_path, unknown
+from lowprec.config.parse import parse_config
+from lowprec.config.schema import Tree, keys
+from lowprec.config.yaml_text import read_yaml
+from lowprec.errors import ConfigError
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    name: str  # a built-in recipe's, or a file's absolute path
+    module: ModuleType
+    cfg: Any
+
+    def check(self) -> dict[str, Any]:
+        """Every check that needs no weights, and the facts that they found."""
+        return (self.module.check(self.cfg) or {}) if hasattr(self.module, "check") else {}
+
+    def run(self) -> dict[str, Any]:
+        return self.module.main(self.cfg) or {}
+
+
+def _import_file(path: Path) -> ModuleType:
+    name = f"_lowprec_recipe_{hashlib.sha256(os.fsencode(path)).hexdigest()[:12]}"
+    module = sys.modules[name] = ModuleType(name)  # dataclasses look their module up by name
+    module.__file__ = str(path)
+    if str(path.parent) not in sys.path:  # last, so that a neighbour is importable but shadows no library
+        sys.path.append(str(path.parent))
+    try:
+        # Compiled afresh: Python's bytecode cache misses a same-sized edit made within a second.
+        code = compile(path.read_bytes(), str(path), "exec", dont_inherit=True)
+    except SyntaxError as error:
+        raise ConfigError(f"{path}, line {error.lineno}: {error.msg}. A recipe must be valid Python.") from None
+    exec(code, vars(module))
+    if not dataclasses.is_dataclass(getattr(module, "Config", None)) or not callable(getattr(module, "main", None)):
+        raise ConfigError(f"{path} is not a recipe: it needs a dataclass `Config` and a function `main(cfg)`.")
+    return module
+
+
+def _load_recipe(recipe: str) -> tuple[str, ModuleType]:
+    if recipe in RECIPES:
+        return recipe, importlib.import_module(f"lowprec.recipes.{recipe}")
+    for path in (Path(recipe).expanduser(), Path(f"{recipe}.py").expanduser()):
+        if path.suffix in (".yaml", ".yml"):
+            raise ConfigError(f"{recipe} is a config. Name the recipe first, as in: finetune --config {recipe}")
+        if path.is_file():
+            return str(path.resolve()), _import_file(path.resolve())
+    for owner, configs in RECIPES.items():
+        if recipe in configs:
+            raise ConfigError(f"{recipe} is a config, not a recipe. Use: tune run {owner} --config {recipe}")
+    raise unknown("recipe", recipe, RECIPES)
+
+
+def prepare(recipe: str | None, config: str | None, overrides: Iterable[str], otherwise: str | None = None) -> Job:
+    """With no `recipe`, the one that the config names, or else `otherwise`."""
+    if config is None and recipe in RECIPES:
+        config = RECIPES[recipe][0]
+    tree: Tree = {} if config is None else read_yaml(config_path(config))
+    overrides = list(overrides)
+    named = tree.pop("recipe", None) or otherwise
+    for override in [override for override in overrides if override.startswith("recipe=")]:
+        named = override.removeprefix("recipe=")
+        overrides.remove(override)
+    if recipe is None:
+        if not isinstance(named, str):
+            raise ConfigError(f"{config} does not name its recipe. Add a line such as `recipe: finetune`.")
+        recipe = str(named)
+    elif recipe in RECIPES and isinstance(named, str) and named in RECIPES and named != recipe:
+        raise ConfigError(
+            f"{config} is a config for {named}, not for {recipe}. Use: tune run {named} --config {config}"
+        )
+    name, module = _load_recipe(recipe)
+    if "recipe" in keys(module.Config):
+        tree["recipe"] = name
+    return Job(name, module, parse_config(module.Config, tree, overrides))
+
+
+def run(
+    recipe: str | os.PathLike, config: str | os.PathLike | None = None, overrides: Iterable[str] = ()
+) -> dict[str, Any]:
+    """What `tune run RECIPE --config CONFIG key=value ...` does. Returns the report; a mistake raises ConfigError."""
+    if isinstance(overrides, str | dict):
+        raise TypeError('overrides must be a list of "key=value" strings')
+    return prepare(os.fspath(recipe), None if config is None else os.fspath(config), overrides).run()

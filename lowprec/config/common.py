@@ -1,0 +1,46 @@
+"""The keys that every recipe takes, and the lines that every run prints."""
+
+import shlex
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from lowprec.errors import ConfigError
+from lowprec.notices import notice
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass
+class RecipeConfig:
+    recipe: str | None = None
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    adapter: str | None = None
+    device: str = "auto"
+    dtype: str = "auto"
+    seed: int = 0
+    output_dir: str | None = None
+    overwrite: bool = False
+    trust_remote_code: bool = False
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.seed < 2**63:
+            raise ConfigError(f"seed must be from 0 to 2^63 - 1, not {self.seed}.")
+
+
+def announce(device: "torch.device", dtype: "torch.dtype") -> None:
+    """Print a run's opening line."""
+    from lowprec.kernels import kernel_set
+    from lowprec.precision import dtype_name
+
+    notice(f"Device: {device}, dtype: {dtype_name(dtype)}, kernels: {kernel_set(device)}")
+
+
+def command_line(*words: object) -> str:
+    """`tune run` and `words`, quoted so that a shell passes each one on unchanged."""
+
+    def quote(word: str) -> str:
+        key, equals, value = word.partition("=")
+        return f"{shlex.quote(key)}={shlex.quote(value)}" if equals else shlex.quote(word)
+
+    return " ".join(["tune run", *(quote(str(word)) for word in words)])

@@ -1,0 +1,193 @@
+"""A run's output folder: chosen, guarded against loss, and locked."""
+
+import contextlib
+import itertools
+import json
+import math
+import os
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from lowprec.config.interpolation import map_text
+from lowprec.config.parse import to_yaml
+from lowprec.config.redact import redact
+from lowprec.config.schema import Key, to_tree
+from lowprec.errors import ConfigError
+from lowprec.notices import is_main_process
+
+_STAMP = "# lowprec config, format 1"
+_LOCK = ".lock"
+# What a run writes, and so all that overwrite=true removes.
+_WRITTEN = (
+    *("recipe.yaml", "report.json", "report.html", "metrics.jsonl", "checkpoints", "adapter", "tensorboard", "wandb"),
+    *("model.gguf", "Modelfile", "config.json", "generation_config.json"),
+    *("model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json"),
+    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "merges.txt", "chat_template.jinja", "additional_chat_templates"),
+)
+
+
+@dataclass(frozen=True)
+class Output:
+    path: Path  # None only from `open_output(..., optional=True)` with no output_dir
+    config: dict[str, Any]
+
+    def write_report(self, report: dict[str, Any]) -> None:
+        """Write `report.json`, if the run has a folder."""
+        if self.path is not None:
+            text = json.dumps(_finite(report), indent=2, ensure_ascii=False, default=str)
+            _write(self.path / "report.json", redact(text) + "\n")
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, dict):
+        return {name: _finite(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _write(path: Path, text: str) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _written(folder: Path) -> list[Path]:
+    return [path for pattern in _WRITTEN for path in sorted(folder.glob(pattern))]
+
+
+def _is_ours(folder: Path) -> bool:
+    config = folder / "recipe.yaml"
+    return config.is_file() and config.read_bytes().startswith(_STAMP.encode())
+
+
+def _results(folder: Path) -> list[str]:
+    """Names whose loss would matter. A run that failed at its start leaves none."""
+    held = [p.name for p in _written(folder) if (any(p.iterdir()) if p.is_dir() else p.exists() and p.stat().st_size)]
+    return [name for name in held if name != "recipe.yaml" or not _is_ours(folder)]
+
+
+def _inputs(tree: dict[str, Any]) -> dict[str, Path]:
+    named = {key: tree.get(key) for key in ("model", "adapter", "reference")}
+    named |= {f"{key}.source": value.get("source") for key, value in tree.items() if isinstance(value, dict)}
+    return {key: Path(value).expanduser().resolve() for key, value in named.items() if isinstance(value, str)}
+
+
+def _continues(cfg: Any, folder: Path, resume: bool) -> bool:
+    """Whether the run resumes the one in `folder`, as opposed to a checkpoint from elsewhere or nothing."""
+    if not resume:
+        return False
+    checkpoint = getattr(cfg, "resume_from_checkpoint", None)
+    if isinstance(checkpoint, str):
+        return Path(checkpoint).expanduser().resolve().is_relative_to(folder.resolve())
+    results = _results(folder)
+    return "checkpoints" in results or (_is_ours(folder) and "report.json" not in results)
+
+
+def _refuse_loss(cfg: Any, folder: Path, resume: bool) -> None:
+    written = [path.resolve() for path in _written(folder)]
+    for key, path in _inputs(to_tree(cfg)).items():
+        is_model = path == folder.resolve() and not key.endswith(".source")
+        if path.exists() and (is_model or any(path.is_relative_to(entry) for entry in written)):
+            raise ConfigError(f"output_dir={folder} holds this run's input ({key}). Choose another output_dir.")
+    results = _results(folder)
+    if results and not cfg.overwrite and not _continues(cfg, folder, resume):
+        can_resume = "checkpoints" in results and hasattr(cfg, "resume_from_checkpoint")
+        raise ConfigError(
+            f"output_dir={folder} already holds results ({', '.join(results[:3])}). Choose another output_dir, "
+            f"{'continue that run with resume_from_checkpoint=true, ' if can_resume else ''}"
+            "or replace them with overwrite=true."
+        )
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """The operating system holds the lock, so it ends with its process, however that dies."""
+    try:
+        held = FileLock(folder / _LOCK).acquire(timeout=0.2)
+    except Timeout:
+        raise ConfigError(f"Another run is using output_dir={folder}. Wait for it, or choose another.") from None
+    with held:
+        yield
+
+
+def check_output(cfg: Any, resume: bool = False) -> None:
+    """Raise what `open_output` would, without writing anything."""
+    if cfg.output_dir is None or not is_main_process():  # another rank would find rank 0's own lock
+        return
+    folder = Path(cfg.output_dir).expanduser()
+    try:
+        existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    except OSError as error:
+        raise ConfigError(f"Cannot use output_dir={folder}: {error.strerror}. Choose another.") from None
+    if not existing.is_dir():
+        raise ConfigError(f"Cannot use output_dir={folder}: {existing} is a file. Choose another.")
+    if not os.access(existing, os.W_OK | os.X_OK):
+        raise ConfigError(f"Cannot use output_dir={folder}: {existing} is not writable. Choose another.")
+    with _locked(folder) if (folder / _LOCK).exists() else contextlib.nullcontext():
+        _refuse_loss(cfg, folder, resume)
+
+
+def _fresh_folder(recipe: str) -> Path:
+    runs = Path("runs")
+    runs.mkdir(exist_ok=True)
+    numbers = [path.name.removeprefix(f"{recipe}-") for path in runs.glob(f"{recipe}-*")]
+    candidates = itertools.count(max((int(n) for n in numbers if n.isdecimal()), default=0) + 1)
+    while True:
+        with contextlib.suppress(FileExistsError):  # another run took the number
+            (folder := runs / f"{recipe}-{next(candidates)}").mkdir()
+            return folder
+
+
+def _clear(folder: Path) -> None:
+    for path in _written(folder):
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+
+
+@contextlib.contextmanager
+def open_output(cfg: Any, recipe: str, *, resume: bool = False, optional: bool = False) -> Iterator[Output]:
+    """Claim `cfg.output_dir`, or a fresh `runs/<recipe>-<n>`, and write `recipe.yaml` there.
+
+    With `optional`, a run that names no output_dir gets no folder. Under torchrun, call it on rank 0 only.
+    """
+    tree = map_text(to_tree(cfg), Key(Any), lambda text, *_: redact(text))
+    tree["recipe"] = tree.get("recipe") or recipe
+    if cfg.output_dir is None and optional:
+        yield Output(None, tree)  # type: ignore[arg-type]
+        return
+    check_output(cfg, resume)
+    try:
+        folder = _fresh_folder(recipe) if cfg.output_dir is None else Path(cfg.output_dir).expanduser()
+        created = cfg.output_dir is None or not folder.exists()
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ConfigError(f"Cannot create {error.filename}: {error.strerror}. Set another output_dir.") from None
+    with _locked(folder):
+        try:
+            _refuse_loss(cfg, folder, resume)  # again, now that no other run can change the answer
+            if not _continues(cfg, folder, resume):
+                _clear(folder)
+            # Without these two keys, running the saved file can never touch this run's results.
+            repeatable = tree | {"output_dir": None, "overwrite": False}
+            _write(folder / "recipe.yaml", f"{_STAMP}\n{to_yaml(repeatable, type(cfg))}")
+            yield Output(folder, tree | {"output_dir": str(folder)})
+        except BaseException:
+            if created and folder.is_dir() and {path.name for path in folder.iterdir()} <= {"recipe.yaml", _LOCK}:
+                shutil.rmtree(folder, ignore_errors=True)
+            raise
+        finally:
+            with contextlib.suppress(OSError):  # Windows keeps an open file; a leftover blocks nothing
+                (folder / _LOCK).unlink()

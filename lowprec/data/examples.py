@@ -1,0 +1,97 @@
+"""Tokenized examples, kept in a temporary file so that memory does not grow with the text."""
+
+import hashlib
+import tempfile
+import threading
+import weakref
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from lowprec.errors import ConfigError, RunError
+
+IGNORED = -100
+
+
+@dataclass(frozen=True)
+class Example:
+    input_ids: torch.Tensor
+    labels: torch.Tensor  # unshifted; -100 where not trained, and always first
+
+
+class TokenFile:
+    """Examples end to end, as int32. An untrained token is stored as `~id`, so its sign is its label."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile(prefix="lowprec-tokens-", buffering=0)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._lock = threading.Lock()
+        self._digest = hashlib.sha256()
+        self._lengths, self._trained = array("i"), array("i")
+
+    def __len__(self) -> int:
+        return len(self._lengths)
+
+    def append(self, ids: Sequence[int], trained: np.ndarray) -> None:
+        tokens = np.asarray(ids, dtype="<i4")
+        data = np.where(trained, tokens, ~tokens).tobytes()
+        self._digest.update(len(tokens).to_bytes(4, "little") + data)
+        try:
+            while data:
+                data = data[self._file.write(data) :]
+        except OSError as error:
+            raise RunError(
+                f"Cannot keep the dataset's tokens in {tempfile.gettempdir()}: {error.strerror}. "
+                "Free some space, or set TMPDIR to a larger disk."
+            ) from None
+        self._lengths.append(len(tokens))
+        self._trained.append(int(np.count_nonzero(trained)))
+
+    def finish(self) -> "Examples":
+        lengths, trained = np.asarray(self._lengths), np.asarray(self._trained)
+        starts = np.cumsum(lengths, dtype=np.int64)
+        starts -= lengths
+        return Examples(self, starts, lengths, trained, self._digest.hexdigest())
+
+    def read(self, start: int, length: int) -> Example:
+        with self._lock:
+            self._file.seek(4 * start)
+            stored = torch.from_numpy(np.frombuffer(self._file.read(4 * length), dtype="<i4").astype(np.int64))
+        return Example(torch.where(stored < 0, ~stored, stored), stored.masked_fill(stored < 0, IGNORED))
+
+
+@dataclass(frozen=True, eq=False)
+class Examples:
+    _tokens: TokenFile
+    _starts: np.ndarray
+    lengths: np.ndarray  # tokens in each example
+    trained: np.ndarray  # of which trained; at least 1
+    fingerprint: str  # of the ids and labels, so it follows the content and not the path
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, index: int) -> Example:
+        return self._tokens.read(int(self._starts[index]), int(self.lengths[index]))
+
+    def __iter__(self) -> Iterator[Example]:
+        return (self[index] for index in range(len(self)))
+
+    def subset(self, indices: Sequence[int] | np.ndarray) -> "Examples":
+        chosen = np.ascontiguousarray(indices, dtype="<i8")
+        fingerprint = hashlib.sha256(self.fingerprint.encode() + chosen.tobytes()).hexdigest()
+        return Examples(self._tokens, self._starts[chosen], self.lengths[chosen], self.trained[chosen], fingerprint)
+
+    def split(self, fraction: float, seed: int) -> tuple["Examples", "Examples"]:
+        """Training and validation examples, each in the file's order. Any fraction above 0 holds out at least one."""
+        if not 0 <= fraction < 1:
+            raise ConfigError(f"val_fraction must be at least 0 and below 1, not {fraction}.")
+        held = max(1, round(fraction * len(self))) if fraction else 0
+        if held >= len(self):
+            raise ConfigError(f"val_fraction={fraction} leaves none of {len(self)} example(s) to train on. Lower it.")
+        # NumPy promises a stable stream for its bit generators only, and a resumed run must get the same split.
+        order = np.argsort(np.random.PCG64(seed).random_raw(len(self)), kind="stable")
+        return self.subset(np.sort(order[held:])), self.subset(np.sort(order[:held]))
