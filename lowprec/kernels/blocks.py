@@ -1,0 +1,34 @@
+"""The byte layouts of GGUF's Q8_0, Q4_0 and IQ4_NL: an fp16 scale, then 32 codes that index the format's levels."""
+
+import torch
+from torch import Tensor
+
+BLOCK = 32
+BLOCK_BYTES = {"q8_0": 34, "q4_0": 18, "iq4_nl": 18}
+IQ4_NL_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+
+
+def levels(codes: Tensor, format: str) -> Tensor:
+    """The fp32 values that int8 `codes` stand for, before scaling."""
+    if format == "iq4_nl":
+        return torch.tensor(IQ4_NL_LEVELS, dtype=torch.float32, device=codes.device)[codes.int()]
+    return (codes - 8 if format == "q4_0" else codes).float()
+
+
+def encode(scales: Tensor, codes: Tensor, format: str) -> Tensor:
+    """Pack scales [rows, blocks, 1] and int8 codes [rows, blocks, 32] into uint8 [rows, row_bytes]."""
+    body = codes.view(torch.uint8)
+    if format != "q8_0":
+        body = body[..., : BLOCK // 2] | (body[..., BLOCK // 2 :] << 4)
+    head = scales.half().flatten().view(torch.uint8).view(*codes.shape[:-1], 2)
+    return torch.cat([head, body], dim=-1).flatten(-2)
+
+
+def decode(data: Tensor, format: str, dtype: torch.dtype = torch.float32) -> Tensor:
+    """The values [rows, columns] of uint8 [rows, row_bytes]: exact in fp32, then rounded once to `dtype`."""
+    blocks = data.unflatten(-1, (data.shape[-1] // BLOCK_BYTES[format], BLOCK_BYTES[format]))
+    scales = blocks[..., :2].contiguous().view(torch.float16).float()
+    body = blocks[..., 2:]
+    if format != "q8_0":
+        body = torch.cat([body & 15, body >> 4], dim=-1)
+    return levels(body.view(torch.int8), format).mul_(scales).flatten(-2).to(dtype)

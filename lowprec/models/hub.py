@@ -1,0 +1,48 @@
+"""Fetch a model's files from the Hugging Face hub, or find them in its cache."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import errors
+
+from lowprec.errors import ConfigError
+
+_SMALL_FILES = ["*config.json", "*.index.json", "*token*", "vocab.*", "merges.txt", "*.model", "chat_template.*"]
+
+
+@contextlib.contextmanager
+def _explained(repo: str) -> Iterator[None]:
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        raise ConfigError(f"{repo} is gated. Accept its terms on the Hugging Face hub and set HF_TOKEN.") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise ConfigError(
+            f"Model {repo!r} is neither a file or folder here nor a model on the Hugging Face hub. "
+            "Check the name; a private model needs HF_TOKEN."
+        ) from error
+    except (errors.HfHubHTTPError, errors.EntryNotFoundError, errors.OfflineModeIsEnabled) as error:
+        raise ConfigError(
+            f"Model {repo!r} is not a file or folder here, and could not be fetched from the Hugging Face hub "
+            f"({str(error).strip().splitlines()[0]}). Check the name and the connection."
+        ) from error
+
+
+def fetch_description(repo: str, with_code: bool) -> Path:
+    """The cached folder of `repo`, holding at least its config and tokenizer."""
+    patterns = [*_SMALL_FILES, "*.py"] if with_code else _SMALL_FILES
+    with _explained(repo), huggingface_hub.utils.disable_progress_bars():
+        return Path(huggingface_hub.snapshot_download(repo, allow_patterns=patterns, ignore_patterns="*/*"))
+
+
+def list_files(repo: str) -> list[str]:
+    with _explained(repo):
+        return huggingface_hub.list_repo_files(repo)
+
+
+def fetch_files(repo: str, folder: Path, names: list[str]) -> None:
+    """Download `names` into the cached `folder`, at the revision that it holds."""
+    with _explained(repo):
+        huggingface_hub.snapshot_download(repo, revision=folder.name, allow_patterns=names)

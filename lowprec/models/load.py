@@ -1,0 +1,32 @@
+"""Build the transformers model of a source."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lowprec.models.skeleton import build_skeleton
+from lowprec.models.source import ModelSource
+from lowprec.models.weights import dense, read_weights
+
+
+def empty_model(source: ModelSource, dtype: torch.dtype) -> Any:
+    """The model in eval mode, with its parameters on the meta device and its buffers real."""
+    model = build_skeleton(source.config, dtype, source.trust_remote_code)
+    model.generation_config = copy.deepcopy(source.generation_config)
+    return model
+
+
+def load_model(source: ModelSource, device: torch.device | str, dtype: torch.dtype) -> Any:
+    """The stock transformers model in eval mode, with any adapter merged. Each weight is cast as it is read."""
+    model = empty_model(source, dtype)
+    empty = model.state_dict(keep_vars=True)
+    for name, weight in read_weights(source):
+        value: Tensor = dense(source, name, weight).to(device, empty[name].dtype)
+        if isinstance(empty[name], nn.Parameter):
+            value = nn.Parameter(value, empty[name].requires_grad)
+        for alias in source.layout.aliases[name]:
+            module, _, attribute = alias.rpartition(".")
+            setattr(model.get_submodule(module), attribute, value)
+    return model.to(device)

@@ -1,0 +1,54 @@
+"""A model's modules without its weights."""
+
+import copy
+import re
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers import AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
+
+
+def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+    # One that is there already is being tied, and must keep its identity.
+    return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+
+def build_skeleton(config: Any, dtype: torch.dtype, trust_remote_code: bool = False) -> Any:
+    """The model with its parameters on the meta device and its buffers real, so rotary frequencies stay fp32."""
+    # Naming the attention keeps a config.json from choosing a kernel to download; SDPA would drop a soft cap.
+    attention = "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
+    with register_module_parameter_registration_hook(_to_meta), torch.random.fork_rng(devices=[]):
+        model = AutoModelForCausalLM.from_config(
+            copy.deepcopy(config),
+            dtype=dtype,
+            trust_remote_code=trust_remote_code,
+            attn_implementation=attention,
+            experts_implementation=None,
+        )
+    wide = [*(model._keep_in_fp32_modules_strict or ())]
+    if dtype == torch.float16:
+        wide += model._keep_in_fp32_modules or ()
+    for name, parameter in model.named_parameters():
+        if dtype.itemsize < 4 and any(re.search(pattern.replace("*", ".*"), name) for pattern in wide):
+            parameter.data = parameter.data.float()
+    return model.eval()
+
+
+class Layout:
+    """The tensors that a model stores. Tied ones go by their first name."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.aliases: dict[str, list[str]] = {}
+        first: dict[int, str] = {}
+        for alias, tensor in model.state_dict(keep_vars=True).items():
+            name = first.setdefault(id(tensor), alias)
+            self.shapes[name] = tuple(tensor.shape)
+            self.aliases.setdefault(name, []).append(alias)
+        # Matrices that are stored [inputs, outputs].
+        self.transposed = {f"{name}.weight" for name, module in model.named_modules() if isinstance(module, Conv1D)}
+        self.parameter_count = sum(parameter.numel() for parameter in model.parameters())
+        self.prefix: str = getattr(model, "base_model_prefix", "")

@@ -1,0 +1,124 @@
+"""Find the model that a name stands for, and read all of it but the weights."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+import torch
+from torch import Tensor
+
+from lowprec.errors import ConfigError
+from lowprec.models import hub
+from lowprec.models.folder import FolderWeights, read_config, read_generation_config, read_tokenizer, reading
+from lowprec.models.quiet import quiet
+from lowprec.models.skeleton import Layout, build_skeleton
+from lowprec.quant import Blocks
+
+if TYPE_CHECKING:
+    from lowprec.models.adapter import Adapter
+
+
+class StoredWeights(Protocol):
+    def files(self) -> list[Path]: ...
+
+    def reader(self, blocks: bool) -> Callable[[str], Tensor | Blocks]: ...
+
+
+@dataclasses.dataclass
+class ModelSource:
+    """A model that has been found and checked but not loaded. With an adapter, `name` is that of its base."""
+
+    name: str
+    config: Any
+    tokenizer: Any
+    generation_config: Any
+    layout: Layout
+    stored: StoredWeights
+    adapter: "Adapter | None" = None
+    trust_remote_code: bool = False
+
+    @property
+    def context_length(self) -> int | None:
+        return context_length(self.config)
+
+    @property
+    def parameter_count(self) -> int:
+        return self.layout.parameter_count
+
+    def weight_files(self) -> list[Path]:
+        """The files that hold the weights, downloaded if need be."""
+        return self.stored.files()
+
+
+def context_length(config: Any) -> int | None:
+    """The most tokens that the model takes; None if it has no limit."""
+    text = config.get_text_config()
+    length = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
+    return length if length and length > 0 else None
+
+
+def open_model(name: str, adapter: str | None = None, trust_remote_code: bool = False) -> ModelSource:
+    """Open a hub name, model folder, adapter folder, checkpoint, earlier `output_dir` or GGUF file."""
+    quiet()
+    name = os.fspath(name)
+    path, repo = _locate(name, trust_remote_code)
+    adapter_folder = _adapter_in(path) if not (path / "config.json").is_file() else None
+    if adapter_folder and adapter:
+        raise ConfigError(f"{name} is itself an adapter. Leave adapter= out, or set model= to the base model.")
+    if adapter and not (adapter_folder := _adapter_in(Path(adapter).expanduser())):
+        raise ConfigError(f"adapter={adapter} is not a folder with an adapter_config.json. Check the path.")
+    if adapter_folder is None:
+        return _open(name, path, repo, trust_remote_code)
+
+    from lowprec.models.adapter import read_adapter
+
+    if repo and not adapter:
+        hub.fetch_files(repo, path, ["adapter_model.*"])
+    loaded = read_adapter(adapter_folder)
+    if not adapter:
+        try:
+            path, repo = _locate(loaded.base_model, trust_remote_code)
+        except ConfigError as error:
+            raise ConfigError(f"{error} It is the base of this adapter: pass model=BASE adapter={name}.") from error
+        name = loaded.base_model
+    source = _open(name, path, repo, trust_remote_code)
+    loaded.check(source.layout.shapes)
+    source.adapter = loaded
+    if (adapter_folder / "tokenizer_config.json").is_file():  # it has the template that the adapter learned
+        source.tokenizer = read_tokenizer(adapter_folder, source.config, trust_remote_code)
+    return source
+
+
+def _locate(name: str, trust_remote_code: bool) -> tuple[Path, str | None]:
+    """The file or folder for `name`, and its hub repository if it has one."""
+    if not name.strip():
+        raise ConfigError("model is empty. Give a hub name, a model folder or a .gguf file.")
+    path = Path(os.path.expanduser(name))  # noqa: PTH111, Path's raises on an unknown user
+    if os.path.exists(path):  # noqa: PTH110, Path's raises on a name that is too long
+        found = [path / "model.gguf"] if (path / "model.gguf").is_file() else sorted(path.glob("*.gguf"))
+        if len(found) == 1 and (found[0].name == "model.gguf" or not (path / "config.json").is_file()):
+            path = found[0]
+        return path, None
+    if name.startswith((".", "/", "~")) or name.lower().endswith(".gguf") or name.count("/") > 1:
+        raise ConfigError(f"Model {name!r} does not exist. Give a hub name, a model folder or a .gguf file.")
+    return hub.fetch_description(name, with_code=trust_remote_code), name
+
+
+def _adapter_in(path: Path) -> Path | None:
+    return next((folder for folder in (path, path / "adapter") if (folder / "adapter_config.json").is_file()), None)
+
+
+def _open(name: str, path: Path, repo: str | None, trust_remote_code: bool) -> ModelSource:
+    if path.is_file():
+        from lowprec.models.gguf.read import open_gguf
+
+        return open_gguf(name, path)
+    config = read_config(path, name, trust_remote_code)
+    with reading(path / "config.json"):
+        layout = Layout(build_skeleton(config, torch.float32, trust_remote_code))
+    stored = FolderWeights(path, repo, config, layout, trust_remote_code)
+    tokenizer = read_tokenizer(path, config, trust_remote_code)
+    generation_config = read_generation_config(path, config)
+    return ModelSource(name, config, tokenizer, generation_config, layout, stored, None, trust_remote_code)

@@ -1,0 +1,118 @@
+"""A tiny random model of each architecture that GGUF export knows, with the kind of tokenizer its family has.
+
+Each has grouped heads where it can, a sliding window of 16 where it has one, norms and biases that are not at their
+initial values, and, for Gemma 2, logits beyond the soft caps.
+"""
+
+import string
+from pathlib import Path
+
+import torch
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from lowprec import testing
+
+ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3", "phi3", "gpt2")
+WINDOW = 16
+
+_SHAPE = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+}
+_GEMMA = {**_SHAPE, "head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": WINDOW}
+_CONFIGS = {
+    "llama": {**_SHAPE, "num_attention_heads": 8, "rope_theta": 500.0},
+    "mistral": {**_SHAPE, "head_dim": 32, "sliding_window": WINDOW},
+    "qwen2": {**_SHAPE, "tie_word_embeddings": True},
+    "qwen3": {**_SHAPE, "head_dim": 32},
+    "gemma2": {**_GEMMA, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 2.0},
+    "gemma3": {**_GEMMA, "num_hidden_layers": 6},
+    "phi3": {**_SHAPE, "original_max_position_embeddings": 1024, "sliding_window": WINDOW},
+    "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 1024},
+}
+_WORDS = testing._WORDS + " 2024 100"
+_SPLIT = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+def _template(bos: bool, start: str, end: str) -> str:
+    return (
+        ("{{ bos_token }}" if bos else "")
+        + f"{{% for m in messages %}}{{{{ '{start}' + m['role'] + '\\n' + m['content'] + '{end}\\n' }}}}{{% endfor %}}"
+        + f"{{% if add_generation_prompt %}}{{{{ '{start}assistant\\n' }}}}{{% endif %}}"
+    )
+
+
+def _byte_level(arch: str) -> Tokenizer:
+    vocab, merges = testing._vocabulary([], pre_tokenizers.ByteLevel.alphabet(), words=_WORDS)
+    backend = Tokenizer(models.BPE(vocab, merges, ignore_merges=arch == "llama"))
+    backend.decoder = decoders.ByteLevel()
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=arch == "gpt2")
+    if arch != "gpt2":
+        split = pre_tokenizers.Split(Regex(_SPLIT % ("{1,3}" if arch == "llama" else "")), "isolated")
+        backend.pre_tokenizer = pre_tokenizers.Sequence([split, backend.pre_tokenizer])
+    if arch.startswith("qwen"):
+        backend.normalizer = normalizers.NFC()
+    return backend
+
+
+def _sentencepiece(arch: str) -> Tokenizer:
+    first = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    vocab, merges = testing._vocabulary(first, [*string.ascii_letters, *string.digits, *".,?▁"], "▁", _WORDS)
+    backend = Tokenizer(models.BPE(vocab, merges, unk_token="<unk>", fuse_unk=True, byte_fallback=True))
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    if arch.startswith("gemma"):
+        backend.normalizer = normalizers.Replace(" ", "▁")
+    else:
+        backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+        steps.append(decoders.Strip(" ", left=1))
+    backend.decoder = decoders.Sequence(steps)
+    backend.add_special_tokens(first[:3])
+    return backend
+
+
+def tokenizer_for(arch: str) -> PreTrainedTokenizerFast:
+    pieces = arch in ("mistral", "gemma2", "gemma3", "phi3")
+    backend = _sentencepiece(arch) if pieces else _byte_level(arch)
+    bos = "<s>" if pieces else "<|begin_of_text|>" if arch == "llama" else None
+    start, end = "<|turn|>", "<|over|>"
+    backend.add_special_tokens([token for token in (bos, "<|endoftext|>", start, end) if token])
+    backend.add_tokens([AddedToken("<think>", normalized=False)])
+    if bos:
+        backend.post_processor = processors.TemplateProcessing(
+            single=f"{bos} $A", pair=f"{bos} $A $B", special_tokens=[(bos, backend.token_to_id(bos))]
+        )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        bos_token=bos,
+        eos_token="<|endoftext|>",
+        unk_token="<unk>" if pieces else None,
+        chat_template=_template(bool(bos), start, end),
+    )
+
+
+def build(arch: str, folder, tokenizer=None, **changes) -> Path:
+    """Save the model in `folder`; `changes` replace values of its config."""
+    tokenizer = tokenizer or tokenizer_for(arch)
+    values = {
+        **_CONFIGS.get(arch, _SHAPE),
+        "vocab_size": len(tokenizer) + 3,  # real embeddings often have spare rows
+        "bos_token_id": tokenizer.bos_token_id,
+        "eos_token_id": tokenizer.eos_token_id,
+        "pad_token_id": None,
+        "initializer_range": 0.15,
+    }
+    config = AutoConfig.for_model("gemma3_text" if arch == "gemma3" else arch, **values | changes)
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(0)
+        model = AutoModelForCausalLM.from_config(config)
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter.add_(0.2 * torch.randn_like(parameter))
+    return testing._save(model, tokenizer, folder)
