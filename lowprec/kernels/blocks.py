@@ -24,11 +24,18 @@ def encode(scales: Tensor, codes: Tensor, format: str) -> Tensor:
     return torch.cat([head, body], dim=-1).flatten(-2)
 
 
+def _split(data: Tensor, format: str) -> Tensor:
+    return data.unflatten(-1, (data.shape[-1] // BLOCK_BYTES[format], BLOCK_BYTES[format]))
+
+
+def block_scales(data: Tensor, format: str) -> Tensor:
+    """The fp16 scales [rows, blocks, 1] of uint8 [rows, row_bytes]."""
+    return _split(data, format)[..., :2].contiguous().view(torch.float16)
+
+
 def decode(data: Tensor, format: str, dtype: torch.dtype = torch.float32) -> Tensor:
     """The values [rows, columns] of uint8 [rows, row_bytes]: exact in fp32, then rounded once to `dtype`."""
-    blocks = data.unflatten(-1, (data.shape[-1] // BLOCK_BYTES[format], BLOCK_BYTES[format]))
-    scales = blocks[..., :2].contiguous().view(torch.float16).float()
-    body = blocks[..., 2:]
+    scales, body = block_scales(data, format).float(), _split(data, format)[..., 2:]
     if format != "q8_0":
         body = torch.cat([body & 15, body >> 4], dim=-1)
     return levels(body.view(torch.int8), format).mul_(scales).flatten(-2).to(dtype)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lowprec.errors import ConfigError
-from lowprec.kernels.blocks import BLOCK, BLOCK_BYTES, decode
+from lowprec.kernels.blocks import BLOCK, BLOCK_BYTES, block_scales, decode
 
 BLOCK_FORMATS = ("q4_0", "iq4_nl", "q8_0")
 FORMATS = (*BLOCK_FORMATS, "bf16", "f16")
@@ -37,6 +37,10 @@ class Blocks:
     @property
     def shape(self) -> tuple[int, int]:
         return self.data.shape[0], self.data.shape[1] // BLOCK_BYTES[self.format] * BLOCK
+
+    @property
+    def scales(self) -> Tensor:
+        return block_scales(self.data, self.format)
 
     def __getitem__(self, rows: slice | Tensor) -> "Blocks":
         return Blocks(self.format, self.data[rows])

@@ -1,0 +1,172 @@
+"""A tokenizer, its chat template and its stop tokens as GGUF metadata, and back."""
+
+import json
+import re
+from typing import Any
+
+from gguf import TokenType
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from transformers import PreTrainedTokenizerFast
+
+from lowprec.errors import ConfigError
+from lowprec.models.gguf.architectures import Values
+from lowprec.models.gguf.pretokenizers import PRE_TOKENIZERS, identify, steps
+
+_PREFIX = "tokenizer.ggml."
+_ROLES = {"bos": "bos_token_id", "eos": "eos_token_id", "unk": "unknown_token_id", "pad": "padding_token_id"}
+_STOP_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
+# Our own key: tokenizer.json without its vocabulary. GGUF's keys cannot hold all of it, such as which added tokens
+# swallow white space.
+_PIPELINE, _PIPELINE_VERSION = "lowprec.tokenizer", 1
+_SPACE = "▁"
+_REPLACE_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
+
+
+def describe_tokenizer(name: str, tokenizer: Any, rows: int, stops: list[int]) -> Values:
+    """The metadata for `tokenizer`, padded to the embedding's `rows`. Refuses one that llama.cpp has no name for."""
+    definition = json.loads(tokenizer.backend_tokenizer.to_str()) if hasattr(tokenizer, "backend_tokenizer") else {}
+    keys = _describe_splitting(definition)
+    if keys is None:
+        raise ConfigError(
+            f"llama.cpp has no name for the pre-tokenizer of {name}, and would split text differently. Supported: "
+            f"SentencePiece-style BPE, and byte-level BPE as in {', '.join(entry.names[0] for entry in PRE_TOKENIZERS)}."
+        )
+    vocab, merges = definition["model"].pop("vocab"), definition["model"].pop("merges")
+    if max(vocab.values()) >= rows:
+        raise ConfigError(f"The tokenizer of {name} has more tokens than the model's {rows}. Use the model's own.")
+    # Gemma 3's tokenizer has an image token for which its text models have no row.
+    definition["added_tokens"] = [token for token in definition["added_tokens"] if token["id"] < rows]
+    pieces = keys["model"] == "llama"
+    tokens, types = [f"[PAD{index}]" for index in range(rows)], [TokenType.UNUSED] * rows
+    for token, index in vocab.items():
+        is_byte = pieces and re.fullmatch(r"<0x[0-9A-F]{2}>", token)
+        tokens[index], types[index] = token, TokenType.BYTE if is_byte else TokenType.NORMAL
+    for added in definition["added_tokens"]:
+        index, token = added["id"], added["content"]
+        tokens[index] = token
+        if added["special"]:
+            types[index] = TokenType.UNKNOWN if pieces and index == tokenizer.unk_token_id else TokenType.CONTROL
+        elif not (pieces and _SPACE in token and token in vocab):  # Gemma's runs of spaces must decode as spaces
+            types[index] = TokenType.USER_DEFINED
+    keys |= {"tokens": tokens, "token_type": [int(kind) for kind in types], "merges": [" ".join(m) for m in merges]}
+    if pieces:
+        # llama.cpp joins first the pair whose result scores highest; transformers the pair that is listed first.
+        ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
+        keys["scores"] = [-float(ranks.get(token, len(merges))) for token in tokens]
+    keys |= {key: getattr(tokenizer, f"{role}_token_id") for role, key in _ROLES.items()}
+    keys |= dict(zip(_STOP_KEYS, stops, strict=False)) | {"eos_token_ids": stops}
+    bare, whole = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
+    keys |= {"add_bos_token": whole[0] != bare[0], "add_eos_token": whole[-1] != bare[-1]}
+    metadata = {_PREFIX + key: value for key, value in keys.items() if value not in (None, [])}
+    if tokenizer.chat_template:
+        metadata["tokenizer.chat_template"] = tokenizer.get_chat_template()
+    definition |= {"padding": None, "truncation": None}
+    metadata[_PIPELINE] = json.dumps({"version": _PIPELINE_VERSION, "definition": definition})
+    return metadata
+
+
+def _describe_splitting(definition: Values) -> Values | None:
+    model = definition.get("model", {})
+    if model.get("type") != "BPE" or model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
+        return None
+    if entry := identify(definition):
+        return {"model": "gpt2", "pre": entry.names[0]}
+    if not model["byte_fallback"] or any(
+        f"<0x{byte:02X}>" not in model["vocab"] and chr(byte) not in model["vocab"] for byte in range(256)
+    ):
+        return None
+    prefix = replaced = False
+    for step in steps(definition["normalizer"]) + steps(definition["pre_tokenizer"]):
+        if step == {"type": "Prepend", "prepend": _SPACE}:
+            prefix = True
+        elif step == _REPLACE_SPACES:
+            replaced = True
+        elif step["type"] == "Metaspace" and step["replacement"] == _SPACE and not step["split"]:
+            prefix, replaced = prefix or step["prepend_scheme"] != "never", True
+        elif not (replaced and step["type"] == "Split" and step["pattern"] == {"String": " "}):  # Gemma's: none is left
+            return None
+    return {"model": "llama", "pre": "default", "add_space_prefix": prefix} if replaced else None
+
+
+def spaces_differ(tokenizer: Any) -> bool:
+    """Whether transformers puts a space before the first piece of text only, and llama.cpp after special tokens too."""
+    return getattr(tokenizer.backend_tokenizer.pre_tokenizer, "prepend_scheme", None) == "first"
+
+
+def model_name(name: str, tokenizer: Any) -> str:
+    """`general.name`. llama.cpp drops white space after added tokens exactly when it holds "phi3" or "phi-3"."""
+    name = re.sub(r"(?i)(phi)-?3", r"\1 3", name)
+    strips = any(token.rstrip for token in tokenizer.added_tokens_decoder.values())
+    needed = {"<unk>", "<s>", "</s>", "<|endoftext|>"}  # it then looks these up, and fails without them
+    return f"{name} (phi3)" if strips and needed <= tokenizer.get_vocab().keys() else name
+
+
+def read_stop_tokens(metadata: Values) -> list[int]:
+    ids = [*(metadata.get(_PREFIX + key) for key in _STOP_KEYS), *metadata.get(_PREFIX + "eos_token_ids", ())]
+    return [index for index in dict.fromkeys(ids) if index is not None]
+
+
+def read_tokenizer(name: str, metadata: Values) -> Any:
+    keys = {key.removeprefix(_PREFIX): value for key, value in metadata.items() if key.startswith(_PREFIX)}
+    tokens = keys["tokens"]
+    types = keys.get("token_type", [TokenType.NORMAL] * len(tokens))
+    count = 1 + max(index for index, kind in enumerate(types) if kind != TokenType.UNUSED)
+    vocab = {token: index for index, token in enumerate(tokens[:count])}
+    roles = {f"{role}_token": tokens[keys[key]] for role, key in _ROLES.items() if 0 <= keys.get(key, -1) < count}
+    merges = [tuple(merge.split(" ")) for merge in keys.get("merges", ())]
+    if _PIPELINE in metadata:
+        stored = json.loads(metadata[_PIPELINE])
+        if stored["version"] != _PIPELINE_VERSION:
+            raise ConfigError(f"{name} was written by a newer lowprec. Upgrade it.")
+        stored["definition"]["model"] |= {"vocab": vocab, "merges": merges}
+        backend = Tokenizer.from_str(json.dumps(stored["definition"]))
+    else:
+        backend = _foreign_backend(name, keys, vocab, merges, roles)
+        special = (TokenType.CONTROL, TokenType.UNKNOWN)
+        added = [(t, kind) for t, kind in zip(tokens, types, strict=True) if kind in (*special, TokenType.USER_DEFINED)]
+        strips = bool(re.search(r"(?i)phi-?3", metadata.get("general.name", "")))
+        keep = ("<unk>", "<s>", "<|endoftext|>")
+        backend.add_tokens(
+            [AddedToken(t, special=k in special, normalized=False, rstrip=strips and t not in keep) for t, k in added]
+        )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, chat_template=metadata.get("tokenizer.chat_template"), **roles
+    )
+
+
+def _foreign_backend(name: str, keys: Values, vocab: dict[str, int], merges: list[Any], roles: Values) -> Tokenizer:
+    """The tokenizer that llama.cpp would make of a file from another writer."""
+    entry = next((entry for entry in PRE_TOKENIZERS if keys.get("pre") in entry.names), None)
+    if keys["model"] == "llama":
+        backend = _sentencepiece(vocab, keys["scores"], roles.get("unk_token"), keys.get("add_space_prefix", True))
+    elif keys["model"] == "gpt2" and entry:
+        backend = Tokenizer(models.BPE(vocab, merges, ignore_merges=entry.ignore_merges))
+        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in entry.patterns]
+        backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, pre_tokenizers.ByteLevel(False, use_regex=False)])
+        backend.normalizer = normalizers.NFC() if entry.nfc else None
+        backend.decoder = decoders.ByteLevel()
+    else:
+        raise ConfigError(
+            f"{name} has a tokenizer that cannot be rebuilt ({keys['model']}, pre-tokenizer {keys.get('pre')}). "
+            "Use the model's Hugging Face folder instead."
+        )
+    adds_bos = keys.get("add_bos_token", keys["model"] == "llama" or bool(entry and entry.ignore_merges))
+    first = [roles["bos_token"]] if adds_bos else []
+    last = [roles["eos_token"]] if keys.get("add_eos_token") else []
+    backend.post_processor = processors.TemplateProcessing(
+        single=[*first, "$A", *last], special_tokens=[(token, vocab[token]) for token in {*first, *last}]
+    )
+    return backend
+
+
+def _sentencepiece(vocab: dict[str, int], scores: list[float], unknown: str | None, prefix: bool) -> Tokenizer:
+    ranked = sorted(vocab, key=lambda token: -scores[vocab[token]])
+    splits = ((token[:cut], token[cut:]) for token in ranked for cut in range(len(token) - 1, 0, -1))
+    merges = [(left, right) for left, right in splits if left in vocab and right in vocab]
+    backend = Tokenizer(models.BPE(vocab, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
+    backend.normalizer = normalizers.Sequence(
+        [normalizers.Prepend(_SPACE)] * prefix + [normalizers.Replace(" ", _SPACE)]
+    )
+    joins = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    backend.decoder = decoders.Sequence(joins + [decoders.Strip(" ", left=1)] * prefix)
+    return backend
