@@ -1,0 +1,108 @@
+"""Attention in which each query sees one interval of the keys, so that hidden pairs are never computed.
+
+Tensors are [tokens, heads, width], with the rows of a batch laid end to end.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lowprec.kernels.dispatch import native, op, require, require_alike, wide
+from lowprec.kernels.layers import soft_cap
+
+
+@dataclass(frozen=True)
+class Visibility:
+    spans: Tensor  # int32 [queries, 2]: the first key that each query sees, and the end
+    segments: Tensor  # int64 [n, 4]: first query, end, first key, end, of runs of queries that share no key
+
+    @classmethod
+    def from_intervals(cls, first: Tensor, end: Tensor, keys: int) -> "Visibility":
+        """From each query's interval [batch, queries] within its own row of `keys` keys."""
+        origin = torch.arange(len(first))[:, None] * keys
+        first, end = (first.cpu() + origin).flatten(), (end.cpu() + origin).flatten()
+        sees = first < end
+        # A segment starts at a query if nothing from there on sees a key that an earlier query reaches.
+        lowest = first.where(sees, 2**62).flip(0).cummin(0).values.flip(0)
+        reach = end.where(sees, 0).cummax(0).values
+        cuts = ((lowest[1:] >= reach[:-1]) & sees[1:]).nonzero().flatten() + 1
+        starts, stops = F.pad(cuts, (1, 0)), F.pad(cuts, (0, 1), value=len(first))
+        key_ends = reach[stops - 1]
+        segments = torch.stack([starts, stops, lowest[starts].minimum(key_ends), key_ends], 1)
+        return cls(torch.stack([first, end], 1).int(), segments)
+
+    @classmethod
+    def from_mask(cls, mask: Tensor) -> "Visibility | None":
+        """From a boolean mask [batch, queries, keys], or None if some query's keys have a gap."""
+        flags = mask.view(torch.uint8)
+        first, count = flags.argmax(-1), flags.sum(-1)
+        end = (mask.shape[-1] - flags.flip(-1).argmax(-1)).where(count > 0, first)
+        return cls.from_intervals(first, end, mask.shape[-1]) if torch.equal(end - first, count) else None
+
+
+def masked_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, cap: float, dropout: float = 0.0
+) -> Tensor:
+    """The reference, on [..., heads, tokens, width] with torch's autograd. No mask means that every key is seen."""
+    dtype = query.dtype
+    if query.is_cpu or cap:  # torch's 16-bit matmul is many times slower on most CPUs
+        query, key, value = wide(query), wide(key), wide(value)
+    group = query.shape[-3] // key.shape[-3]
+    key, value = key.repeat_interleave(group, -3), value.repeat_interleave(group, -3)
+    with torch.autocast(query.device.type, enabled=False):
+        if not cap:
+            return F.scaled_dot_product_attention(query, key, value, mask, dropout, scale=scale).to(dtype)
+        scores = soft_cap(query @ key.mT * scale, cap)
+        if mask is None or mask.dtype != torch.bool:
+            weights = (scores if mask is None else scores + mask).softmax(-1)
+        else:
+            weights = scores.masked_fill(~mask, torch.finfo(scores.dtype).min).softmax(-1) * mask
+        return (F.dropout(weights, dropout) @ value).to(dtype)
+
+
+def reference_attention(
+    query: Tensor, key: Tensor, value: Tensor, visible: Visibility, scale: float, cap: float, dropout: float
+) -> Tensor:
+    """`masked_attention`, a segment at a time."""
+    parts = []
+    spans = visible.spans.to(query.device)
+    for start, stop, first, end in visible.segments.tolist():
+        index = torch.arange(first, end, device=query.device)
+        mask = (index >= spans[start:stop, :1]) & (index < spans[start:stop, 1:])
+        heads_first = [x.transpose(0, 1)[None] for x in (query[start:stop], key[first:end], value[first:end])]
+        parts.append(masked_attention(heads_first[0], heads_first[1], heads_first[2], mask, scale, cap, dropout))
+    return torch.cat(parts, 2)[0].transpose(0, 1)
+
+
+def _call(name: str, query: Tensor, key: Tensor, value: Tensor, spans: Tensor, segments: Tensor, *rest: Tensor | float) -> None:
+    require_alike("attention", query, key, value)
+    (tokens, heads, width), (keys, key_heads, _) = query.shape, key.shape
+    require(key.shape == value.shape == (keys, key_heads, width) and heads % key_heads == 0, "The heads do not match")
+    fits = spans.shape == (tokens, 2) and int(segments[-1, 1]) == tokens and int(segments[-1, 3]) <= keys
+    require(fits, "The mask was made for another number of queries or keys")
+    library = native(query)
+    if library is None:
+        raise ValueError(f"No attention kernel for {query.dtype} on {query.device}; use reference_attention")
+    inputs = (query.contiguous(), key.contiguous(), value.contiguous(), spans, segments)
+    library.call(name, *inputs, len(segments), query.dtype, heads, key_heads, width, *rest)
+
+
+@op(fake=lambda query, *_: query.new_empty(query.shape))
+def attention(query: Tensor, key: Tensor, value: Tensor, spans: Tensor, segments: Tensor, scale: float, cap: float) -> Tensor:
+    """The native kernel, given the two tensors of a `Visibility`."""
+    out = query.new_empty(query.shape)
+    _call("attention", query, key, value, spans, segments, out, scale, cap)
+    return out
+
+
+@op(fake=lambda grad, query, key, *_: tuple(x.new_empty(x.shape) for x in (query, key, key)))
+def attention_backward(
+    grad: Tensor, query: Tensor, key: Tensor, value: Tensor, spans: Tensor, segments: Tensor, scale: float, cap: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    require_alike("attention", query, grad)
+    require(grad.shape == query.shape, "The gradient must have the query's shape")
+    grads = query.new_empty(query.shape), key.new_zeros(key.shape), key.new_zeros(key.shape)
+    _call("attention_backward", query, key, value, spans, segments, grad.contiguous(), *grads, scale, cap)
+    return grads

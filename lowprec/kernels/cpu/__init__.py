@@ -1,0 +1,1 @@
+"""The C++ kernels: their sources, their build and their loader."""

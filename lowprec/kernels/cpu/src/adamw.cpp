@@ -1,0 +1,123 @@
+// AdamW in one pass over memory. kernels/adamw.py describes the 8-bit state.
+#include "dtypes.h"
+#include "runtime.h"
+
+namespace {
+
+constexpr i64 STATE_BLOCK = 128;
+enum Mode { ROUND_NEAREST, ROUND_STOCHASTIC, KAHAN };
+
+struct Step {
+  void *weight, *grad, *first, *second;
+  float *first_scale, *second_scale;
+  bf16* carry;
+  i64 rows, width, offset;
+  uint64_t weight_key, first_key, second_key;
+  float grad_scale, gain1, gain2, step_size, inverse_root_correction, eps, decay;
+};
+
+// Advances the moments m and v, and writes the weights.
+template <Mode M, class T> INLINE void update(const Step& s, i64 i, i64 count, const Counter& counter, F& m, F& v) {
+  T* weight = (T*)s.weight + i;
+  F w = load(weight, count), g = load((const T*)s.grad + i, count) * s.grad_scale;
+  m = fmadd(g - m, splat(s.gain1), m);
+  v = fmadd(g * g - v, splat(s.gain2), v);
+  F change = -s.step_size * m / fmadd(vsqrt(v), splat(s.inverse_root_correction), splat(s.eps)) - s.decay * w;
+  if (M == KAHAN) {
+    change += load(s.carry + i, count);
+    store(weight, w + change, count);
+    store<STOCHASTIC>(s.carry + i, change - (load(weight, count) - w), count, counter.bits(s.weight_key));
+  } else {
+    store<M == ROUND_STOCHASTIC ? STOCHASTIC : NEAREST>(weight, w + change, count, counter.bits(s.weight_key));
+  }
+}
+
+template <Mode M, class T, class State> void step_floats(const Step& shared) {
+  constexpr Rounding R = M == ROUND_NEAREST ? NEAREST : STOCHASTIC;
+  parallel_ranges(shared.rows * shared.width, ELEMENT_GRAIN, [&](i64 begin, i64 end) {
+    const Step s = shared;  // a copy that stores cannot alias
+    State *first = (State*)s.first, *second = (State*)s.second;
+    Counter counter(s.offset + begin);
+    for_vectors(begin, end, VECTOR_BODY(i, count) {
+      F m = load(first + i, count), v = load(second + i, count);
+      update<M, T>(s, i, count, counter, m, v);
+      store<R>(first + i, m, count, counter.bits(s.first_key));
+      store<R>(second + i, v, count, counter.bits(s.second_key));
+      counter.advance();
+    });
+  });
+}
+
+template <int Power> INLINE F expand(F code) { return Power == 2 ? code * code : (code * code) * (code * code); }
+
+// The code whose Power-th power is x, chosen so that the decoded value, not the code, is unbiased.
+template <Mode M, int Power> INLINE I compress(F x, int32_t top, U random) {
+  I below = lesser(truncate(lesser(splat(top), Power == 2 ? vsqrt(x) : vsqrt(vsqrt(x)))), I{} + (top - 1));
+  F low = expand<Power>(to_float(below)), high = expand<Power>(to_float(below + 1));
+  return below - ((M == ROUND_NEAREST ? splat(0.5f) : uniform(random)) * (high - low) < x - low);
+}
+
+INLINE void store_bytes(int8_t* p, I codes, i64 count) {
+  I8 bytes = __builtin_convertvector(narrow((U)codes & 255u), I8);
+  memcpy(p, &bytes, count);
+}
+
+template <Mode M, class T> INLINE void step_block(const Step& s, i64 begin, i64 end, i64 block) {
+  constexpr float FIRST_TOP = 127.0f * 127, SECOND_TOP = 255.0f * 255 * 255 * 255, TINY = 1e-37f;
+  int8_t *first = (int8_t*)s.first, *second = (int8_t*)s.second;
+  F ms[STATE_BLOCK / W], vs[STATE_BLOCK / W], m_max = {}, v_max = {};
+  const float m_scale = s.first_scale[block], v_scale = s.second_scale[block];
+  Counter counter(s.offset + begin), again = counter;
+  for_vectors(begin, end, VECTOR_BODY(i, count) {
+    F code = to_float(widen(read_bytes<I8>(first + i, count)));
+    F m = code * vabs(code) * (1 / FIRST_TOP) * m_scale;
+    F v = expand<4>(to_float(widen(read_bytes<I8>(second + i, count)) & 255)) * (1 / SECOND_TOP) * v_scale;
+    update<M, T>(s, i, count, counter, m, v);
+    m_max = greater(m_max, vabs(ms[(uint64_t)(i - begin) / W] = m));
+    v_max = greater(v_max, vs[(uint64_t)(i - begin) / W] = v);
+    counter.advance();
+  });
+  const float m_inverse = 1 / (s.first_scale[block] = greater(max_lane(m_max), TINY));
+  const float v_inverse = 1 / (s.second_scale[block] = greater(max_lane(v_max), TINY));
+  for_vectors(begin, end, VECTOR_BODY(i, count) {
+    F m = ms[(uint64_t)(i - begin) / W], v = vs[(uint64_t)(i - begin) / W];
+    I code = compress<M, 2>(vabs(m) * m_inverse * FIRST_TOP, 127, again.bits(s.first_key));
+    store_bytes(first + i, m < 0.0f ? -code : code, count);
+    code = compress<M, 4>(v * v_inverse * SECOND_TOP, 255, again.bits(s.second_key));
+    store_bytes(second + i, greater(code, -(v > 0.0f)), count);
+    again.advance();
+  });
+}
+
+template <Mode M, class T> void step_bytes(const Step& shared) {
+  parallel_ranges(shared.rows, row_grain(shared.width), [&](i64 begin, i64 end) {
+    const Step s = shared;
+    i64 block = begin * ceil_div(s.width, STATE_BLOCK);
+    for (i64 row = begin * s.width; row < end * s.width; row += s.width)
+      for (i64 i = row; i < row + s.width; i += STATE_BLOCK)
+        step_block<M, T>(s, i, lesser(i + STATE_BLOCK, row + s.width), block++);
+  });
+}
+
+template <Mode M> void step(const Step& s, i64 type, i64 state_bits) {
+  with_type(type, [&](auto t) {
+    if (state_bits == 8) step_bytes<M, decltype(t)>(s);
+    else if (state_bits == 16) step_floats<M, decltype(t), bf16>(s);
+    else step_floats<M, decltype(t), float>(s);
+  });
+}
+
+}  // namespace
+
+EXPORT int lowprec_adamw(void* weight, void* grad, i64 type, void* first, void* second, float* first_scale,
+                         float* second_scale, i64 state_bits, bf16* carry, i64 stochastic, i64 rows, i64 width,
+                         i64 offset, i64 weight_key, i64 first_key, i64 second_key, double grad_scale, double gain1,
+                         double gain2, double step_size, double inverse_root_correction, double eps, double decay) {
+  const Step s{weight, grad, first, second, first_scale, second_scale, carry, rows, width, offset,
+               (uint64_t)weight_key, (uint64_t)first_key, (uint64_t)second_key, (float)grad_scale, (float)gain1,
+               (float)gain2, (float)step_size, (float)inverse_root_correction, (float)eps, (float)decay};
+  if (carry) step<KAHAN>(s, type, state_bits);
+  else if (stochastic) step<ROUND_STOCHASTIC>(s, type, state_bits);
+  else step<ROUND_NEAREST>(s, type, state_bits);
+  return OK;
+}

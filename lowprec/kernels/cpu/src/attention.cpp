@@ -1,0 +1,212 @@
+// Attention in which each query sees one interval of the keys. That covers causal masks, sliding windows, padding
+// and examples packed into one row, and only the visible part is computed.
+#include "dtypes.h"
+#include "runtime.h"
+
+namespace {
+
+constexpr i64 QUERY_BLOCK = 32, PANEL = 2 * W;
+
+// c (+)= a @ b in fp32, with a[r][k] at r * row_step + k * depth_step. Rows come in fours and columns in panels.
+template <bool Add>
+void product(const float* a, i64 row_step, i64 depth_step, const float* b, i64 b_stride, float* c, i64 c_stride,
+             i64 rows, i64 columns, i64 depth) {
+  for (i64 column = 0; column < columns; column += PANEL)
+    for (i64 row = 0; row < rows; row += 4) {
+      float* out = c + row * c_stride + column;
+      F sums[4][2];
+      UNROLL for (i64 r = 0; r < 4; r++) UNROLL for (i64 j = 0; j < 2; j++) sums[r][j] = Add ? load(out + r * c_stride + j * W) : F{};
+      const float *left = a + row * row_step, *right = b + column;
+      for (i64 k = 0; k < depth; k++, left += depth_step, right += b_stride)
+        UNROLL for (i64 r = 0; r < 4; r++) UNROLL for (i64 j = 0; j < 2; j++)
+          sums[r][j] = fmadd(splat(left[r * row_step]), load(right + j * W), sums[r][j]);
+      UNROLL for (i64 r = 0; r < 4; r++) UNROLL for (i64 j = 0; j < 2; j++) store(out + r * c_stride + j * W, sums[r][j]);
+    }
+}
+
+// Tensors are tokens x heads x width. A segment is {first query, end, first key, end}; no two share a key.
+struct Problem {
+  const void *query, *key, *value;
+  const int32_t* spans;  // for each query, {first key, end}
+  const i64* segments;
+  i64 type, segment_count, heads, key_heads, width;
+  float scale, cap;
+
+  i64 padded_width() const { return round_up(width, PANEL); }
+  // Of rows that hold a segment's keys; the extra panel keeps long rows from all mapping to one cache set.
+  i64 key_stride() const {
+    i64 longest = 0;
+    for (i64 s = 0; s < segment_count; s++) longest = greater(longest, segments[4 * s + 3] - segments[4 * s + 2]);
+    return round_up(longest, PANEL) + PANEL;
+  }
+
+  // One head's tokens [begin, end) as fp32 rows, with zeros up to `rows`.
+  void read(const void* tensor, i64 all_heads, i64 head, i64 begin, i64 end, i64 rows, float* out) const {
+    const i64 padded = padded_width();
+    memset(out, 0, 4 * rows * padded);
+    with_type(type, [&](auto t) {
+      for (i64 token = begin; token < end; token++, out += padded) {
+        auto* row = (const decltype(t)*)tensor + (token * all_heads + head) * width;
+        for_vectors(0, width, VECTOR_BODY(i, count) { store(out + i, load(row + i, count)); });
+      }
+    });
+  }
+  void write(const float* rows, i64 head, i64 begin, i64 end, void* tensor) const {
+    with_type(type, [&](auto t) {
+      for (i64 token = begin; token < end; token++, rows += padded_width()) {
+        auto* row = (decltype(t)*)tensor + (token * heads + head) * width;
+        for_vectors(0, width, VECTOR_BODY(i, count) { store(row + i, load(rows + i), count); });
+      }
+    });
+  }
+};
+
+// One head of one segment, a block of queries at a time.
+struct Head {
+  const Problem& p;
+  const i64 *segment, head, width, stride, keys;
+  float* free;
+  float *key, *key_columns, *value, *query, *weights, *result;
+  i64 rows = 0, first = 0, columns = 0;  // the current block's queries, and the keys that any of them sees
+
+  static i64 floats(const Problem& p, i64 stride) { return p.padded_width() * (4 * stride + 3 * QUERY_BLOCK) + 3 * QUERY_BLOCK * stride; }
+  float* take(i64 count) { return (free += count) - count; }
+
+  Head(const Problem& p, i64 task, i64 stride, float* memory)
+      : p(p), segment(p.segments + task / p.heads * 4), head(task % p.heads), width(p.padded_width()), stride(stride),
+        keys(round_up(segment[3] - segment[2], PANEL)), free(memory) {
+    key = read_keys(p.key), value = read_keys(p.value), key_columns = transposed(key);
+    query = take(QUERY_BLOCK * width), result = take(QUERY_BLOCK * width), weights = take(QUERY_BLOCK * stride);
+  }
+  float* read_keys(const void* tensor) {
+    float* out = take(keys * width);
+    p.read(tensor, p.key_heads, head / (p.heads / p.key_heads), segment[2], segment[3], keys, out);
+    return out;
+  }
+  float* transposed(const float* in) {
+    float* out = take(width * stride);
+    for (i64 k = 0; k < keys; k += W)
+      for (i64 d = 0; d < width; d += W) {
+        F square[W];
+        UNROLL for (i64 i = 0; i < W; i++) square[i] = load(in + (k + i) * width + d);
+        transpose(square);
+        UNROLL for (i64 i = 0; i < W; i++) store(out + (d + i) * stride + k, square[i]);
+      }
+    return out;
+  }
+
+  // Fills `weights` with the softmax for queries [begin, end), and `slopes`, if given, with the cap's derivative.
+  void attend(i64 begin, i64 end, float* slopes) {
+    i64 low = keys, high = 0;
+    for (const int32_t* span = p.spans + 2 * begin; span < p.spans + 2 * end; span += 2)
+      if (span[0] < span[1]) low = lesser(low, span[0] - segment[2]), high = greater(high, span[1] - segment[2]);
+    rows = round_up(end - begin, 4), first = lesser(low, high) / PANEL * PANEL, columns = round_up(high, PANEL) - first;
+    p.read(p.query, p.heads, head, begin, end, rows, query);
+    product<false>(query, width, 1, key_columns + first, stride, weights, stride, rows, columns, p.width);
+    for (i64 r = 0; r < rows; r++) {
+      const int32_t *span = p.spans + 2 * lesser(begin + r, end - 1), origin = segment[2] + first;
+      softmax(weights + r * stride, slopes ? slopes + r * stride : nullptr, span[0] - origin, span[1] - origin);
+    }
+  }
+  void softmax(float* row, float* slopes, int32_t low, int32_t high) const {
+    const float scale = p.scale, cap = p.cap;
+    const i64 size = columns;
+    const F hidden = splat(-__builtin_inff());
+    F peak = splat(-3e38f), sum = {};
+    for (i64 i = 0; i < size; i += W) {
+      F x = load(row + i) * scale;
+      if (cap > 0) {
+        x = vtanh(x * (1 / cap));
+        if (slopes) store(slopes + i, 1.0f - x * x);
+        x *= cap;
+      }
+      const I index = lane_index() + (int32_t)i;
+      store(row + i, x = (index >= low) & (index < high) ? x : hidden);
+      peak = greater(peak, x);
+    }
+    const float top = max_lane(peak);
+    for (i64 i = 0; i < size; i += W) {
+      const F power = vexp(load(row + i) - top);
+      store(row + i, power);
+      sum += power;
+    }
+    const float inverse = low < high ? 1 / sum_lanes(sum) : 0;
+    for (i64 i = 0; i < size; i += W) store(row + i, load(row + i) * inverse);
+  }
+
+  void forward(void* out) {
+    for (i64 begin = segment[0]; begin < segment[1]; begin += QUERY_BLOCK) {
+      const i64 end = lesser(segment[1], begin + QUERY_BLOCK);
+      attend(begin, end, nullptr);
+      product<false>(weights, stride, 1, value + first * width, width, result, width, rows, width, columns);
+      p.write(result, head, begin, end, out);
+    }
+  }
+
+  // key_grad and value_grad are this head's own, segment-long and zeroed.
+  void backward(const void* grad, void* query_grad, float* key_grad, float* value_grad) {
+    float *value_columns = transposed(value), *upstream = take(QUERY_BLOCK * width);
+    float *scores = take(QUERY_BLOCK * stride), *slopes = p.cap > 0 ? take(QUERY_BLOCK * stride) : nullptr;
+    for (i64 begin = segment[0]; begin < segment[1]; begin += QUERY_BLOCK) {
+      const i64 end = lesser(segment[1], begin + QUERY_BLOCK);
+      attend(begin, end, slopes);
+      p.read(grad, p.heads, head, begin, end, rows, upstream);
+      product<false>(upstream, width, 1, value_columns + first, stride, scores, stride, rows, columns, p.width);
+      for (i64 row = 0; row < rows * stride; row += stride) {
+        F dot = {};
+        for (i64 i = row; i < row + columns; i += W) dot = fmadd(load(weights + i), load(scores + i), dot);
+        const float mean = sum_lanes(dot);
+        for (i64 i = row; i < row + columns; i += W)
+          store(scores + i, load(weights + i) * (load(scores + i) - mean) * (slopes ? load(slopes + i) * p.scale : splat(p.scale)));
+      }
+      product<false>(scores, stride, 1, key + first * width, width, result, width, rows, width, columns);
+      p.write(result, head, begin, end, query_grad);
+      product<true>(scores, 1, stride, query, width, key_grad + first * width, width, columns, width, rows);
+      product<true>(weights, 1, stride, upstream, width, value_grad + first * width, width, columns, width, rows);
+    }
+  }
+};
+
+}  // namespace
+
+EXPORT int lowprec_attention(const void* query, const void* key, const void* value, const int32_t* spans,
+                             const i64* segments, i64 segment_count, i64 type, i64 heads, i64 key_heads, i64 width,
+                             void* out, double scale, double cap) {
+  const Problem p{query, key, value, spans, segments, type, segment_count, heads, key_heads, width, (float)scale, (float)cap};
+  const i64 stride = p.key_stride(), floats = Head::floats(p, stride);
+  float* memory = (float*)scratch(4 * floats * thread_count());
+  if (!memory) return OUT_OF_MEMORY;
+  parallel(segment_count * heads, [&](i64 task, i64 worker) { Head(p, task, stride, memory + worker * floats).forward(out); });
+  return OK;
+}
+
+// key_grad and value_grad start at zero, for the keys that no segment holds.
+EXPORT int lowprec_attention_backward(const void* query, const void* key, const void* value, const int32_t* spans,
+                                      const i64* segments, i64 segment_count, i64 type, i64 heads, i64 key_heads,
+                                      i64 width, const void* grad, void* query_grad, void* key_grad, void* value_grad,
+                                      double scale, double cap) {
+  Problem p{query, key, value, spans, segments, type, segment_count, heads, key_heads, width, (float)scale, (float)cap};
+  const i64 stride = p.key_stride(), floats = Head::floats(p, stride), group = heads / key_heads;
+  const i64 threads = thread_count(), plane = stride * p.padded_width();
+  float* memory = (float*)scratch(4 * (floats * threads + 2 * heads * plane));
+  if (!memory) return OUT_OF_MEMORY;
+  float* partial = memory + floats * threads;
+  Problem grouped = p;
+  grouped.heads = key_heads;
+  for (i64 s = 0; s < segment_count; s++) {
+    // Query heads run in parallel, each with its own sums, which are then added in a fixed order.
+    const i64 begin = segments[4 * s + 2], end = segments[4 * s + 3], used = round_up(end - begin, PANEL) * p.padded_width();
+    parallel(heads, [&](i64 head, i64 worker) {
+      float *for_key = partial + 2 * head * used, *for_value = for_key + used;
+      memset(for_key, 0, 8 * used);
+      Head(p, s * heads + head, stride, memory + worker * floats).backward(grad, query_grad, for_key, for_value);
+    });
+    parallel(2 * key_heads, [&](i64 task, i64) {
+      float* total = partial + (task / 2 * 2 * group + task % 2) * used;
+      for (i64 other = 1; other < group; other++)
+        for (i64 i = 0; i < used; i += W) store(total + i, load(total + i) + load(total + 2 * other * used + i));
+      grouped.write(total, task / 2, begin, end, task % 2 ? value_grad : key_grad);
+    });
+  }
+  return OK;
+}

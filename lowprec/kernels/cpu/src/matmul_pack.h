@@ -1,0 +1,97 @@
+// Packs an operand of any storage type and either orientation into panels of fp32 or of int16 pairs.
+#pragma once
+#include "blocks.h"
+
+constexpr i64 DEPTH_BLOCK = 192;
+// A block's L2 norm after scaling. Rounding adds at most 7, so by Cauchy-Schwarz a dot product fits int32.
+constexpr float BLOCK_NORM = 32700.0f;
+
+// `rows` vectors of `depth` elements. Lines of memory are `stride` bytes apart, and each holds one row or, when
+// transposed, one depth of every row.
+struct Operand {
+  const char* data;
+  i64 type, rows, depth, stride;
+  bool transposed;
+};
+
+template <class T> static void gather_as(const Operand m, i64 row, i64 k0, i64 depth, F* __restrict strip) {
+  const i64 rows = lesser(W, m.rows - row);
+  if (m.transposed) {
+    const char* line = m.data + k0 * m.stride;
+    if (rows == W) for (i64 k = 0; k < depth; k++, line += m.stride) strip[k] = load_at((const T*)line, row, W);
+    else for (i64 k = 0; k < depth; k++, line += m.stride) strip[k] = load_at((const T*)line, row, rows);
+    return;
+  }
+  const T* lines[W];  // rows past the end repeat the last one; their results are never stored
+  UNROLL for (i64 r = 0; r < W; r++) lines[r] = (const T*)(m.data + (row + lesser(r, rows - 1)) * m.stride);
+  for_vectors(0, depth, VECTOR_BODY(k, count) {
+    F square[W];
+    UNROLL for (i64 r = 0; r < W; r++) square[r] = load_at(lines[r], k0 + k, count);
+    transpose(square);
+    UNROLL for (i64 r = 0; r < W; r++) strip[k + r] = square[r];
+  });
+}
+
+// strip[k] becomes rows [row, row + W) at depth k0 + k, for one block. Returns the block's depth, made a
+// multiple of 4 with zeros.
+static i64 gather(const Operand& m, i64 row, i64 k0, F* strip) {
+  const i64 depth = lesser(DEPTH_BLOCK, m.depth - k0), padded = round_up(depth, 4), filled = row < m.rows ? depth : 0;
+  if (filled) with_storage(m.type, [&](auto t) { gather_as<decltype(t)>(m, row, k0, depth, strip); });
+  for (i64 k = filled; k < padded; k++) strip[k] = F{};
+  return padded;
+}
+
+// Each lane's L2 norm. False if one is not finite, or so extreme that its scale would leave fp32's range.
+static bool block_norms(const F* strip, i64 depth, F& norm) {
+  F sums[4] = {};
+  for (i64 k = 0; k < depth; k += 4) UNROLL for (int j = 0; j < 4; j++) sums[j] = fmadd(strip[k + j], strip[k + j], sums[j]);
+  const F sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  norm = vsqrt(sum);
+  const I small = sum < 0x1p-90f, large = ~(sum < 0x1p100f);
+  if (!any_lane(small | large)) return true;
+  // The squares left fp32's range, or are all zero: measure again at a power of two that brings them back.
+  const F shift = small ? splat(0x1p90f) : large ? splat(0x1p-70f) : splat(1.0f);
+  F shifted = {};
+  for (i64 k = 0; k < depth; k++) shifted = fmadd(strip[k] * shift, strip[k] * shift, shifted);
+  norm = vsqrt(shifted) / shift;
+  return !any_lane(~(norm < 0x1p110f) | ((shifted > 0.0f) & (norm < 0x1p-110f)));
+}
+
+// Panels of `width` rows. A panel is a sequence of steps, each `width` 32-bit cells: one fp32 or two int16 of
+// every row. Integer panels have `width` scales for each block.
+struct Panels {
+  bool integer;
+  i64 width, steps, blocks;
+  uint32_t* cells = nullptr;
+
+  Panels(bool integer, i64 width, i64 depth)
+      : integer(integer), width(width), steps(round_up(depth, 4) / (integer ? 2 : 1)),
+        blocks(ceil_div(depth, DEPTH_BLOCK)) {}
+  i64 block_steps() const { return DEPTH_BLOCK / (integer ? 2 : 1); }
+  i64 size(i64 rows) const { return ceil_div(rows, width) * width * (steps + blocks); }
+  uint32_t* panel(i64 index) const { return cells + index * width * (steps + blocks); }
+  float* scales(i64 index) const { return (float*)(panel(index) + width * steps); }
+
+  // Packs rows [begin, end) into the panels from `first` on. False if integers cannot represent them.
+  bool pack(const Operand& m, i64 begin, i64 end, i64 first) const {
+    const i64 rows = round_up(end - begin, width), strips = ceil_div(rows, W), stride = width / W;
+    bool representable = true;
+    for (i64 n = 0; n < strips * blocks; n++) {
+      // Follow memory: along the rows of a transposed operand, else along its depth.
+      const i64 row = (m.transposed ? n % strips : n / blocks) * W, block = m.transposed ? n / strips : n % blocks;
+      F strip[DEPTH_BLOCK], norm;
+      const i64 depth = gather(m, begin + row, block * DEPTH_BLOCK, strip), index = first + row / width;
+      U* out = (U*)(panel(index) + block * block_steps() * width + row % width);
+      if (!integer) {
+        for (i64 k = 0; k < depth; k++) out[k * stride] = (U)strip[k];
+        continue;
+      }
+      representable &= block_norms(strip, depth, norm);
+      const F factor = norm > 0.0f ? BLOCK_NORM / norm : F{};
+      store(scales(index) + block * width + row % width, norm * (1 / BLOCK_NORM));
+      for (i64 k = 0; k < depth; k += 2, out += stride)
+        *out = ((U)fmadd(strip[k], factor, splat(ROUNDER)) & 0xFFFFu) | (U)fmadd(strip[k + 1], factor, splat(ROUNDER)) << 16;
+    }
+    return representable;
+  }
+};

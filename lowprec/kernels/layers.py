@@ -1,0 +1,124 @@
+"""Norm, gated activation, rotary embedding and loss, each computed in fp32 and rounded once."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lowprec.kernels.dispatch import active_library, native, op, require, require_alike, wide
+
+
+def _like(x: Tensor, *_: object) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def _check_gain(x: Tensor, gain: Tensor) -> None:
+    fits = gain.shape == x.shape[-1:] and gain.device == x.device and x.shape[-1] > 0
+    require(fits and gain.dtype in (torch.float32, x.dtype), "The norm's weight must match its input's last axis")
+
+
+@op(fake=_like)
+def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+    """`x / rms(x) * gain` along the last axis."""
+    _check_gain(x, gain)
+    if library := native(x):
+        out, width = _like(x), x.shape[-1]
+        library.call("rms_norm", x.contiguous(), gain.float().contiguous(), out, x.dtype, x.numel() // width, width, eps)
+        return out
+    return (F.rms_norm(wide(x), gain.shape, eps=eps) * gain).to(x.dtype).contiguous()
+
+
+@op(fake=lambda grad, x, gain, eps: (_like(x), _like(gain)))
+def rms_norm_backward(grad: Tensor, x: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """The gradients of `x` and `gain`."""
+    _check_gain(x, gain)
+    require_alike("rms_norm", x, grad)
+    require(grad.shape == x.shape, "The gradient must have the input's shape")
+    width, grain = x.shape[-1], 64
+    if library := native(x):
+        rows = x.numel() // width
+        out, sums = _like(x), x.new_zeros(-(-rows // grain), width, dtype=torch.float32)
+        tensors = (grad.contiguous(), x.contiguous(), gain.float().contiguous(), out, sums)
+        library.call("rms_norm_backward", *tensors, x.dtype, rows, width, grain, eps)
+        return out, sums.sum(0).to(gain.dtype)
+    scale = (wide(x).square().mean(-1, keepdim=True) + eps).rsqrt()
+    normal, direct = x * scale, wide(grad) * gain
+    out = (direct - normal * (direct * normal).mean(-1, keepdim=True)) * scale
+    return out.to(x.dtype).contiguous(), (grad * normal).reshape(-1, width).sum(0).to(gain.dtype)
+
+
+def _check_same(what: str, first: Tensor, *others: Tensor) -> None:
+    require_alike(what, first, *others)
+    require(all(other.shape == first.shape for other in others), "The tensors must have one shape")
+
+
+def activate(x: Tensor, gelu: bool) -> Tensor:
+    return F.gelu(x, approximate="tanh") if gelu else F.silu(x)
+
+
+@op(fake=_like)
+def gated(gate: Tensor, up: Tensor, gelu: bool) -> Tensor:
+    """`activation(gate) * up`, with SiLU or GELU's tanh form."""
+    _check_same("gated", gate, up)
+    if library := native(gate):
+        out = _like(gate)
+        library.call("gated", gate.contiguous(), up.contiguous(), out, gate.dtype, gate.numel(), gelu)
+        return out
+    return (activate(wide(gate), gelu) * up).to(gate.dtype).contiguous()
+
+
+@op(fake=lambda grad, *_: (_like(grad), _like(grad)))
+def gated_backward(grad: Tensor, gate: Tensor, up: Tensor, gelu: bool) -> tuple[Tensor, Tensor]:
+    """The gradients of `gate` and `up`."""
+    _check_same("gated", gate, up, grad)
+    for_gate, for_up = _like(gate), _like(gate)
+    if library := native(gate):
+        inputs = (grad.contiguous(), gate.contiguous(), up.contiguous())
+        library.call("gated_backward", *inputs, for_gate, for_up, gate.dtype, gate.numel(), gelu)
+        return for_gate, for_up
+    x, upstream, aten = wide(gate), wide(grad) * up, torch.ops.aten
+    for_gate.copy_(aten.gelu_backward(upstream, x, approximate="tanh") if gelu else aten.silu_backward(upstream, x))
+    return for_gate, for_up.copy_(activate(x, gelu) * grad)
+
+
+@op(fake=_like)
+def rotary(x: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> Tensor:
+    """Turn `x` [batch, tokens, heads, width] by `cos` and `sin` [batch, tokens, width], pairing its two halves."""
+    require_alike("rotary", x, cos, sin)
+    batch, tokens, heads, width = x.shape
+    require(cos.shape == sin.shape == (batch, tokens, width) and width % 2 == 0, "cos and sin must match x")
+    if library := native(x):
+        out, inputs = _like(x), (x.contiguous(), cos.contiguous(), sin.contiguous())
+        library.call("rotary", *inputs, out, x.dtype, batch * tokens, heads, width, backward)
+        return out
+    sin = wide(torch.cat([-sin[..., : width // 2], sin[..., width // 2 :]], -1))
+    if backward:
+        sin = sin.roll(width // 2, -1)
+    return (x * wide(cos)[:, :, None] + x.roll(width // 2, -1) * sin[:, :, None]).to(x.dtype).contiguous()
+
+
+def soft_cap(x: Tensor, cap: float) -> Tensor:
+    """`x` squashed into (-cap, cap); a cap of 0 means none."""
+    return (x / cap).tanh() * cap if cap else x
+
+
+@op(fake=lambda logits, *_: logits.new_empty(len(logits)), mutates=("logits", "grad"))
+def cross_entropy(logits: Tensor, labels: Tensor, cap: float, grad: Tensor | None, grad_scale: float) -> Tensor:
+    """Each row's loss. `grad`, if given, receives its gradient times `grad_scale`. `logits` is overwritten."""
+    rows, width = logits.shape
+    require(labels.shape == (rows,) and labels.dtype == torch.int64, "labels must be one int64 for each row")
+    require(grad is None or (grad.shape == logits.shape and grad.is_contiguous()), "grad must match the logits")
+    on_cpu = logits.is_cpu and labels.is_cpu and (grad is None or native(grad) is not None)
+    if on_cpu and logits.dtype == torch.float32 and (library := active_library()):
+        require(bool(((labels >= 0) & (labels < width)).all()), f"A label lies outside the {width} classes")
+        losses, dtype = logits.new_empty(rows), logits.dtype if grad is None else grad.dtype
+        tensors = (logits.contiguous(), labels.contiguous(), losses, grad)
+        library.call("cross_entropy", *tensors, dtype, rows, width, cap, grad_scale)
+        return losses
+    capped = soft_cap(logits, cap)
+    log_probabilities = capped.log_softmax(-1)
+    losses = F.nll_loss(log_probabilities, labels, reduction="none")
+    if grad is not None:
+        slope = log_probabilities.exp_()
+        slope[torch.arange(rows, device=labels.device), labels] -= 1
+        grad.copy_(slope.mul_((1 - (capped / cap).square()) * grad_scale if cap else grad_scale))
+    return losses

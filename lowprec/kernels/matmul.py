@@ -1,0 +1,108 @@
+"""The product of 16-bit or block-quantized matrices, summed in fp32 and rounded once."""
+
+import functools
+import os
+
+import torch
+from torch import Tensor
+
+from lowprec.errors import ConfigError
+from lowprec.kernels.blocks import BLOCK, BLOCK_BYTES, decode
+from lowprec.kernels.cpu.library import DTYPE_CODES, FORMAT_CODES, Argument
+from lowprec.kernels.dispatch import native, op, require, wide
+from lowprec.precision import dtype_support
+
+
+@functools.cache
+def exact_requested() -> bool:
+    """Whether `LOWPREC_MATMUL` rules out the integer method."""
+    choice = os.environ.get("LOWPREC_MATMUL", "").strip().lower() or "auto"
+    if choice not in ("auto", "exact"):
+        raise ConfigError(f"LOWPREC_MATMUL={choice} is unknown. Use auto or exact.")
+    return choice == "exact"
+
+
+@functools.cache
+def onednn_has_bf16() -> bool:
+    """With bf16 hardware torch's own matmul beats ours, unless a kernel set was asked for by name."""
+    return (
+        not os.environ.get("LOWPREC_ISA")
+        and dtype_support(torch.bfloat16, "cpu").level == "native"
+        and torch.backends.mkldnn.is_available()
+        and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )
+
+
+def _shape(b: Tensor, format: str | None) -> tuple[int, int]:
+    """Rows and depth of the matrix that `b` stores. Blocks lie along whichever axis is contiguous."""
+    rows, depth = b.shape
+    if format is None:
+        return rows, depth
+    size = BLOCK_BYTES[format]
+    return (rows, depth // size * BLOCK) if b.stride(1) == 1 else (rows // size * BLOCK, depth)
+
+
+def _operand(x: Tensor, format: str | None) -> tuple[Argument, ...]:
+    if 1 not in x.stride():
+        x = x.contiguous()
+    transposed = x.stride(1) != 1
+    code = FORMAT_CODES[format] if format else DTYPE_CODES[x.dtype]
+    return x, code, x.stride(int(transposed)) * x.element_size(), transposed
+
+
+def _fake(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None = None,
+    format: str | None = None,
+    dtype: torch.dtype | None = None,
+    alpha: float = 1.0,
+) -> Tensor:
+    return a.new_empty(a.shape[0], _shape(b, format)[0], dtype=dtype)
+
+
+@op(fake=_fake)
+def matmul(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None = None,
+    format: str | None = None,
+    dtype: torch.dtype | None = None,
+    alpha: float = 1.0,
+) -> Tensor:
+    """`alpha * a @ b.T + bias` in `dtype`, by default `a`'s. Transposed views cost no copy.
+
+    `bias` is one row or a whole matrix. With `format`, `b` is that block format's bytes, or their transposed view.
+    """
+    _check(a, b, bias, format)
+    dtype = dtype or a.dtype
+    library = native(a)
+    by_hardware = not a.is_cpu or (a.dtype == torch.bfloat16 and onednn_has_bf16() and len(a) > 4)
+    if library and dtype in DTYPE_CODES and not by_hardware and (format or a.dtype != torch.float32):
+        out = _fake(a, b, None, format, dtype)
+        exact = a.dtype != torch.bfloat16 or exact_requested()
+        addend = (None, 0) if bias is None else (bias.to(dtype).contiguous(), out.shape[1] * (bias.ndim - 1))
+        operands = (*_operand(a, None), *_operand(b, format))
+        library.call("matmul", *operands, *out.shape, a.shape[1], out, dtype, *addend, exact, alpha)
+        return out
+    if not by_hardware:
+        a = wide(a)
+    if format:
+        b = decode(b, format, a.dtype) if b.stride(1) == 1 else decode(b.T, format, a.dtype).T
+    with torch.autocast(a.device.type, enabled=False):
+        offset = a.new_zeros(()) if bias is None else bias.to(a.dtype)
+        return torch.addmm(offset, a, b.to(a.dtype).T, beta=int(bias is not None), alpha=alpha).to(dtype)
+
+
+def _check(a: Tensor, b: Tensor, bias: Tensor | None, format: str | None) -> None:
+    require(a.ndim == b.ndim == 2, "matmul takes two matrices")
+    if b.dtype != (torch.uint8 if format else a.dtype) or a.device != b.device:
+        raise ValueError(f"Cannot multiply {a.dtype} on {a.device} by {b.dtype} on {b.device}")
+    if format:
+        whole = 1 in b.stride() and b.shape[int(b.stride(1) == 1)] % BLOCK_BYTES[format] == 0
+        require(whole, "The rows of a quantized matrix must be contiguous, whole blocks")
+    rows, depth = _shape(b, format)
+    if depth != a.shape[1]:
+        raise ValueError(f"Cannot multiply an input of width {a.shape[1]} by a weight of shape {(rows, depth)}")
+    fits = bias is None or (bias.shape in ((rows,), (len(a), rows)) and bias.device == a.device)
+    require(fits, "The bias needs a value for each output")

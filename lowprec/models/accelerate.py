@@ -1,0 +1,74 @@
+"""Put any torch module onto lowprec's kernels, in place."""
+
+import sys
+import warnings
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from lowprec.models import kinds
+from lowprec.notices import notice_once
+from lowprec.precision import get_dtype
+
+Module = TypeVar("Module", bound=nn.Module)
+Rule = tuple[Callable[[nn.Module], bool], Callable[[nn.Module], kinds.Forward | None]]
+
+# How to recognise each kind, and how to get its new forward. The first kind that a module is of decides.
+_RULES: list[Rule] = [
+    (kinds.is_linear, kinds.linear_forward),
+    (lambda module: kinds.embedding_scale(module) is not None, kinds.embedding_forward),
+    (kinds.is_rms_norm, kinds.rms_norm_forward),
+    (kinds.is_gated_mlp, kinds.gated_mlp_forward),
+    (kinds.has_bare_matrices, kinds.rerouted_forward),
+]
+
+
+def accelerate(model: Module, dtype: str | torch.dtype | None = None) -> Module:
+    """Cast `model`'s parameters to `dtype`, if one is given, and run its layers on lowprec's kernels.
+
+    Parameters keep their identity, ties and names, and fp32 buffers stay fp32. Calling it again is harmless.
+    """
+    if dtype is not None:
+        devices = (parameter.device for parameter in model.parameters() if not parameter.is_meta)
+        _cast(model, get_dtype(dtype, next(devices, "cpu")))
+    rules, changed = _RULES, False
+    if transformers := sys.modules.get("transformers"):  # without it loaded, no module here is one of its models
+        from lowprec.models import attention
+
+        rules = [*rules, (attention.has_rotary, attention.rotary_forward)]
+        for module in model.modules():
+            if isinstance(module, transformers.PreTrainedModel):
+                changed |= attention.use_our_attention(module)
+    for module in model.modules():
+        changed |= _patch(module, rules)
+    if not changed:
+        warnings.warn(f"lowprec.accelerate changed nothing: no layer of {type(model).__name__} has a kernel", stacklevel=2)
+    return model
+
+
+def _cast(model: nn.Module, dtype: torch.dtype) -> None:
+    for module in model.modules():
+        # Batch norm computes with fp32 statistics, and torch wants its parameters to match them.
+        if getattr(module, "running_mean", None) is not None:
+            continue
+        for parameter in module.parameters(recurse=False):
+            if parameter.is_floating_point():
+                parameter.data = parameter.data.to(dtype)
+                if parameter.grad is not None:
+                    parameter.grad.data = parameter.grad.data.to(parameter.dtype)
+
+
+def _patch(module: nn.Module, rules: list[Rule]) -> bool:
+    """Whether the module now runs on our kernels."""
+    if (existing := module.__dict__.get("forward")) is not None:  # ours, or another library's that must stay
+        return getattr(getattr(existing, "func", None), "__module__", "").startswith("lowprec.")
+    for recognises, new_forward in rules:
+        if recognises(module):
+            if forward := new_forward(module):
+                module.forward = forward
+                return True
+            notice_once(f"{type(module).__name__} differs from lowprec's kernel for its kind, so that part stays stock.")
+            break
+    return False

@@ -1,0 +1,131 @@
+"""Our attention and rotary kernels behind transformers' attention modules, whose own code still runs around them."""
+
+import functools
+import inspect
+import types
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from lowprec.kernels.attention import Visibility, masked_attention
+from lowprec.kernels.dispatch import native
+from lowprec.models.kinds import Forward
+from lowprec.models.probe import same, sample
+from lowprec.nn import fused
+
+NAME = "lowprec"
+_ROTARY = "apply_rotary_pos_emb"
+
+
+@functools.lru_cache(maxsize=4)
+def _unmasked(batch: int, queries: int, keys: int, causal: bool) -> Visibility:
+    with torch.inference_mode(False):  # the cached tensors may later be saved for a backward pass
+        end = torch.arange(1, queries + 1).clamp(max=keys) if causal else torch.full((queries,), keys)
+        return Visibility.from_intervals(torch.zeros(batch, queries, dtype=torch.int64), end.expand(batch, -1), keys)
+
+
+def _visibility(mask: Any, batch: int, queries: int, keys: int, causal: bool) -> Visibility | None:
+    """transformers' own mask says what each query sees, so windows, padding and packing need no code here."""
+    if mask is None:
+        return _unmasked(batch, queries, keys, causal)
+    if mask.dtype != torch.bool or mask.shape[1:] != (1, queries, keys):
+        return None
+    if not hasattr(mask, "visibility"):
+        return Visibility.from_mask(mask[:, 0].expand(batch, -1, -1))
+    return mask.visibility
+
+
+def _mask(*args: Any, **kwargs: Any) -> Tensor | None:
+    """The boolean mask of SDPA, with its intervals worked out once for all layers."""
+    mask = sdpa_mask(*args, **kwargs)
+    if mask is not None and not torch.compiler.is_compiling():
+        mask.visibility = Visibility.from_mask(mask[:, 0])
+    return mask
+
+
+@torch.compiler.disable
+def _attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    softcap: float | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    batch, _, queries, width = query.shape
+    keys, cap, scale = key.shape[2], float(softcap or 0), width**-0.5 if scaling is None else float(scaling)
+    causal = queries > 1 and (getattr(module, "is_causal", True) if is_causal is None else is_causal)
+    torch_suffices = not query.is_cpu and not cap and (attention_mask is None or batch > 1 or queries != keys)
+    if torch_suffices or kwargs.get("position_bias") is not None:
+        return sdpa_attention_forward(module, query, key, value, attention_mask, dropout, scaling, is_causal, **kwargs)
+    query, key = query.to(value.dtype), key.to(value.dtype)  # autocast leaves them wider
+    visible = _visibility(attention_mask, batch, queries, keys, causal)
+    if visible is None:
+        return masked_attention(query, key, value, attention_mask, scale, cap, dropout).transpose(1, 2).contiguous(), None
+    query, key, value = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
+    return fused.attention(query, key, value, visible, scale, cap, dropout).unflatten(0, (batch, queries)).contiguous(), None
+
+
+AttentionInterface.register(NAME, _attend)
+AttentionMaskInterface.register(NAME, _mask)
+
+
+def use_our_attention(model: Any) -> bool:
+    """Switch a transformers model over, if its attention is SDPA's with at most a soft cap added."""
+    current = model.config._attn_implementation
+    capped = getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
+    if (current == "sdpa" or (current == "eager" and capped)) and model._can_set_attn_implementation():
+        model.set_attn_implementation(NAME)
+    return model.config._attn_implementation == NAME
+
+
+def _stock_forward(kind: type[nn.Module]) -> Any:
+    return inspect.unwrap(kind.forward)
+
+
+def has_rotary(module: nn.Module) -> bool:
+    code = getattr(_stock_forward(type(module)), "__code__", None)
+    return code is not None and _ROTARY in code.co_names and _ROTARY in _stock_forward(type(module)).__globals__
+
+
+@functools.cache
+def _with_fused_rotary(kind: type[nn.Module]) -> Forward | None:
+    """A copy of the class's `forward` that finds our rotary under the stock one's name; None if the two differ."""
+    forward = _stock_forward(kind)
+    stock = forward.__globals__[_ROTARY]
+
+    def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *args: Any, **kwargs: Any) -> Any:
+        plain = not args and not kwargs and query.ndim == 4 and cos.shape[1:] == query.shape[2:] == key.shape[2:]
+        if plain and native(query) and query.dtype == key.dtype == cos.dtype and not cos.requires_grad:
+            return fused.rotary(query, cos, sin), fused.rotary(key, cos, sin)
+        return stock(query, key, cos, sin, *args, **kwargs)
+
+    query, (cos, sin) = sample(1, 2, 7, 8), sample(2, 1, 7, 8).sin()
+    try:
+        expected = stock(query, query[:, :1], cos, sin)
+    except (TypeError, RuntimeError):  # another signature or layout
+        return None
+    if not all(map(same, expected, rotary(query, query[:, :1], cos, sin))):
+        return None
+    names = forward.__globals__ | {_ROTARY: rotary}
+    clone = types.FunctionType(forward.__code__, names, forward.__name__, forward.__defaults__, forward.__closure__)
+    clone.__kwdefaults__ = forward.__kwdefaults__
+    return clone
+
+
+def _rotary_attention(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    # The copy lacks the class's decorators, which rename the cache argument, so decoding keeps the stock forward.
+    fused_forward = None if kwargs.get("past_key_values") is not None else _with_fused_rotary(type(module))
+    return (fused_forward or type(module).forward)(module, *args, **kwargs)
+
+
+def rotary_forward(module: nn.Module) -> Forward | None:
+    return functools.partial(_rotary_attention, module) if _with_fused_rotary(type(module)) else None

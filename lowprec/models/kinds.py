@@ -1,0 +1,165 @@
+"""The kinds of module that have a kernel. Each `*_forward` gives a module's new `forward`, or None if it differs.
+
+The new forwards are partials of top-level functions, so a patched model can still be copied and pickled.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from lowprec.kernels.dispatch import native
+from lowprec.kernels.layers import activate
+from lowprec.models.probe import first_match, run_stock, same, sample
+from lowprec.nn import fused
+from lowprec.nn.functional import linear
+from lowprec.nn.matrix import Matrix
+from lowprec.nn.quantized import OnGrid
+
+Forward = Callable[..., Any]
+
+
+def is_transposed(module: nn.Module) -> bool:
+    """GPT-2's Conv1D is a linear layer that stores a row for each input."""
+    return type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers.")
+
+
+def is_linear(module: nn.Module) -> bool:
+    if is_transposed(module) or type(module).forward is nn.Linear.forward:
+        return True
+    if not isinstance(module, nn.Linear) or next(module.children(), None) is not None:
+        return False
+    x, weight, bias = sample(1, 7, 8), sample(8, 8), sample(7, 8)[3]
+    return same(run_stock(module, x, weight=weight, bias=bias), F.linear(x, weight, bias))
+
+
+def matrix_of(module: Any) -> Matrix:
+    """The weight of a linear layer of any kind."""
+    if isinstance(module, OnGrid):
+        return module.matrix()
+    return Matrix(module.weight.T if is_transposed(module) else module.weight)
+
+
+def _linear(module: Any, input: Tensor) -> Tensor:
+    return linear(input, matrix_of(module).data, module.bias)
+
+
+def linear_forward(module: nn.Module) -> Forward | None:
+    return partial(_linear, module) if is_linear(module) else None
+
+
+def embedding_scale(module: nn.Module) -> float | None:
+    """The constant by which an embedding multiplies its rows, or None if it is no plain lookup."""
+    if not isinstance(module, nn.Embedding) or module.max_norm or module.scale_grad_by_freq or module.sparse:
+        return None
+    table, ids = sample(7, 8), torch.tensor([[3, 1, 6, 1]], device="cpu")
+    stock = run_stock(module, ids, weight=table, padding_idx=None)
+    if stock is None or stock.shape != (1, 4, 8):
+        return None
+    scale = float(stock[0, 0, 0] / table[3, 0])
+    return scale if same(stock, table[ids] * scale) else None
+
+
+def _embedding(module: Any, scale: float, input: Tensor) -> Tensor:
+    weight = module.weight
+    if not (weight.is_cpu and weight.requires_grad and weight.element_size() == 2):
+        return type(module).forward(module, input)
+    rows = Matrix(weight).lookup(input, weight.dtype, module.padding_idx)
+    return rows if scale == 1 else rows * weight.new_tensor(scale)
+
+
+def embedding_forward(module: nn.Module) -> Forward | None:
+    scale = embedding_scale(module)
+    return None if scale is None else partial(_embedding, module, scale)
+
+
+def is_rms_norm(module: nn.Module) -> bool:
+    return "RMSNorm" in type(module).__name__
+
+
+def _rms_norm(module: Any, eps: float, offset: float, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    if args or kwargs or x.dtype != module.weight.dtype or not native(x):
+        return type(module).forward(module, x, *args, **kwargs)
+    return fused.rms_norm(x, module.weight, eps, offset)
+
+
+def rms_norm_forward(module: Any) -> Forward | None:
+    eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    if [(name, p.ndim) for name, p in module.named_parameters()] != [("weight", 1)] or not isinstance(eps, float):
+        return None
+    x = sample(1, 7, len(module.weight))
+    weight = x[0, 3].flip(0)
+    stock, normal = run_stock(module, x, weight=weight), F.rms_norm(x, weight.shape, eps=eps)
+    offset = first_match(stock, (0.0, 1.0), lambda offset: normal * (offset + weight))  # Gemma stores weight - 1
+    return None if offset is None else partial(_rms_norm, module, eps, offset)
+
+
+def is_gated_mlp(module: nn.Module) -> bool:
+    names = dict(module.named_children()).keys()
+    return "down_proj" in names and ({"gate_proj", "up_proj"} <= names or "gate_up_proj" in names)
+
+
+def _gate_and_up(module: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+    return module.gate_up_proj(x).chunk(2, -1) if hasattr(module, "gate_up_proj") else (module.gate_proj(x), module.up_proj(x))
+
+
+def _gated_mlp(module: Any, gelu: bool, *args: Any, **kwargs: Any) -> Tensor:
+    if len(args) != 1 or kwargs or not native(args[0]):
+        return type(module).forward(module, *args, **kwargs)
+    gate, up = _gate_and_up(module, args[0])
+    return module.down_proj(fused.gated(gate, up, gelu) if gate.dtype == up.dtype else activate(gate, gelu) * up)
+
+
+def gated_mlp_forward(module: nn.Module) -> Forward | None:
+    projections: dict[str, Callable[[Tensor], Tensor]] = {
+        "gate_proj": lambda x: x,
+        "up_proj": lambda x: x.flip(-1),
+        "gate_up_proj": lambda x: torch.cat([x, x.flip(-1)], -1),
+        "down_proj": lambda x: x.roll(1, -1),
+    }
+    others = [child for name, child in module.named_children() if name not in projections]
+    # Dropout among them would be idle now, and so unseen, if the model is in eval mode.
+    if any(isinstance(child, nn.Dropout) and child.p or list(child.parameters()) for child in others):
+        return None
+    x = sample(1, 7, 16)
+    stock = run_stock(module, x, **projections)
+    gelu = first_match(stock, (False, True), lambda gelu: (activate(x, gelu) * x.flip(-1)).roll(1, -1))
+    return None if gelu is None else partial(_gated_mlp, module, gelu)
+
+
+def _grouped_mm(x: Tensor, weights: Tensor, offs: Tensor) -> Tensor:
+    """Consecutive rows of `x`, up to each of `offs`, times one matrix each. Rows past the last give zeros."""
+    *parts, rest = x.tensor_split(offs.tolist())
+    products = [linear(part, weight) for part, weight in zip(parts, weights.mT.unbind(), strict=True)]
+    return torch.cat([*products, rest.new_zeros(len(rest), weights.shape[-1])])
+
+
+class _Reroute(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = {name: value for name, value in (kwargs or {}).items() if value is not None}
+        if function is F.linear and given.keys() <= {"bias"}:
+            return linear(*args, **given)
+        grouped = function is torch._grouped_mm and given.keys() == {"offs"}
+        if grouped and [x.ndim for x in args] == [2, 3] and args[0].is_cpu:
+            return _grouped_mm(*args, **given)
+        return function(*args, **(kwargs or {}))
+
+
+def _rerouted(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    with _Reroute():
+        return type(module).forward(module, *args, **kwargs)
+
+
+def has_bare_matrices(module: nn.Module) -> bool:
+    """Fused experts and their routers multiply by parameters of their own."""
+    own = any(parameter.ndim >= 2 for parameter in module.parameters(recurse=False))
+    return own and not isinstance(module, nn.Embedding | nn.EmbeddingBag | nn.modules.conv._ConvNd | nn.RNNBase | nn.MultiheadAttention | OnGrid)
+
+
+def rerouted_forward(module: nn.Module) -> Forward:
+    """The stock code, with its `F.linear` and grouped matmuls sent to ours."""
+    return partial(_rerouted, module)

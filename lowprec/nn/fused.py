@@ -1,0 +1,91 @@
+"""Autograd for the fused layers between the matmuls. Each saves only its 16-bit inputs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from lowprec.kernels import attention as attention_kernels
+from lowprec.kernels import layers
+from lowprec.kernels.attention import Visibility
+from lowprec.kernels.dispatch import native, wide
+
+
+class _RMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gain: Tensor, eps: float) -> Tensor:
+        ctx.save_for_backward(x, gain)
+        ctx.eps = eps
+        return layers.rms_norm(x, gain, eps)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, gain = ctx.saved_tensors
+        return *layers.rms_norm_backward(grad, x, gain, ctx.eps), None
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tensor:
+    """`x / rms(x) * (offset + weight)`."""
+    return _RMSNorm.apply(x, wide(weight) + offset if offset else weight, eps)
+
+
+class _Gated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor, gelu: bool) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        ctx.gelu = gelu
+        return layers.gated(gate, up, gelu)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        gate, up = ctx.saved_tensors
+        return *layers.gated_backward(grad, gate, up, ctx.gelu), None
+
+
+def gated(gate: Tensor, up: Tensor, gelu: bool) -> Tensor:
+    return _Gated.apply(gate, up, gelu)
+
+
+class _Rotary(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return layers.rotary(x, cos, sin, False)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        cos, sin = ctx.saved_tensors
+        return layers.rotary(grad, cos, sin, True), None, None
+
+
+def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turn `x` [batch, heads, tokens, width] by constant `cos` and `sin` [batch or 1, tokens, width]."""
+    cos, sin = cos.expand(len(x), -1, -1), sin.expand(len(x), -1, -1)
+    return _Rotary.apply(x.transpose(1, 2), cos, sin).transpose(1, 2)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, spans: Tensor, segments: Tensor, scale: float, cap: float) -> Tensor:
+        ctx.save_for_backward(q, k, v, spans, segments)
+        ctx.scale, ctx.cap = scale, cap
+        return attention_kernels.attention(q, k, v, spans, segments, scale, cap)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, spans, segments = ctx.saved_tensors
+        return *attention_kernels.attention_backward(grad, q, k, v, spans, segments, ctx.scale, ctx.cap), *[None] * 4
+
+
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, visible: Visibility, scale: float, cap: float = 0.0, dropout: float = 0.0
+) -> Tensor:
+    """Attention on [tokens, heads, width], with grouped key heads and an optional soft cap on the scores."""
+    if native(query) and not dropout and value.shape == key.shape:
+        return _Attention.apply(query, key, value, visible.spans, visible.segments, scale, cap)
+    return attention_kernels.reference_attention(query, key, value, visible, scale, cap, dropout)

@@ -1,0 +1,31 @@
+"""A low-rank update beside any frozen linear layer."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lowprec.nn.matrix import Matrix
+
+
+class LoraLinear(nn.Module):
+    """`base(x) + scale * dropout(x) @ down.T @ up.T`. `matrix_of` reads the base's weight, whatever its kind."""
+
+    def __init__(
+        self, base: Any, matrix_of: Callable[[Any], Matrix], down: Tensor, up: Tensor, scale: float, dropout: float
+    ) -> None:
+        super().__init__()
+        self.base, self.matrix_of, self.scale, self.dropout = base, matrix_of, scale, dropout
+        self.down, self.up = nn.Parameter(down), nn.Parameter(up)
+
+    @property
+    def weight(self) -> Tensor:
+        """For models that read their layers' dtype or device."""
+        return self.base.weight
+
+    def forward(self, x: Tensor) -> Tensor:
+        dropped = torch.nn.functional.dropout(x, self.dropout) if self.training and self.dropout else x
+        update = Matrix(self.up).project(Matrix(self.down).project(dropped) * self.scale, self.base.bias)
+        # Joined inside the matmul: added to a rounded output, a young adapter's update would be lost.
+        return self.matrix_of(self.base).project(x, update)

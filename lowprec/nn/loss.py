@@ -1,0 +1,74 @@
+"""The output projection and its cross-entropy together, so that fp32 logits exist only a chunk at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from lowprec.kernels.layers import cross_entropy, soft_cap
+from lowprec.kernels.matmul import matmul
+from lowprec.nn.matrix import Matrix
+
+CHUNK_LOGITS = 1 << 24
+# A softmax's gradient lies in [-1, 1] and is mostly tiny. It is kept this many times larger, clear of fp16's underflow.
+_HEADROOM = 2.0**14
+
+
+@dataclass(frozen=True)
+class Head:
+    """Logits are `soft_cap((hidden @ matrix.T + bias) * scale, cap)`."""
+
+    matrix: Matrix
+    bias: Tensor | None = None
+    scale: float = 1.0
+    cap: float = 0.0
+
+    def _chunks(self, hidden: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """Even chunks, since each pays for packing the whole weight."""
+        count = max(1, -(-len(hidden) * len(self.matrix.data) // CHUNK_LOGITS))
+        size = max(1, -(-len(hidden) // count))
+        dtype = torch.promote_types(hidden.dtype, torch.float32)
+        bias = None if self.bias is None else self.bias.to(dtype) * self.scale
+        for start in range(0, len(hidden), size):
+            rows = slice(start, start + size)
+            yield rows, matmul(hidden[rows], self.matrix.data, bias, self.matrix.format, dtype, self.scale)
+
+    @torch.no_grad()
+    def logits(self, hidden: Tensor) -> Iterator[Tensor]:
+        """The fp32 logits of `hidden` [tokens, width], in chunks of rows."""
+        for _, chunk in self._chunks(hidden):
+            yield soft_cap(chunk, self.cap)
+
+    def loss(self, hidden: Tensor, labels: Tensor) -> Tensor:
+        """The fp32 sum of the rows' cross-entropies."""
+        return _HeadLoss.apply(hidden, self.matrix.trained, self.bias, self, labels, torch.is_grad_enabled())
+
+
+class _HeadLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor | None, bias: Tensor | None, head: Head, labels: Tensor, train: bool
+    ) -> Tensor:
+        slopes = hidden.new_empty(len(hidden), len(head.matrix.data)) if train else None
+        total = hidden.new_zeros((), dtype=torch.promote_types(hidden.dtype, torch.float32))
+        for rows, logits in head._chunks(hidden):
+            total += cross_entropy(logits, labels[rows], head.cap, None if slopes is None else slopes[rows], _HEADROOM).sum()
+            del logits  # before the next chunk is made
+        ctx.save_for_backward(hidden, head.matrix.data, slopes)
+        ctx.format, ctx.scale = head.matrix.format, head.scale
+        return total
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, slopes = ctx.saved_tensors
+        alpha, wanted = float(grad) * ctx.scale / _HEADROOM, ctx.needs_input_grad
+        return (
+            matmul(slopes, weight.T, None, ctx.format, None, alpha) if wanted[0] else None,
+            matmul(slopes.T, hidden.T, None, None, None, alpha) if wanted[1] else None,
+            (slopes.sum(0, dtype=grad.dtype) * alpha).to(slopes.dtype) if wanted[2] else None,
+            *[None] * 3,
+        )

@@ -1,0 +1,87 @@
+"""A weight matrix, dense or in blocks, and the two things that layers do with one: multiply and look up."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from lowprec.kernels.blocks import decode
+from lowprec.kernels.dispatch import wide
+from lowprec.kernels.matmul import matmul
+
+
+@dataclass(frozen=True)
+class Matrix:
+    data: Tensor  # a row for each output: values, or the bytes of `format`
+    format: str | None = None
+    latent: Tensor | None = None  # the values that the blocks were rounded from, which take their gradient
+
+    @property
+    def trained(self) -> Tensor | None:
+        return self.latent if self.format else self.data
+
+    def project(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        """`x @ matrix.T + bias`. A `bias` of the result's whole shape is added before the one rounding."""
+        if bias is not None and bias.ndim > 1:
+            bias = _as_rows(bias)
+        out = _Project.apply(_as_rows(x), self.trained, bias, self.data if self.format else None, self.format)
+        return out if x.ndim == 2 else out.view(*x.shape[:-1], len(self.data))
+
+    def lookup(self, ids: Tensor, dtype: torch.dtype, padding: int | None = None) -> Tensor:
+        """Rows by index. Their gradient is summed in fp32; torch's CPU sum in 16 bits stalls on frequent tokens."""
+        return _Lookup.apply(ids, self.trained, self, dtype, padding)
+
+
+def _as_rows(x: Tensor) -> Tensor:
+    """Unlike `reshape(-1, ...)`, this also takes empty tensors."""
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def _product(a: Tensor, b: Tensor, format: str | None = None) -> Tensor:
+    # Grad mode is on in a backward pass only when a gradient of the gradient is wanted.
+    return Matrix(b, format).project(a) if torch.is_grad_enabled() else matmul(a, b, None, format)
+
+
+class _Project(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, values: Tensor, bias: Tensor | None, blocks: Tensor | None, format: str | None) -> Tensor:
+        weight = values if blocks is None else blocks
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        ctx.format, ctx.whole_bias = format, bias is not None and bias.ndim == 2
+        ctx.flipped = values is not None and values.stride(0) == 1
+        return matmul(x, weight, bias, format)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        for_x = for_weight = for_bias = None
+        if ctx.needs_input_grad[0]:
+            for_x = _product(grad, weight.T, ctx.format)
+        if ctx.needs_input_grad[1]:  # in the weight's own layout, which spares autograd a transposing copy
+            for_weight = _product(x.T, grad.T).T if ctx.flipped else _product(grad.T, x.T)
+        if ctx.needs_input_grad[2]:
+            for_bias = grad if ctx.whole_bias else wide(grad).sum(0).to(grad.dtype)
+        return for_x, for_weight, for_bias, None, None
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, ids: Tensor, _: Tensor | None, matrix: Matrix, dtype: torch.dtype, padding: int | None) -> Tensor:
+        ctx.save_for_backward(ids)
+        ctx.rows, ctx.padding = len(matrix.data), padding
+        found = torch.nn.functional.embedding(ids, matrix.data)
+        return decode(found, matrix.format, dtype) if matrix.format else found
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        rows, slots = ctx.saved_tensors[0].flatten().unique(return_inverse=True)
+        parts = _as_rows(wide(grad))
+        sums = parts.new_zeros(len(rows), parts.shape[1]).index_add_(0, slots, parts)
+        dense = grad.new_zeros(ctx.rows, parts.shape[1]).index_copy_(0, rows.long(), sums.to(grad.dtype))
+        if ctx.padding is not None:
+            dense[ctx.padding] = 0
+        return None, dense, None, None, None

@@ -1,0 +1,6 @@
+"""Optimizers that keep small updates in 16-bit weights."""
+
+from lowprec.optim.adamw import AdamW
+from lowprec.optim.scaler import LossScaler
+
+__all__ = ["AdamW", "LossScaler"]
