@@ -88,7 +88,12 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_representer(str, _Dumper.represent_text)
 
 
+def escaped(tree: Tree, schema: Any) -> Tree:
+    """Resolved values, written so that interpolation leaves them as they are."""
+    return map_text(tree, Key(schema), lambda text, key, _: text if key.verbatim else type(text)(escape(text)))
+
+
 def to_yaml(tree: Tree, schema: Any) -> str:
     """YAML that `parse_config` reads back to the same values, hub tokens aside."""
-    safe = map_text(tree, Key(schema), lambda text, key, _: redact(str(text) if key.verbatim else escape(str(text))))
+    safe = map_text(escaped(tree, schema), Key(Any), lambda text, *_: redact(str(text)))
     return yaml.dump(safe, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)

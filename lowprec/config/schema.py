@@ -60,11 +60,11 @@ def open_field(section: Any) -> str | None:
     return next((field.name for field in dataclasses.fields(section) if field.metadata.get("open")), None)
 
 
-def _paths(section: Any, prefix: str = "") -> Iterator[str]:
+def paths(section: Any, prefix: str = "") -> Iterator[str]:
     for name, key in keys(section).items():
         yield prefix + name
         if key.section:
-            yield from _paths(key.section, f"{prefix}{name}.")
+            yield from paths(key.section, f"{prefix}{name}.")
 
 
 def unknown_key(root: Key, path: str) -> ConfigError:
@@ -74,7 +74,7 @@ def unknown_key(root: Key, path: str) -> ConfigError:
         same_section = path.rpartition(".")[0] == known.rpartition(".")[0]
         return last if same_section else max(whole - 0.1, last - 0.15)
 
-    known = list(_paths(root.section))
+    known = list(paths(root.section))
     nearest = max(known, key=likeness, default="")
     if likeness(nearest) >= 0.6:
         return ConfigError(f"Unknown key {path!r}. Did you mean {nearest!r}?")
@@ -150,8 +150,9 @@ def build(root: Key, given: Tree, path: str = "") -> Any:
 def to_tree(value: Any) -> Any:
     """Plain dicts, lists and scalars, in the shape that a config file has."""
     if dataclasses.is_dataclass(value):
-        collector = open_field(type(value))
-        declared = {name: getattr(value, name) for name in keys(type(value))}
+        section: Any = type(value)
+        collector = open_field(section)
+        declared = {name: getattr(value, name) for name in keys(section)}
         return to_tree(declared | (getattr(value, collector) if collector else {}))
     if isinstance(value, dict):
         return {name: to_tree(item) for name, item in value.items()}

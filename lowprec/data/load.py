@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from tqdm import tqdm
 
 from lowprec.data.chat import ChatFormat, check_text, ensure_template
-from lowprec.data.encode import Encoder, Passage, Transcript
+from lowprec.data.encode import Encoder, Labelled, Passage, Transcript
 from lowprec.data.examples import Examples, TokenFile
 from lowprec.data.files import TEXT_SUFFIXES, find_files, is_hub_name, missing, read_records, suffix
 from lowprec.data.hub import read_hub
@@ -103,6 +104,24 @@ def _losses(tally: Counter[str], max_length: int | None) -> list[str]:
     return [f"{tally[kind]:,} {phrase}" for kind, phrase in phrases.items() if tally[kind]]
 
 
+def _with_progress(examples: Iterator[Labelled], cfg: DatasetConfig) -> Iterator[Labelled]:
+    """A bar appears only once the work proves slow. tqdm's own `delay` leaves a stray bar behind a notice."""
+    patience = time.monotonic() + 2
+    for done, example in enumerate(examples, 1):
+        yield example
+        if time.monotonic() > patience and is_main_process():
+            interval = 0.2 if sys.stderr.isatty() else 10
+            yield from tqdm(
+                examples,
+                "Preparing data",
+                cfg.max_examples,
+                False,
+                initial=done,
+                unit=" examples",
+                mininterval=interval,
+            )
+
+
 def load_examples(cfg: DatasetConfig, tokenizer: Any, context_length: int | None = None) -> Examples:
     """Read, render and tokenize a dataset, and print a summary.
 
@@ -114,18 +133,8 @@ def load_examples(cfg: DatasetConfig, tokenizer: Any, context_length: int | None
     texts = _Texts(cfg, tokenizer, tally)
     encoded = Encoder(tokenizer, max_length, window, tally).encode(texts, cfg.max_examples)
     tokens = TokenFile()
-    with tqdm(
-        itertools.islice(encoded, cfg.max_examples),
-        desc=f"Preparing {cfg.source}",
-        total=cfg.max_examples,
-        unit=" examples",
-        delay=2,
-        mininterval=0.2 if sys.stderr.isatty() else 10,
-        leave=False,
-        disable=not is_main_process(),
-    ) as progress:
-        for ids, trained in progress:
-            tokens.append(ids, trained)
+    for ids, trained in _with_progress(itertools.islice(encoded, cfg.max_examples), cfg):
+        tokens.append(ids, trained)
     losses = _losses(tally, max_length)
     if not len(tokens):
         raise ConfigError(f"{cfg.source} gives no examples: {'; '.join(losses) or 'it holds no records'}.")
