@@ -10,11 +10,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from lowprec.cli import torchtune
 from lowprec.cli.catalog import RECIPES, config_path, unknown
-from lowprec.config.parse import parse_config
-from lowprec.config.schema import Tree, keys
+from lowprec.config import command_line
+from lowprec.config.parse import escaped, merge, parse_config, to_yaml
+from lowprec.config.schema import Key, Tree, keys, to_tree
 from lowprec.config.yaml_text import read_yaml
 from lowprec.errors import ConfigError
+from lowprec.notices import notice
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,13 +65,34 @@ def _load_recipe(recipe: str) -> tuple[str, ModuleType]:
     raise unknown("recipe", recipe, RECIPES)
 
 
+def _translated(recipe: str, tree: Tree, overrides: list[str]) -> Job:
+    """The job for a torchtune config, after printing its equivalent."""
+    name, module = _load_recipe(recipe)
+    translation = torchtune.Translation(torchtune.recipe_of(tree), module.Config, tree, overrides)
+    given = {"recipe": name} | {
+        key: v for key, v in translation.ours.items() if v is not None or key == "clip_grad_norm"
+    }
+    given = merge(Key(module.Config), given, ())
+    cfg = parse_config(module.Config, escaped(given, module.Config))
+
+    def only(values: Any, shape: Any) -> Any:
+        return {key: only(values[key], shape[key]) for key in shape} if isinstance(shape, dict) else values
+
+    notice("# The equivalent of this torchtune config:" + "".join(f"\n# {note}" for note in translation.notes))
+    notice(to_yaml(only(to_tree(cfg), given), module.Config))
+    return Job(name, module, cfg)
+
+
 def prepare(recipe: str | None, config: str | None, overrides: Iterable[str], otherwise: str | None = None) -> Job:
     """With no `recipe`, the one that the config names, or else `otherwise`."""
+    if recipe in torchtune.ALIASES:
+        recipe, config = "finetune", config or torchtune.ALIASES[recipe]
     if config is None and recipe in RECIPES:
         config = RECIPES[recipe][0]
     tree: Tree = {} if config is None else read_yaml(config_path(config))
+    foreign = torchtune.is_torchtune(tree)
+    named = torchtune.recipe_of(tree) if foreign else tree.pop("recipe", None) or otherwise
     overrides = list(overrides)
-    named = tree.pop("recipe", None) or otherwise
     for override in [override for override in overrides if override.startswith("recipe=")]:
         named = override.removeprefix("recipe=")
         overrides.remove(override)
@@ -77,9 +101,9 @@ def prepare(recipe: str | None, config: str | None, overrides: Iterable[str], ot
             raise ConfigError(f"{config} does not name its recipe. Add a line such as `recipe: finetune`.")
         recipe = str(named)
     elif recipe in RECIPES and isinstance(named, str) and named in RECIPES and named != recipe:
-        raise ConfigError(
-            f"{config} is a config for {named}, not for {recipe}. Use: tune run {named} --config {config}"
-        )
+        raise ConfigError(f"{config} is for {named}, not {recipe}. Use: {command_line(named, '--config', config)}")
+    if foreign:
+        return _translated(recipe, tree, overrides)
     name, module = _load_recipe(recipe)
     if "recipe" in keys(module.Config):
         tree["recipe"] = name
