@@ -43,7 +43,8 @@ def _find(name: str, kind: str, builtins: list[str]) -> Path:
 
 
 def config_path(name: str) -> Path:
-    return _find(name, "config", list(CONFIGS))
+    """A recipe's name stands for its default config."""
+    return _find(RECIPES[name][0] if name in RECIPES else name, "config", list(CONFIGS))
 
 
 def list_builtins() -> None:

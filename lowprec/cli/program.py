@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import io
 import os
 import sys
 import time
@@ -88,8 +89,9 @@ def _run(parser: _Parser, words: list[str]) -> None:
 
 def _dispatch(argv: list[str]) -> None:
     parser, commands = _parsers()
-    command = parser.parse_args(argv[:1]).command
-    if command is None:
+    command = argv[0] if argv else None
+    if command not in commands:
+        parser.parse_args(argv[:1])  # --help, --version or a mistake
         parser.print_help()
         return
     if command == "run":
@@ -139,6 +141,8 @@ def _describe(error: OSError) -> str:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit code: 0, 2 for a mistake in the input, 1 for a failure during the run, 130 for an interrupt."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a result must not be lost to a terminal that is not UTF-8
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         _dispatch(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()

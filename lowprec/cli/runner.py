@@ -88,7 +88,7 @@ def prepare(recipe: str | None, config: str | None, overrides: Iterable[str], ot
     if recipe in torchtune.ALIASES:
         recipe, config = "finetune", config or torchtune.ALIASES[recipe]
     if config is None and recipe in RECIPES:
-        config = RECIPES[recipe][0]
+        config = recipe
     tree: Tree = {} if config is None else read_yaml(config_path(config))
     foreign = torchtune.is_torchtune(tree)
     named = torchtune.recipe_of(tree) if foreign else tree.pop("recipe", None) or otherwise

@@ -56,7 +56,7 @@ def _finite(value: Any) -> Any:
 def _write(path: Path, text: str) -> None:
     partial = path.with_name(f".{path.name}.partial")
     try:
-        partial.write_text(text, encoding="utf-8")
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -79,6 +79,10 @@ def _results(folder: Path) -> list[str]:
 
 def _inputs(tree: dict[str, Any]) -> dict[str, Path]:
     named = {key: tree.get(key) for key in ("model", "adapter", "reference")}
+    for folder in (Path(name).expanduser() for name in list(named.values()) if isinstance(name, str)):
+        for settings in (folder / "adapter_config.json", folder / "adapter" / "adapter_config.json"):
+            with contextlib.suppress(OSError, ValueError, AttributeError):  # opening the model reports those
+                named["its adapter's base"] = json.loads(settings.read_bytes()).get("base_model_name_or_path")
     named |= {f"{key}.source": value.get("source") for key, value in tree.items() if isinstance(value, dict)}
     return {key: Path(value).expanduser().resolve() for key, value in named.items() if isinstance(value, str)}
 

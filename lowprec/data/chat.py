@@ -71,7 +71,7 @@ class ChatFormat:
     @functools.cached_property
     def _finder(self) -> TurnFinder:
         added = [token.content for token in self.tokenizer.added_tokens_decoder.values()]
-        return TurnFinder(self._render, [*added, self.tokenizer.eos_token or ""])
+        return TurnFinder(self._render, added, self.tokenizer.eos_token)
 
     @functools.cached_property
     def _takes_system(self) -> bool:

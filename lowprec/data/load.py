@@ -62,8 +62,8 @@ class _Texts:
                     yield from self._document([_checked(item, where)])
 
     def _conversation(self, item: Conversation, where: str) -> Iterator[Transcript]:
-        asked = any(message["role"] != "assistant" and message["content"].strip() for message in item.messages)
-        if not asked or not any(map(is_answer, item.messages)):
+        questions = [message["content"].strip() for message in item.messages if message["role"] == "user"]
+        if (questions and not any(questions)) or not any(map(is_answer, item.messages)):
             self.tally["empty"] += 1
             return
         ensure_template(self.tokenizer)

@@ -19,16 +19,19 @@ _PROBE = [{"role": role, "content": f"probe{number}text"} for number, role in en
 
 
 class TurnFinder:
-    def __init__(self, render: Render, control_tokens: Iterable[str]) -> None:
+    def __init__(self, render: Render, control_tokens: Iterable[str], eos: str | None) -> None:
         """Learn from a made-up conversation how the template opens and closes an answer."""
-        tokens = [token for token in control_tokens if token.strip()]
+        tokens = [token for token in (*control_tokens, eos) if token and token.strip()]
 
         def first_token(text: str) -> str:
             return min((t for t in tokens if t in text), key=lambda t: (text.index(t), -len(t)), default="")
 
-        *_, between, _, after = parts = re.split(r"probe\dtext", render(_PROBE, False))
+        parts = re.split(r"probe\dtext", render(_PROBE, False))
         if len(parts) != len(_PROBE) + 1:
-            raise ValueError("it does not write each message once")
+            raise ValueError("it does not write each message's text once")
+        between, after = parts[2], parts[4]
+        if eos and eos in between and eos in after:  # it may follow another closing token, and must be trained
+            tokens = [eos]
         self.end_token = first_token(after)  # empty if the template closes an answer with none
         self._trailer = after.partition(self.end_token)[2] if self.end_token else ""
         earlier = first_token(between)

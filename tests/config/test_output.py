@@ -78,10 +78,12 @@ def test_resuming_continues_only_that_run():
         check_output(replace(cfg, output_dir="quantized"), resume=True)
 
 
-@pytest.mark.parametrize("model", ["out", "link", "out/model.gguf", "out/checkpoints/step-1"])
+@pytest.mark.parametrize("model", ["out", "link", "out/model.gguf", "out/checkpoints/step-1", "lora"])
 def test_the_input_model_is_never_overwritten(model):
     finish(Config(output_dir="out"), "model.gguf", "checkpoints/step-1/a")
     Path("link").symlink_to("out")
+    Path("lora").mkdir()
+    Path("lora/adapter_config.json").write_text('{"base_model_name_or_path": "out"}')
     with pytest.raises(ConfigError, match="this run's input"):
         finish(Config(model=model, output_dir="out/", overwrite=True))
 

@@ -74,6 +74,12 @@ def test_a_template_that_leaves_turns_open_still_learns_to_stop(load, template):
     assert trained_texts(example, tokenizer) == ["b\n", "d\n</s>"]
 
 
+def test_the_end_token_is_trained_behind_another_closing_token(load):
+    tokenizer = make_tokenizer(simple_template("'<|im_end|>' ~ eos_token"))
+    (example,) = load(tokenizer, {"messages": chat("a", "b", "c", "d")})
+    assert trained_texts(example, tokenizer) == ["b<|im_end|></s>", "d<|im_end|></s>"]
+
+
 def test_a_generation_prompt_that_opens_a_thought(load):
     tokenizer = make_tokenizer(CHATML.replace("assistant\n'", "assistant\n<think>\n'"))
     (example,) = load(tokenizer, {"messages": chat("a", "b", "c", "d")})
