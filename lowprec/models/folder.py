@@ -12,7 +12,6 @@ import torch
 import transformers
 from safetensors import safe_open
 from torch import Tensor
-from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from lowprec.errors import ConfigError
 from lowprec.models import hub
@@ -141,9 +140,7 @@ class FolderWeights:
             key = next((key for key in self._spellings(name) if key in stored), None)
             if key is not None and stored[key][1] == shape:
                 places[name] = stored[key][0], key
-            elif self._config.model_type != "gemma3_text" and get_checkpoint_conversion_mapping(
-                self._config.model_type
-            ):
+            elif self._layout.renamed_on_load:
                 return None
             else:
                 raise self._mismatch(name, "is missing" if key is None else f"is {stored[key][1]}, not {shape}")

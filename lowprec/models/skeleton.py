@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AutoModelForCausalLM
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 from transformers.pytorch_utils import Conv1D
 
 
@@ -40,7 +41,7 @@ def build_skeleton(config: Any, dtype: torch.dtype, trust_remote_code: bool = Fa
 class Layout:
     """The tensors that a model stores. Tied ones go by their first name."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: Any) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.aliases: dict[str, list[str]] = {}
         first: dict[int, str] = {}
@@ -52,3 +53,6 @@ class Layout:
         self.transposed = {f"{name}.weight" for name, module in model.named_modules() if isinstance(module, Conv1D)}
         self.parameter_count = sum(parameter.numel() for parameter in model.parameters())
         self.prefix: str = getattr(model, "base_model_prefix", "")
+        # Whether transformers has rules that rename or fuse this model's stored tensors, as it has for experts.
+        kinds = (type(model).__name__, model.config.model_type)
+        self.renamed_on_load = any(get_checkpoint_conversion_mapping(kind) for kind in kinds)

@@ -19,6 +19,8 @@ from lowprec.quant import Blocks
 if TYPE_CHECKING:
     from lowprec.models.adapter import Adapter
 
+PROCESS_BYTES = 500_000_000  # Python with torch, transformers and a tokenizer
+
 
 class StoredWeights(Protocol):
     def files(self) -> list[Path]: ...
@@ -50,6 +52,16 @@ class ModelSource:
     def weight_files(self) -> list[Path]:
         """The files that hold the weights, downloaded if need be."""
         return self.stored.files()
+
+    def inference_bytes(self, dtype: torch.dtype, tokens: int) -> int:
+        """About how much memory a process needs to hold the model in `dtype` with `tokens` in its cache."""
+        text = self.config.get_text_config()
+        width, heads = getattr(text, "hidden_size", 0), getattr(text, "num_attention_heads", 1)
+        keys = (getattr(text, "num_key_value_heads", None) or heads) * (
+            getattr(text, "head_dim", None) or width // heads
+        )
+        per_token = 2 * keys * getattr(text, "num_hidden_layers", 0) + 16 * width  # the cache, and one layer's work
+        return PROCESS_BYTES + dtype.itemsize * (self.parameter_count + tokens * per_token)
 
 
 def context_length(config: Any) -> int | None:
@@ -84,7 +96,7 @@ def open_model(name: str, adapter: str | None = None, trust_remote_code: bool = 
             raise ConfigError(f"{error} It is the base of this adapter: pass model=BASE adapter={name}.") from error
         name = loaded.base_model
     source = _open(name, path, repo, trust_remote_code)
-    loaded.check(source.layout.shapes)
+    loaded.check(source.layout.shapes, source.layout.transposed)
     source.adapter = loaded
     if (adapter_folder / "tokenizer_config.json").is_file():  # it has the template that the adapter learned
         source.tokenizer = read_tokenizer(adapter_folder, source.config, trust_remote_code)

@@ -6,6 +6,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from lowprec.errors import ConfigError
 from lowprec.models.source import ModelSource
 from lowprec.models.stops import stop_tokens
 from lowprec.notices import notice
@@ -14,66 +15,71 @@ from lowprec.notices import notice
 def write_modelfile(folder: Path, source: ModelSource, system: str | None = None) -> Path:
     """Write `Modelfile` for the `model.gguf` in `folder`, with the chat template, stop tokens and `system` prompt."""
     tokenizer = source.tokenizer
-    template = _go_template(tokenizer, system) if tokenizer.chat_template else "{{ .Prompt }}"
+    template = _go_template(tokenizer) if tokenizer.chat_template else f"{_PLAIN_SYSTEM}{{{{ .Prompt }}}}"
     lines = ["FROM ./model.gguf"]
     if template is None:
         notice("The chat template has no equivalent in Ollama's syntax, so the Modelfile leaves it to Ollama.")
     else:
         lines.append(f'TEMPLATE """{template}"""')
-    # Ollama has no escapes here, and stops at the file's own stop tokens anyway.
+    lines += system_line(system)
+    # One that cannot be quoted is left out: Ollama stops at the GGUF's own stop tokens too.
     stops = [tokenizer.decode([index]) for index in stop_tokens(tokenizer, source.generation_config)]
     lines += [f'PARAMETER stop "{stop}"' for stop in stops if stop.strip() and stop.isprintable() and '"' not in stop]
-    lines.append("PARAMETER repeat_penalty 1")  # as in `generate`
+    lines.append("PARAMETER repeat_penalty 1")  # none, as in `generate`
     path = folder / "Modelfile"
-    path.write_text("\n".join(lines) + "\n", encoding="utf-8")
+    path.write_text("\n".join(lines) + "\n", encoding="utf-8", newline="\n")
     return path
 
 
+def system_line(system: str | None) -> list[str]:
+    """The SYSTEM instruction, if there is a prompt. A Modelfile has no escapes, so some text cannot go in one."""
+    if not system:
+        return []
+    text = system.replace("\r\n", "\n")
+    if '"""' in text or not text.replace("\n", "").replace("\t", "").isprintable():
+        raise ConfigError(
+            'system holds """ or an unprintable character, which an Ollama Modelfile cannot carry. Remove it.'
+        )
+    return [f'SYSTEM """{text}"""']
+
+
+_PLAIN_SYSTEM = "{{ if .System }}{{ .System }}\n\n{{ end }}"
+
+
 def _literal(text: str) -> str:
-    """`text` as a Go template prints it, with nothing left that could open an action or close the Modelfile's quotes."""
+    """`text` as a Go template prints it, with nothing left that could open an action or end the quotes around it."""
     if not re.search(r'[{}"]', text) and text.replace("\n", "").isprintable():
         return text
     plain = (char if char.isprintable() and char not in '{}"\\' else f"\\U{ord(char):08x}" for char in text)
     return '{{ "' + "".join(plain) + '" }}'
 
 
-def _go_template(tokenizer: Any, system: str | None) -> str | None:
+def _go_template(tokenizer: Any) -> str | None:
     """Find the text around each turn by rendering marked conversations; None if the turns are not that regular."""
 
-    def render(*turns: str, system: str | None) -> str:
-        messages = [{"role": "system", "content": system}] if system else []
-        messages += [{"role": "assistant" if i % 2 else "user", "content": text} for i, text in enumerate(turns)]
+    def around(*roles: str) -> list[str]:
+        messages = [{"role": role, "content": "TEXTMARK"} for role in roles]
         text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-        adds_bos = tokenizer.bos_token and tokenizer.encode("a")[0] == tokenizer.bos_token_id
-        return text.removeprefix(tokenizer.bos_token) if adds_bos else text  # Ollama then adds it
+        if tokenizer.bos_token and tokenizer.encode("a")[0] == tokenizer.bos_token_id:
+            text = text.removeprefix(tokenizer.bos_token)  # Ollama adds it
+        return [_literal(part) for part in text.split("TEXTMARK")]
 
     try:
-        opening, prompt = render("USERMARK", system=system).split("USERMARK")
-        first, to_answer, to_user, last = re.split(
-            "USERMARK|ANSWERMARK", render("USERMARK", "ANSWERMARK", "USERMARK", system=system)
-        )
+        opening, prompt = around("user")
+        first, to_answer, to_user, last = around("user", "assistant", "user")
     except (TemplateError, ValueError):
         return None
     if (first, last) != (opening, prompt):
         return None
-    start = _literal(opening)
     try:
-        before, after = render("USERMARK", system="SYSTEMMARK").removesuffix(f"USERMARK{prompt}").split("SYSTEMMARK")
-        start = (
-            "{{ if .System }}"
-            + _literal(before)
-            + "{{ .System }}"
-            + _literal(after)
-            + "{{ else }}"
-            + start
-            + "{{ end }}"
-        )
-    except (TemplateError, ValueError):  # such as Gemma 2's, which takes no system prompt
-        start += "{{ if .System }}{{ .System }}\n\n{{ end }}"
-    return (
-        start
-        + '{{ $last := "" }}{{ range .Messages }}{{ if ne .Role "system" }}'
-        + '{{ if eq $last "user" }}' + _literal(to_answer) + '{{ else if eq $last "assistant" }}' + _literal(to_user)
-        + "{{ end }}{{ .Content }}{{ $last = .Role }}{{ end }}{{ end }}"
-        + '{{ if ne $last "assistant" }}' + _literal(prompt) + "{{ end }}"
-    )  # fmt: skip
+        before, after, _ = around("system", "user")
+        start = ["{{ if .System }}", before, "{{ .System }}", after, "{{ else }}", opening, "{{ end }}"]
+    except (TemplateError, ValueError):  # it has no system role, as Gemma 2's has none
+        start = [opening, _PLAIN_SYSTEM]
+    turns = [
+        '{{ $last := "none" }}{{ range .Messages }}{{ if ne .Role "system" }}',
+        *('{{ if eq $last "user" }}', to_answer, '{{ else if eq $last "assistant" }}', to_user, "{{ end }}"),
+        "{{ .Content }}{{ $last = .Role }}{{ end }}{{ end }}",
+        *('{{ if ne $last "assistant" }}', prompt, "{{ end }}"),
+    ]
+    return "".join(start + turns)

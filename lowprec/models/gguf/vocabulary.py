@@ -27,9 +27,10 @@ def describe_tokenizer(name: str, tokenizer: Any, rows: int, stops: list[int]) -
     definition = json.loads(tokenizer.backend_tokenizer.to_str()) if hasattr(tokenizer, "backend_tokenizer") else {}
     keys = _describe_splitting(definition)
     if keys is None:
+        known = ", ".join(entry.names[0] for entry in PRE_TOKENIZERS)
         raise ConfigError(
             f"llama.cpp has no name for the pre-tokenizer of {name}, and would split text differently. Supported: "
-            f"SentencePiece-style BPE, and byte-level BPE as in {', '.join(entry.names[0] for entry in PRE_TOKENIZERS)}."
+            f"SentencePiece-style BPE, and byte-level BPE as in {known}."
         )
     vocab, merges = definition["model"].pop("vocab"), definition["model"].pop("merges")
     if max(vocab.values()) >= rows:

@@ -15,6 +15,7 @@ from lowprec.kernels.blocks import BLOCK
 from lowprec.models.gguf.architectures import Values
 from lowprec.models.gguf.container import ALIGNMENT, TensorInfo, pack_header
 from lowprec.models.gguf.hyperparameters import architecture_of, describe_config
+from lowprec.models.gguf.modelfile import system_line
 from lowprec.models.gguf.read import FLOATS
 from lowprec.models.gguf.vocabulary import describe_tokenizer, model_name, spaces_differ
 from lowprec.models.source import ModelSource
@@ -23,9 +24,10 @@ from lowprec.notices import notice
 from lowprec.quant import Blocks, parse_format, quantize
 
 
-def check_exportable(source: ModelSource) -> None:
-    """Raise ConfigError unless llama.cpp can run this model and its tokenizer. Reads no weights."""
+def check_exportable(source: ModelSource, system: str | None = None) -> None:
+    """Raise ConfigError unless llama.cpp can run this model, and a Modelfile can hold `system`. Reads no weights."""
     _describe(source)
+    system_line(system)
 
 
 def _describe(source: ModelSource) -> tuple[Values, dict[str, Tensor]]:

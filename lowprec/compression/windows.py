@@ -1,0 +1,84 @@
+"""The token windows that a model is calibrated and measured on."""
+
+import dataclasses
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+import lowprec
+from lowprec.compression.texts import MEASURING_TEXT, OPENINGS, QUESTIONS
+from lowprec.data import DatasetConfig, load_examples, prompt_ids
+from lowprec.data.chat import leading_ids, with_bos
+from lowprec.decoding import Decoder, Sampling
+from lowprec.models import ModelSource, load_model
+from lowprec.notices import notice
+
+WINDOW = 512
+CALIBRATION_TOKENS = 32 * WINDOW
+MEASURING_TOKENS = 8 * WINDOW
+WRITTEN_TOKENS = 192  # after each opening or question
+
+
+def _cut(source: ModelSource, texts: Iterable[list[int]], length: int = WINDOW) -> Tensor:
+    """`texts` end to end in equal windows, each of which starts with BOS if the model expects one."""
+    bos = leading_ids(source.tokenizer)
+    tokens = [token for text in texts for token in text]
+    length = min(length, source.context_length or length, len(tokens))
+    windows, start = [], 0
+    while len(window := with_bos(tokens[start : start + length], bos)) >= length:
+        windows.append(window[:length])
+        start += length - (len(window) - len(tokens[start : start + length]))
+    return torch.tensor(windows)
+
+
+def _from_dataset(source: ModelSource, dataset: DatasetConfig, tokens: int) -> Tensor:
+    """Windows from the start of `dataset`: about `tokens` in all, unless it sets its own `max_examples`."""
+    length = dataset.max_seq_len or WINDOW
+    bounded = dataclasses.replace(dataset, max_seq_len=length, max_examples=dataset.max_examples or tokens // 16)
+    template = source.tokenizer.chat_template
+    examples = load_examples(bounded, source.tokenizer, source.context_length)
+    source.tokenizer.chat_template = template  # a base model was lent the plain one, which it has not learned
+    count = len(examples) if dataset.max_examples else int(np.searchsorted(examples.lengths.cumsum(), tokens)) + 1
+    return _cut(source, (examples[index].input_ids.tolist() for index in range(min(count, len(examples)))), length)
+
+
+def calibration_windows(source: ModelSource, dataset: DatasetConfig | None) -> Tensor | None:
+    """Token ids [windows, length] from `dataset`; None without one."""
+    if dataset is None:
+        return None
+    windows = _from_dataset(source, dataset, CALIBRATION_TOKENS)
+    if windows.numel() < CALIBRATION_TOKENS // 4:
+        notice(f"Only {windows.numel():,} calibration tokens; gptq may overfit. {CALIBRATION_TOKENS:,} is usual.")
+    return windows
+
+
+def measuring_windows(source: ModelSource, dataset: DatasetConfig | None) -> Tensor:
+    """Token ids [windows, length] from `dataset`, or from a built-in text that calibration never uses."""
+    if dataset is not None:
+        return _from_dataset(source, dataset, MEASURING_TOKENS)
+    return _cut(source, [prompt_ids(source.tokenizer, MEASURING_TEXT, chat=False)], WINDOW // 2)
+
+
+def written_windows(source: ModelSource, device: torch.device, dtype: torch.dtype, seed: int) -> Tensor:
+    """Varied text and chat that the model writes itself."""
+    tokenizer = source.tokenizer
+    context = source.context_length or WINDOW
+    groups = [[prompt_ids(tokenizer, text, chat=False) for text in OPENINGS]]
+    groups.append([prompt_ids(tokenizer, text) for text in QUESTIONS])
+    model = lowprec.accelerate(load_model(source, device, dtype))
+    generator = torch.Generator().manual_seed(seed)
+    texts = []
+    total = WRITTEN_TOKENS * sum(map(len, groups))
+    with tqdm(desc="Writing calibration text", total=total, unit="token", leave=False, mininterval=5) as progress:
+        for group, least in zip(groups, (WRITTEN_TOKENS, 0), strict=True):  # answers may end; documents run on
+            prompts = [ids[: context // 2] for ids in group]
+            decoder = Decoder(model, tokenizer, Sampling(WRITTEN_TOKENS, least, temperature=1.0))
+            written = [list(ids) for ids in prompts]
+            for row, token in decoder.tokens(prompts, [generator] * len(prompts)):
+                written[row].append(token)
+                progress.update()
+            texts += [ids + decoder.stops[:1] for ids in written]
+    return _cut(source, texts)

@@ -1,0 +1,69 @@
+"""Run any causal language model a few tokens at a time, keeping what it has computed."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.generation.utils import ALL_CACHE_NAMES
+
+
+class CachedModel:
+    """Gives the logits that follow rows of tokens, computing only the tokens that it has not seen."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._arguments = inspect.signature(type(model).forward).parameters
+        self._key = next((key for key in ALL_CACHE_NAMES if key in self._arguments), None)
+        rope = getattr(model.config, "rope_parameters", None) or {}
+        # Past this length longrope turns every position differently, so the keys cached before it are stale.
+        self._switch = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
+        self.computed = 0  # token positions, in all
+        self.reset()
+
+    @property
+    def can_batch(self) -> bool:
+        """Whether padding leaves each row's result unchanged."""
+        switches = self._switch is not None and self._switch < self._model.config.max_position_embeddings
+        return "position_ids" in self._arguments and not self._model._is_stateful and not switches
+
+    def reset(self) -> None:
+        self._cache: Any = None
+        self._seen = torch.empty(0, 0, dtype=torch.long)
+
+    def _reuse(self, ids: Tensor) -> int:
+        """Cut the cache back to the start that it shares with `ids`, and return that length."""
+        seen, length = self._seen.shape[1], ids.shape[1]
+        if self._cache is None or len(ids) != len(self._seen):
+            return 0
+        if self._switch is not None and (seen > self._switch) != (length > self._switch):
+            return 0
+        most = min(seen, length - 1)
+        shared = int((ids[:, :most] == self._seen[:, :most]).all(0).cumprod(0).sum())
+        kinds = {type(layer) for layer in getattr(self._cache, "layers", [None])}
+        if shared == seen:  # recurrent layers continue by one token only
+            return shared if length == seen + 1 or kinds <= {DynamicLayer, DynamicSlidingWindowLayer} else 0
+        if shared and kinds == {DynamicLayer}:  # the others have forgotten what came earlier
+            self._cache.crop(shared - seen)
+            return shared
+        return 0
+
+    @torch.no_grad()
+    def __call__(self, ids: Tensor, padding: Tensor) -> Tensor:
+        """The fp32 logits [rows, vocabulary] after CPU `ids` [rows, length]; row i opens with `padding[i]` fillers."""
+        start = self._reuse(ids)
+        cache, device = self._cache if start else None, self._model.device
+        self.reset()  # an interrupted call leaves some layers ahead of the others
+        inputs: dict[str, Any] = {"input_ids": ids[:, start:].to(device)}
+        if self._key:
+            inputs |= {self._key: cache, "use_cache": True}
+        if padding.any():
+            positions = (torch.arange(ids.shape[1]) - padding[:, None]).to(device)
+            inputs |= {"attention_mask": (positions >= 0).long(), "position_ids": positions[:, start:].clamp(min=0)}
+        if "logits_to_keep" in self._arguments:
+            inputs["logits_to_keep"] = 1
+        output = self._model(**inputs, return_dict=True)
+        self._cache, self._seen = output.get(self._key), ids
+        self.computed += int((ids.shape[1] - padding.clamp(min=start)).sum())
+        return output.logits[:, -1].float()

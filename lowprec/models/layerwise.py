@@ -1,0 +1,107 @@
+"""Run a model in fp32 with one layer's weights in memory at a time. For the architectures that GGUF export knows."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lowprec.models.load import empty_model
+from lowprec.models.source import ModelSource
+from lowprec.models.weights import dense, weight_reader
+from lowprec.quant import Blocks, dequantize
+
+
+def float_rows(matrix: Tensor | Blocks, rows: slice | Tensor) -> Tensor:
+    part = matrix[rows]
+    return dequantize(part) if isinstance(part, Blocks) else part.float()
+
+
+class _Recorder(nn.Module):
+    """Stands in for a layer: keeps the arguments that it is called with, and returns `result` or else its input."""
+
+    result: Tensor | None = None
+
+    def forward(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        self.hidden, self.args, self.kwargs = hidden, args, kwargs
+        return hidden if self.result is None else self.result
+
+
+class Layerwise:
+    """The hidden states of equally long `windows` [count, length], taken through the model a layer at a time."""
+
+    @torch.no_grad()
+    def __init__(self, source: ModelSource, windows: Tensor, device: torch.device) -> None:
+        self._source, self._device, self._read = source, device, weight_reader(source, blocks=True)
+        model = empty_model(source, torch.float32)
+        self._names = {module: name for name, module in model.named_modules()}
+        self._body, self._head = model.base_model, model.get_output_embeddings()
+        stack = next(module for module in self._body.children() if isinstance(module, nn.ModuleList))
+        self._layers = list(stack)
+        self._recorders = [_Recorder() for _ in stack]
+        for index, recorder in enumerate(self._recorders):
+            stack[index] = recorder
+
+        # The body runs with recorders for layers, which gives each layer's mask and rotary angles. Its embedding
+        # holds only the rows in use, since the whole of it in fp32 can outweigh a layer many times over.
+        embedding = model.get_input_embeddings()
+        used, self._windows = windows.unique(return_inverse=True)
+        embedding.weight = nn.Parameter(float_rows(self._stored(embedding), used), requires_grad=False)
+        embedding.padding_idx = None
+        for module in self._body.children():
+            if module is not embedding and module is not stack:
+                self._load(module)
+        self._body.to(device)
+        self.hidden = []
+        for index in range(len(windows)):
+            self._run_body(index)
+            self.hidden.append(self._recorders[0].hidden)
+
+    def __len__(self) -> int:
+        return len(self._layers)
+
+    def _stored(self, module: nn.Module) -> Tensor | Blocks:
+        alias = f"{self._names[module]}.weight"
+        return self._read(next(name for name, aliases in self._source.layout.aliases.items() if alias in aliases))
+
+    def _load(self, module: nn.Module) -> None:
+        names = {key: f"{self._names[module]}.{key}" for key in module.state_dict()}
+        values = {key: dense(self._source, name, self._read(name)).float() for key, name in names.items()}
+        module.load_state_dict(values, assign=True)
+
+    def _run_body(self, index: int) -> Tensor:
+        return self._body(input_ids=self._windows[index, None].to(self._device), use_cache=False).last_hidden_state
+
+    @contextlib.contextmanager
+    def layer(self, index: int) -> Iterator[dict[str, nn.Module]]:
+        """Hold layer `index` in memory, and give its modules by their names in the model."""
+        layer = self._layers[index]
+        self._load(layer)
+        try:
+            yield dict(layer.to(self._device).named_modules(prefix=self._names[layer]))
+        finally:
+            layer.to("meta")
+
+    @torch.no_grad()
+    def advance(self, index: int) -> None:
+        """Take every window through layer `index`, which must be held."""
+        call = self._recorders[index]
+        for window, hidden in enumerate(self.hidden):
+            self.hidden[window] = self._layers[index](hidden, *call.args, **call.kwargs)
+
+    @torch.no_grad()
+    def finish(self) -> Tensor:
+        """What the head is given for each token, [tokens, width], once every layer has run."""
+        outputs = []
+        for index, hidden in enumerate(self.hidden):
+            self._recorders[-1].result = hidden
+            outputs.append(self._run_body(index)[0])
+        return torch.cat(outputs)
+
+    def logits(self, hidden: Tensor, step: int = 2048) -> Iterator[Tensor]:
+        """The logits for `finish`'s result, `step` entries of the vocabulary at a time."""
+        head, cap = self._stored(self._head), getattr(self._source.config, "final_logit_softcapping", None)
+        for start in range(0, head.shape[0], step):
+            logits = hidden @ float_rows(head, slice(start, start + step)).to(hidden.device).T
+            yield (logits / cap).tanh_().mul_(cap) if cap else logits
