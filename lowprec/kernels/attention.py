@@ -76,7 +76,9 @@ def reference_attention(
     return torch.cat(parts, 2)[0].transpose(0, 1)
 
 
-def _call(name: str, query: Tensor, key: Tensor, value: Tensor, spans: Tensor, segments: Tensor, *rest: Tensor | float) -> None:
+def _call(
+    name: str, query: Tensor, key: Tensor, value: Tensor, spans: Tensor, segments: Tensor, *rest: Tensor | float
+) -> None:
     require_alike("attention", query, key, value)
     (tokens, heads, width), (keys, key_heads, _) = query.shape, key.shape
     require(key.shape == value.shape == (keys, key_heads, width) and heads % key_heads == 0, "The heads do not match")
@@ -90,7 +92,9 @@ def _call(name: str, query: Tensor, key: Tensor, value: Tensor, spans: Tensor, s
 
 
 @op(fake=lambda query, *_: query.new_empty(query.shape))
-def attention(query: Tensor, key: Tensor, value: Tensor, spans: Tensor, segments: Tensor, scale: float, cap: float) -> Tensor:
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, spans: Tensor, segments: Tensor, scale: float, cap: float
+) -> Tensor:
     """The native kernel, given the two tensors of a `Visibility`."""
     out = query.new_empty(query.shape)
     _call("attention", query, key, value, spans, segments, out, scale, cap)

@@ -22,7 +22,9 @@ def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
     _check_gain(x, gain)
     if library := native(x):
         out, width = _like(x), x.shape[-1]
-        library.call("rms_norm", x.contiguous(), gain.float().contiguous(), out, x.dtype, x.numel() // width, width, eps)
+        library.call(
+            "rms_norm", x.contiguous(), gain.float().contiguous(), out, x.dtype, x.numel() // width, width, eps
+        )
         return out
     return (F.rms_norm(wide(x), gain.shape, eps=eps) * gain).to(x.dtype).contiguous()
 

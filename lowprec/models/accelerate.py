@@ -44,7 +44,9 @@ def accelerate(model: Module, dtype: str | torch.dtype | None = None) -> Module:
     for module in model.modules():
         changed |= _patch(module, rules)
     if not changed:
-        warnings.warn(f"lowprec.accelerate changed nothing: no layer of {type(model).__name__} has a kernel", stacklevel=2)
+        warnings.warn(
+            f"lowprec.accelerate changed nothing: no layer of {type(model).__name__} has a kernel", stacklevel=2
+        )
     return model
 
 
@@ -69,6 +71,8 @@ def _patch(module: nn.Module, rules: list[Rule]) -> bool:
             if forward := new_forward(module):
                 module.forward = forward
                 return True
-            notice_once(f"{type(module).__name__} differs from lowprec's kernel for its kind, so that part stays stock.")
+            notice_once(
+                f"{type(module).__name__} differs from lowprec's kernel for its kind, so that part stays stock."
+            )
             break
     return False

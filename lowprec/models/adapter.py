@@ -20,7 +20,13 @@ _PREFIX = "base_model.model."
 _KEY = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.weight)?")
 _SIDECAR, _VERSION = "lowprec.json", 1  # beside PEFT's config, since PEFT warns of keys that it does not know
 # PEFT settings under which the adapter is more than an update to the stored base weights.
-_REFUSED = ("layer_replication", "alora_invocation_tokens", "target_parameters", "use_qalora", "trainable_token_indices")
+_REFUSED = (
+    "layer_replication",
+    "alora_invocation_tokens",
+    "target_parameters",
+    "use_qalora",
+    "trainable_token_indices",
+)
 
 
 @dataclass
@@ -40,7 +46,9 @@ class Adapter:
     updates: dict[str, Update]  # by the name of the weight
     replaced: dict[str, Tensor] = field(default_factory=dict)  # tensors that were trained whole
     base_format: str | None = None
-    grids: dict[str, str] = field(default_factory=dict)  # the block format of each weight that was quantized in training
+    grids: dict[str, str] = field(
+        default_factory=dict
+    )  # the block format of each weight that was quantized in training
     transposed: Collection[str] = ()  # weights stored with a row for each input
     folder: Path | None = None
 
@@ -53,7 +61,9 @@ class Adapter:
             wanted[name] = shape[::-1] if self._flipped(name) else shape
         for name, shape in wanted.items():
             if name not in shapes or tuple(shapes[name]) != shape:
-                found = f"which is {tuple(shapes[name])} there" if name in shapes else "which it lacks or ties to another"
+                found = (
+                    f"which is {tuple(shapes[name])} there" if name in shapes else "which it lacks or ties to another"
+                )
                 raise ConfigError(
                     f"The adapter {self.folder} does not fit this model: it changes {name} {shape}, {found}. "
                     f"It was trained on {self.base_model}."

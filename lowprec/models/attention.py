@@ -69,9 +69,13 @@ def _attend(
     query, key = query.to(value.dtype), key.to(value.dtype)  # autocast leaves them wider
     visible = _visibility(attention_mask, batch, queries, keys, causal)
     if visible is None:
-        return masked_attention(query, key, value, attention_mask, scale, cap, dropout).transpose(1, 2).contiguous(), None
+        return masked_attention(query, key, value, attention_mask, scale, cap, dropout).transpose(
+            1, 2
+        ).contiguous(), None
     query, key, value = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
-    return fused.attention(query, key, value, visible, scale, cap, dropout).unflatten(0, (batch, queries)).contiguous(), None
+    return fused.attention(query, key, value, visible, scale, cap, dropout).unflatten(
+        0, (batch, queries)
+    ).contiguous(), None
 
 
 AttentionInterface.register(NAME, _attend)

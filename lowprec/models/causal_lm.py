@@ -66,10 +66,10 @@ class CausalLM(nn.Module):
         return loss
 
     @torch.no_grad()
-    def logits(self, batch: Batch) -> Iterator[Tensor]:
-        """The fp32 logits that predict `batch.targets`, in chunks of rows."""
+    def logits(self, batch: Batch, rows: int) -> Iterator[Tensor]:
+        """The fp32 logits that predict `batch.targets`, `rows` at a time."""
         states, _ = self._states(batch)
-        return self._head(*self._shaping).logits(states) if self._shaping else iter([wide(states)])
+        return map(self._head(*self._shaping).logits if self._shaping else wide, states.split(rows))
 
     def weights_changed(self) -> None:
         for module in self.modules():
@@ -119,7 +119,9 @@ class CausalLM(nn.Module):
         self._shaping = self._find_shaping()
         name = type(self.model).__name__
         if self._shaping is None:
-            notice_once(f"{name}'s output layer differs from lowprec's kernel, so it stays stock and computes all logits.")
+            notice_once(
+                f"{name}'s output layer differs from lowprec's kernel, so it stays stock and computes all logits."
+            )
         self.packs = False
         alone = self._probe(1)
         if self.model.config._attn_implementation == attention.NAME:

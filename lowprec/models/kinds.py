@@ -104,7 +104,11 @@ def is_gated_mlp(module: nn.Module) -> bool:
 
 
 def _gate_and_up(module: Any, x: Tensor) -> tuple[Tensor, Tensor]:
-    return module.gate_up_proj(x).chunk(2, -1) if hasattr(module, "gate_up_proj") else (module.gate_proj(x), module.up_proj(x))
+    return (
+        module.gate_up_proj(x).chunk(2, -1)
+        if hasattr(module, "gate_up_proj")
+        else (module.gate_proj(x), module.up_proj(x))
+    )
 
 
 def _gated_mlp(module: Any, gelu: bool, *args: Any, **kwargs: Any) -> Tensor:
@@ -157,7 +161,9 @@ def _rerouted(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
 def has_bare_matrices(module: nn.Module) -> bool:
     """Fused experts and their routers multiply by parameters of their own."""
     own = any(parameter.ndim >= 2 for parameter in module.parameters(recurse=False))
-    return own and not isinstance(module, nn.Embedding | nn.EmbeddingBag | nn.modules.conv._ConvNd | nn.RNNBase | nn.MultiheadAttention | OnGrid)
+    return own and not isinstance(
+        module, nn.Embedding | nn.EmbeddingBag | nn.modules.conv._ConvNd | nn.RNNBase | nn.MultiheadAttention | OnGrid
+    )
 
 
 def rerouted_forward(module: nn.Module) -> Forward:

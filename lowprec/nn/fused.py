@@ -70,7 +70,9 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, spans: Tensor, segments: Tensor, scale: float, cap: float) -> Tensor:
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, spans: Tensor, segments: Tensor, scale: float, cap: float
+    ) -> Tensor:
         ctx.save_for_backward(q, k, v, spans, segments)
         ctx.scale, ctx.cap = scale, cap
         return attention_kernels.attention(q, k, v, spans, segments, scale, cap)

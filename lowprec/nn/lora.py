@@ -16,16 +16,16 @@ class LoraLinear(nn.Module):
         self, base: Any, matrix_of: Callable[[Any], Matrix], down: Tensor, up: Tensor, scale: float, dropout: float
     ) -> None:
         super().__init__()
-        self.base, self.matrix_of, self.scale, self.dropout = base, matrix_of, scale, dropout
+        self.base_layer, self.matrix_of, self.scale, self.dropout = base, matrix_of, scale, dropout
         self.down, self.up = nn.Parameter(down), nn.Parameter(up)
 
     @property
     def weight(self) -> Tensor:
         """For models that read their layers' dtype or device."""
-        return self.base.weight
+        return self.base_layer.weight
 
     def forward(self, x: Tensor) -> Tensor:
         dropped = torch.nn.functional.dropout(x, self.dropout) if self.training and self.dropout else x
-        update = Matrix(self.up).project(Matrix(self.down).project(dropped) * self.scale, self.base.bias)
+        update = Matrix(self.up).project(Matrix(self.down).project(dropped) * self.scale, self.base_layer.bias)
         # Joined inside the matmul: added to a rounded output, a young adapter's update would be lost.
-        return self.matrix_of(self.base).project(x, update)
+        return self.matrix_of(self.base_layer).project(x, update)

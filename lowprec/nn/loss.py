@@ -1,6 +1,5 @@
 """The output projection and its cross-entropy together, so that fp32 logits exist only a chunk at a time."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,21 +25,15 @@ class Head:
     scale: float = 1.0
     cap: float = 0.0
 
-    def _chunks(self, hidden: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        """Even chunks, since each pays for packing the whole weight."""
-        count = max(1, -(-len(hidden) * len(self.matrix.data) // CHUNK_LOGITS))
-        size = max(1, -(-len(hidden) // count))
+    def _uncapped(self, hidden: Tensor) -> Tensor:
         dtype = torch.promote_types(hidden.dtype, torch.float32)
         bias = None if self.bias is None else self.bias.to(dtype) * self.scale
-        for start in range(0, len(hidden), size):
-            rows = slice(start, start + size)
-            yield rows, matmul(hidden[rows], self.matrix.data, bias, self.matrix.format, dtype, self.scale)
+        return matmul(hidden, self.matrix.data, bias, self.matrix.format, dtype, self.scale)
 
     @torch.no_grad()
-    def logits(self, hidden: Tensor) -> Iterator[Tensor]:
-        """The fp32 logits of `hidden` [tokens, width], in chunks of rows."""
-        for _, chunk in self._chunks(hidden):
-            yield soft_cap(chunk, self.cap)
+    def logits(self, hidden: Tensor) -> Tensor:
+        """The fp32 logits of `hidden` [tokens, width]."""
+        return soft_cap(self._uncapped(hidden), self.cap)
 
     def loss(self, hidden: Tensor, labels: Tensor) -> Tensor:
         """The fp32 sum of the rows' cross-entropies."""
@@ -54,9 +47,11 @@ class _HeadLoss(torch.autograd.Function):
     ) -> Tensor:
         slopes = hidden.new_empty(len(hidden), len(head.matrix.data)) if train else None
         total = hidden.new_zeros((), dtype=torch.promote_types(hidden.dtype, torch.float32))
-        for rows, logits in head._chunks(hidden):
-            total += cross_entropy(logits, labels[rows], head.cap, None if slopes is None else slopes[rows], _HEADROOM).sum()
-            del logits  # before the next chunk is made
+        chunks = max(1, -(-len(hidden) * len(head.matrix.data) // CHUNK_LOGITS))
+        size = max(1, -(-len(hidden) // chunks))  # even, since each pays for packing the whole weight
+        for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
+            kept = None if slopes is None else slopes[rows]
+            total += cross_entropy(head._uncapped(hidden[rows]), labels[rows], head.cap, kept, _HEADROOM).sum()
         ctx.save_for_backward(hidden, head.matrix.data, slopes)
         ctx.format, ctx.scale = head.matrix.format, head.scale
         return total

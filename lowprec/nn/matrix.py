@@ -47,7 +47,9 @@ def _product(a: Tensor, b: Tensor, format: str | None = None) -> Tensor:
 
 class _Project(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, values: Tensor, bias: Tensor | None, blocks: Tensor | None, format: str | None) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, values: Tensor, bias: Tensor | None, blocks: Tensor | None, format: str | None
+    ) -> Tensor:
         weight = values if blocks is None else blocks
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
         ctx.format, ctx.whole_bias = format, bias is not None and bias.ndim == 2
@@ -69,7 +71,9 @@ class _Project(torch.autograd.Function):
 
 class _Lookup(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, ids: Tensor, _: Tensor | None, matrix: Matrix, dtype: torch.dtype, padding: int | None) -> Tensor:
+    def forward(
+        ctx: Any, ids: Tensor, _: Tensor | None, matrix: Matrix, dtype: torch.dtype, padding: int | None
+    ) -> Tensor:
         ctx.save_for_backward(ids)
         ctx.rows, ctx.padding = len(matrix.data), padding
         found = torch.nn.functional.embedding(ids, matrix.data)

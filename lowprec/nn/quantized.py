@@ -37,7 +37,9 @@ class QuantizedLinear(OnGrid):
 
 
 class QuantizedEmbedding(OnGrid):
-    def __init__(self, weight: nn.Parameter, format: str, dtype: torch.dtype, scale: float, padding: int | None) -> None:
+    def __init__(
+        self, weight: nn.Parameter, format: str, dtype: torch.dtype, scale: float, padding: int | None
+    ) -> None:
         super().__init__(weight, format)
         self.dtype, self.scale, self.padding = dtype, scale, padding
 

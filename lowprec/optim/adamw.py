@@ -21,12 +21,21 @@ def check_settings(settings: Group) -> None:
     for name in ("lr", "eps", "weight_decay"):
         require(0 <= settings[name] < float("inf"), f"{name} must be a finite number, at least 0, not {settings[name]}")
     betas = settings["betas"]
-    require(len(betas) == 2 and all(0 <= beta < 1 for beta in betas), f"betas must be two numbers in [0, 1), not {betas}")
-    require(settings["rounding"] in ROUNDINGS, f"rounding must be one of {', '.join(ROUNDINGS)}, not {settings['rounding']!r}")
-    require(settings["state_bits"] in (None, 8, 16, 32), f"state_bits must be 8, 16 or 32, not {settings['state_bits']}")
+    require(
+        len(betas) == 2 and all(0 <= beta < 1 for beta in betas), f"betas must be two numbers in [0, 1), not {betas}"
+    )
+    require(
+        settings["rounding"] in ROUNDINGS,
+        f"rounding must be one of {', '.join(ROUNDINGS)}, not {settings['rounding']!r}",
+    )
+    require(
+        settings["state_bits"] in (None, 8, 16, 32), f"state_bits must be 8, 16 or 32, not {settings['state_bits']}"
+    )
 
 
-def state_layout(shape: torch.Size, dtype: torch.dtype, settings: Group) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
+def state_layout(
+    shape: torch.Size, dtype: torch.dtype, settings: Group
+) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
     """The dtype and shape of each state tensor of one parameter."""
     narrow = dtype.itemsize == 2
     bits = settings["state_bits"] or (16 if narrow else 32)
@@ -116,6 +125,6 @@ class AdamW(RoundingOptimizer):
             require(value.shape == shape, f"The saved {name} is {tuple(value.shape)}, not {tuple(shape)}")
             if value.is_floating_point() and not dtype.is_floating_point:  # torch's moments, to be kept in 8 bits
                 value, saved[f"{name}_scale"] = compress_moment(value.float(), dtype)
-            value = value.to(dtype)
-            state[name] = value.clone() if is_sharded(value) else shard_like(parameter, value)
+            value = value.to(dtype, copy=True)
+            state[name] = value if is_sharded(value) else shard_like(parameter, value)
         return state

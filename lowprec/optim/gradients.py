@@ -21,7 +21,9 @@ def total_norm(grads: list[Tensor]) -> float:
     """The L2 norm of all of `grads`, over every shard. It is not finite if any element is not."""
     if not grads:
         return 0.0
-    parts = torch.stack([sum_squares(g.coalesce().values() if g.is_sparse else local(g)).to(grads[0].device) for g in grads])
+    parts = torch.stack(
+        [sum_squares(g.coalesce().values() if g.is_sparse else local(g)).to(grads[0].device) for g in grads]
+    )
     if sharded := [index for index, grad in enumerate(grads) if is_sharded(grad)]:
         shares, first = parts[sharded], grads[sharded[0]]
         for axis, placement in enumerate(first.placements):  # type: ignore[attr-defined]

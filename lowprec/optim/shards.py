@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
@@ -34,10 +35,16 @@ def first_element(tensor: Tensor) -> int:
     return first_row(tensor) * math.prod(tensor.shape[1:])
 
 
-def shard_like(tensor: Any, whole: Tensor) -> Tensor:
-    """A copy of `whole`, which has as many rows as `tensor`, on `tensor`'s device and divided as it is."""
-    if not is_sharded(tensor) or whole.ndim == 0:
-        return whole.to(tensor.device, copy=True).contiguous()
-    part = whole.narrow(0, first_row(tensor), len(local(tensor))).to(tensor.device, copy=True).contiguous()
-    strides = tuple(math.prod(whole.shape[axis + 1 :]) for axis in range(whole.ndim))
-    return type(tensor.data).from_local(part, tensor.device_mesh, tensor.placements, shape=whole.shape, stride=strides)
+def shard_like(tensor: Any, value: Tensor, device: torch.device | None = None) -> Tensor:
+    """`value`, which has as many rows as `tensor`, divided as that is and on its device, or on `device`."""
+    device = device or tensor.device
+    if not is_sharded(tensor):
+        return value.to(device).contiguous()
+    part = value.narrow(0, first_row(tensor), len(local(tensor))).to(device, copy=True).contiguous()
+    strides = tuple(math.prod(value.shape[axis + 1 :]) for axis in range(value.ndim))
+    return type(tensor.data).from_local(part, tensor.device_mesh, tensor.placements, shape=value.shape, stride=strides)
+
+
+def whole(tensor: Any) -> Tensor:
+    """All of `tensor`, detached and on the CPU. Every rank must ask for a sharded one together."""
+    return (tensor.full_tensor() if is_sharded(tensor) else tensor).detach().cpu()

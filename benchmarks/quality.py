@@ -1,0 +1,69 @@
+"""Held-out loss of each precision setting against fp32, on SmolLM2-135M-Instruct and GSM8K.
+
+    python -m benchmarks.quality GSM8K_FOLDER [--only fp32 bf16] [--plot docs/quality.svg]
+
+Finished runs are kept in --work and not repeated.
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+import lowprec
+
+VARIANTS = {
+    "fp32": ["dtype=fp32", "optimizer._component_=torch.optim.AdamW"],
+    "bf16": ["dtype=bf16"],
+    "fp16": ["dtype=fp16"],
+    "bf16, 8-bit state": ["dtype=bf16", "optimizer.state_bits=8"],
+    "bf16, Kahan": ["dtype=bf16", "optimizer.rounding=kahan"],
+    "bf16, rounded to nearest": ["dtype=bf16", "optimizer.rounding=nearest"],
+}
+COMMON = [
+    *("device=cpu", "shuffle=false", "batch_size=2", "max_steps=200", "run_val_every_n_steps=20"),
+    *("optimizer.lr=2e-5", "optimizer.weight_decay=0", "lr_scheduler.name=constant", "keep_last_n_checkpoints=0"),
+    *("dataset.max_examples=400", "dataset_val.max_examples=24", "overwrite=true"),
+]
+
+
+def curve(name, data, work):
+    folder = work / name.replace(", ", "-").replace(" ", "-")
+    if not (folder / "report.json").exists():
+        sources = [f"dataset.source={data / 'train.jsonl'}", f"dataset_val.source={data / 'test.jsonl'}"]
+        lowprec.run("finetune", overrides=[*COMMON, *sources, *VARIANTS[name], f"output_dir={folder}"])
+    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return {line["step"]: line["val_loss"] for line in lines if "val_loss" in line}
+
+
+def plot(curves, path):
+    import matplotlib.pyplot as plt
+
+    plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "lowprec"}
+    _, axes = plt.subplots(figsize=(6.4, 3.2), layout="constrained")
+    for index, (name, losses) in enumerate(curves.items()):
+        style = {"color": "0.8", "linewidth": 6} if name == "fp32" else {"marker": " x+13."[index], "linewidth": 1}
+        axes.plot(list(losses), list(losses.values()), label=name, **style)
+    axes.set(xlabel="step", ylabel="held-out loss")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
+    plt.savefig(path, metadata={"Date": None})
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="a folder with train.jsonl and test.jsonl")
+    parser.add_argument("--only", nargs="+", choices=VARIANTS, default=list(VARIANTS))
+    parser.add_argument("--work", type=Path, default=Path("runs/quality"))
+    parser.add_argument("--plot", type=Path)
+    args = parser.parse_args()
+    curves = {name: curve(name, args.data, args.work) for name in dict.fromkeys(["fp32", *args.only])}
+    print("| Held-out loss | step 0 | step 60 | step 200 | against fp32 at 60 | at 200 |\n|---|---|---|---|---|---|")
+    for name, losses in curves.items():
+        gaps = [f"{losses[step] - curves['fp32'][step]:+.4f}" for step in (60, 200)]
+        print(f"| {name} | {' | '.join([*(f'{losses[step]:.4f}' for step in (0, 60, 200)), *gaps])} |")
+    if args.plot:
+        plot(curves, args.plot)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,143 @@
+"""Build a model for training: transform the empty modules, then fill them one tensor at a time."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lowprec.errors import ConfigError
+from lowprec.models.accelerate import accelerate
+from lowprec.models.adapter import Adapter, read_adapter
+from lowprec.models.causal_lm import CausalLM
+from lowprec.models.folder import FolderWeights
+from lowprec.models.gguf import check_exportable
+from lowprec.models.load import empty_model
+from lowprec.models.source import ModelSource
+from lowprec.models.transforms import LoraConfig, add_lora, default_grids, initial_lora, lora_targets, put_on_grids
+from lowprec.models.weights import dense, read_weights, weight_reader
+from lowprec.optim.shards import shard_like
+from lowprec.quant import Blocks, quantize
+
+
+def stored_name(name: str) -> str:
+    """A tensor's name without what LoRA's wrapper adds."""
+    return name.replace(".base_layer.", ".")
+
+
+def stored_tensors(model: Any) -> dict[str, Tensor]:
+    """The transformers model's tensors by their stock names. Tied ones come once, by their first."""
+    tensors: dict[int, tuple[str, Tensor]] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        tensors.setdefault(id(tensor), (stored_name(name), tensor))
+    return dict(tensors.values())
+
+
+def blocks_of(model: Any) -> list[nn.Module]:
+    """The repeated decoder blocks, which are compiled and sharded one by one."""
+    kinds = set(model._no_split_modules or ())
+    return [module for module in model.modules() if type(module).__name__ in kinds]
+
+
+class Blueprint:
+    """What will be trained, and how each weight is stored. Making one checks the settings against the model."""
+
+    def __init__(self, source: ModelSource, lora: LoraConfig | None = None, qat_format: str | None = None) -> None:
+        self.source, self.lora, self.qat_format = source, lora, qat_format
+        self.continued: Adapter | None = None
+        self.targets: dict[str, tuple[int, int]] = {}
+        self.grids: dict[str, str] = {}
+        self.base_format = lora.base_format if lora else None
+        stock = empty_model(source, torch.float32)
+        self.can_recompute: bool = stock.supports_gradient_checkpointing
+        if qat_format:
+            check_exportable(source)
+            self.grids = default_grids(stock, qat_format)
+        if lora:
+            self.targets = lora_targets(stock, lora.targets)
+            # An adapter is trained further, not merged: a new one on top would have no stored base to be applied to.
+            self.continued, self.source = source.adapter, dataclasses.replace(source, adapter=None)
+            if self.continued:
+                self._check_continued(self.continued, lora)
+            if self.base_format:
+                self.grids = default_grids(stock, self.base_format)
+            if not isinstance(source.stored, FolderWeights):  # a GGUF's blocks are used as they are
+                stored = {n: w.format for n, w in read_weights(self.source, blocks=True) if isinstance(w, Blocks)}
+                self.grids = stored or self.grids
+                self.base_format = min(stored.values(), default=self.base_format)  # a 4-bit one, if there is any
+
+    def _check_continued(self, adapter: Adapter, lora: LoraConfig) -> None:
+        fits = not adapter.replaced and adapter.updates.keys() == {f"{name}.weight" for name in self.targets}
+        fits = fits and all(
+            len(update.down) == lora.rank and math.isclose(update.scale, lora.scale) and update.magnitude is None
+            for update in adapter.updates.values()
+        )
+        if not fits:
+            raise ConfigError(
+                f"The adapter {adapter.folder} has another rank, alpha or targets than this run's lora section. "
+                "Match them to train it further, or give a merged model as model=."
+            )
+        self.base_format = self.base_format or adapter.base_format
+
+    def empty(self, dtype: torch.dtype) -> Any:
+        """The transformed transformers model, with its parameters on the meta device."""
+        model = empty_model(self.source, dtype)
+        put_on_grids(model, self.grids, dtype, frozen=not self.qat_format)
+        if self.lora:
+            add_lora(model, self.targets, self.lora, dtype)
+        return model
+
+    def build(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        seed: int = 0,
+        checkpoint: Path | None = None,
+        before_loading: Callable[[CausalLM], None] | None = None,
+    ) -> CausalLM:
+        """The model on `device`, with the trained tensors of `checkpoint` if one is given."""
+        model = CausalLM(accelerate(self.empty(dtype)), device)
+        if before_loading:
+            before_loading(model)
+        read = self._reader(seed, checkpoint)
+        slots: dict[int, list[str]] = {}
+        for name, tensor in (tensors := model.model.state_dict(keep_vars=True)).items():
+            slots.setdefault(id(tensor), []).append(name)
+        for names in slots.values():
+            empty = tensors[names[0]]
+            value = shard_like(empty, read(stored_name(names[0])).to(empty.dtype), device)
+            if isinstance(empty, nn.Parameter):
+                value = nn.Parameter(value, empty.requires_grad)
+            for name in names:
+                module, _, attribute = name.rpartition(".")
+                setattr(model.model.get_submodule(module), attribute, value)
+        model.to(device).calibrate()
+        return model
+
+    def _reader(self, seed: int, checkpoint: Path | None) -> Callable[[str], Tensor]:
+        source, lora = self.source, {}
+        if self.lora and (adapter := read_adapter(checkpoint) if checkpoint else self.continued):
+            for name in self.targets:
+                update = adapter.updates[f"{name}.weight"]
+                lora |= {f"{name}.down": update.down, f"{name}.up": update.up}
+        elif self.lora:
+            lora = initial_lora(self.targets, self.lora.rank, seed)
+        elif checkpoint:
+            stored = FolderWeights(checkpoint, None, source.config, source.layout, source.trust_remote_code)
+            source = dataclasses.replace(source, stored=stored, adapter=None)
+        read_stored = weight_reader(source, blocks=True)
+
+        def read(name: str) -> Tensor:
+            if name in lora:
+                return lora.pop(name)
+            weight = read_stored(name)
+            if self.qat_format or name not in self.grids:
+                return dense(source, name, weight)
+            if isinstance(weight, Tensor):
+                weight = quantize(weight.T if name in source.layout.transposed else weight, self.grids[name])
+            return weight.data
+
+        return read

@@ -1,0 +1,137 @@
+"""Write a trained model as a Hugging Face folder or a PEFT adapter, holding one shard at a time."""
+
+import copy
+import json
+import math
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.dynamic_module_utils import custom_object_save
+
+from lowprec.models.adapter import Adapter, Update, write_adapter
+from lowprec.models.assemble import Blueprint, stored_tensors
+from lowprec.models.causal_lm import CausalLM
+from lowprec.models.stops import stop_tokens
+from lowprec.models.weights import dense
+from lowprec.optim.shards import whole
+from lowprec.quant import Blocks, dequantize
+
+_SHARD_BYTES, _MOST_SHARDS = 300e6, 64
+
+
+def trained_adapter(model: CausalLM, blueprint: Blueprint) -> Adapter:
+    assert blueprint.lora
+    tensors, source = stored_tensors(model.model), blueprint.source
+    updates = {
+        f"{name}.weight": Update(whole(tensors[f"{name}.down"]), whole(tensors[f"{name}.up"]), blueprint.lora.scale)
+        for name in blueprint.targets
+    }
+    base = Path(source.name).expanduser()
+    name = str(base.resolve()) if base.exists() else source.name
+    return Adapter(name, updates, {}, blueprint.base_format, blueprint.grids, source.layout.transposed)
+
+
+def save_adapter(folder: Path, adapter: Adapter, blueprint: Blueprint) -> None:
+    assert blueprint.lora
+    write_adapter(folder, adapter, blueprint.lora.dropout)
+    blueprint.source.tokenizer.save_pretrained(folder)  # with the template that the adapter learned
+
+
+def own_weights(model: CausalLM, blueprint: Blueprint) -> Iterator[tuple[str, Tensor]]:
+    """The stock model's tensors as this one holds them: no LoRA update, and blocks where it has blocks."""
+    tensors = stored_tensors(model.model)
+    return ((name, whole(tensors[name])) for name in blueprint.source.layout.shapes)
+
+
+class Merge:
+    """A LoRA model's weights, each merged in fp32 onto the values that it was trained against and rounded once."""
+
+    def __init__(self, model: CausalLM, blueprint: Blueprint, adapter: Adapter, dtype: torch.dtype) -> None:
+        self._model, self._blueprint, self._dtype = model, blueprint, dtype
+        self._adapter = Adapter(adapter.base_model, adapter.updates, transposed=adapter.transposed)
+        self._lost = self._learned = 0.0
+
+    @property
+    def drift(self) -> float:
+        """The norm of what rounding changed in the merged weights, relative to that of the adapter's update."""
+        return math.sqrt(self._lost / self._learned) if self._learned else 0.0
+
+    def __iter__(self) -> Iterator[tuple[str, Tensor]]:
+        source, grids = self._blueprint.source, self._blueprint.grids
+        for name, base in own_weights(self._model, self._blueprint):
+            if name not in self._adapter.updates:
+                if name in grids:
+                    base = dequantize(Blocks(grids[name], base), self._dtype)
+                    base = base.T if name in source.layout.transposed else base
+                yield name, base
+                continue
+            base = dense(source, name, Blocks(grids[name], base)) if name in grids else base.float()
+            exact = self._adapter.merge(name, base)
+            rounded = exact.to(self._dtype)
+            self._learned += float(torch.dist(exact, base)) ** 2
+            del base
+            self._lost += float(exact.sub_(rounded).norm()) ** 2 if rounded is not exact else 0.0
+            del exact
+            yield name, rounded
+
+
+def save_folder(
+    folder: Path, model: CausalLM, blueprint: Blueprint, weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype
+) -> None:
+    """Write `weights` with the config and tokenizer, as `from_pretrained` reads them."""
+    folder.mkdir(parents=True, exist_ok=True)
+    source = blueprint.source
+    limit = max(_SHARD_BYTES, source.parameter_count * dtype.itemsize / _MOST_SHARDS)
+    shards: list[list[str]] = []
+    pending: dict[str, Tensor] = {}
+    total = 0
+
+    def flush() -> None:
+        # Published checkpoints store some tensors, such as experts, otherwise than transformers holds them.
+        stored = {name: t.contiguous() for name, t in revert_weight_conversion(model.model, pending).items()}
+        save_file(stored, folder / f"shard-{len(shards)}", {"format": "pt"})
+        shards.append(list(stored))
+        pending.clear()
+
+    for name, weight in weights:
+        module = name.rpartition(".")[0]  # a module's tensors may be converted together, so they stay together
+        if sum(t.nbytes for t in pending.values()) > limit and not next(reversed(pending)).startswith(f"{module}."):
+            flush()
+        pending[name] = weight
+        total += weight.nbytes
+    flush()
+    _name_shards(folder, shards, total)
+    _save_description(folder, model.model, blueprint, dtype)
+
+
+def _name_shards(folder: Path, shards: list[list[str]], total: int) -> None:
+    count, places = len(shards), {}
+    for index, names in enumerate(shards):
+        file = f"model-{index + 1:05}-of-{count:05}.safetensors" if count > 1 else "model.safetensors"
+        (folder / f"shard-{index}").replace(folder / file)
+        places |= dict.fromkeys(names, file)
+    if count > 1:
+        index_text = json.dumps({"metadata": {"total_size": total}, "weight_map": places}, indent=2)
+        (folder / "model.safetensors.index.json").write_text(index_text + "\n", encoding="utf-8")
+
+
+def _save_description(folder: Path, model: Any, blueprint: Blueprint, dtype: torch.dtype) -> None:
+    source = blueprint.source
+    config, generation = copy.deepcopy(source.config), copy.deepcopy(source.generation_config)
+    config.dtype, config.architectures = dtype, [type(model).__name__.removeprefix("FSDP")]
+    if model.is_remote_code():
+        stock = next(kind for kind in type(model).__mro__ if not kind.__name__.startswith("FSDP"))
+        custom_object_save(object.__new__(stock), folder, config=config)
+    # The model has learned to end its turn with the template's token, which the original may not list.
+    generation.eos_token_id = stop_tokens(source.tokenizer, generation) or None
+    generation.to_json_file(folder / "generation_config.json")
+    source.tokenizer.save_pretrained(folder)
+    config.save_pretrained(folder)
+    for file in folder.glob("*.safetensors"):  # safetensors makes its files private
+        shutil.copymode(folder / "config.json", file)

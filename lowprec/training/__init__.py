@@ -1,0 +1,9 @@
+"""The training loop, and what a recipe needs before and after it."""
+
+from lowprec.training.evaluation import evaluate
+from lowprec.training.loop import train
+from lowprec.training.results import save_results
+from lowprec.training.run import Run
+from lowprec.training.settings import TrainingConfig
+
+__all__ = ["Run", "TrainingConfig", "evaluate", "save_results", "train"]

@@ -1,0 +1,63 @@
+"""What must be the same for a run to continue another: the model and data by content, and some settings."""
+
+import dataclasses
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lowprec.data import Examples
+from lowprec.errors import ConfigError
+from lowprec.models import ModelSource
+from lowprec.precision import dtype_name
+from lowprec.training.settings import TrainingConfig
+
+_FIXED_KEYS = (
+    *("seed", "batch_size", "gradient_accumulation_steps", "max_steps_per_epoch", "shuffle", "clip_grad_norm"),
+    *("optimizer", "lr_scheduler", "lora", "qat"),
+)
+_CONTENT = {
+    "model": "The model (its weights, config or adapter)",
+    "dataset": "The training data (its examples, their tokens or the validation split)",
+}
+
+
+def _model_digest(source: ModelSource) -> str:
+    files = list(source.weight_files())
+    files += [path for path in [files[0].parent / "config.json"] if path.exists() and files[0].suffix != ".gguf"]
+    if source.adapter and source.adapter.folder:
+        files += sorted(source.adapter.folder.glob("adapter_*"))
+    digest = hashlib.sha256()
+    for path in files:
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
+
+
+def identify(cfg: TrainingConfig, source: ModelSource, examples: Examples, dtype: torch.dtype) -> dict[str, Any]:
+    """Plain values by dotted key. A key that is not set is left out, so keys added later change nothing."""
+    identity: dict[str, Any] = {
+        "model": _model_digest(source),
+        "dataset": examples.fingerprint,
+        "dtype": dtype_name(dtype),
+    }
+    for key in _FIXED_KEYS:
+        value = getattr(cfg, key)
+        section = dataclasses.asdict(value) if dataclasses.is_dataclass(value) else None  # type: ignore[arg-type]
+        identity |= {key: value} if section is None else {f"{key}.{name}": item for name, item in section.items()}
+    return json.loads(json.dumps({key: value for key, value in identity.items() if value not in (None, {})}))
+
+
+def require_same(now: dict[str, Any], saved: dict[str, Any], checkpoint: Path) -> None:
+    changes = [
+        f"{_CONTENT[key]} has changed" if key in _CONTENT else f"{key} was {saved.get(key)} and is now {now.get(key)}"
+        for key in now | saved
+        if now.get(key) != saved.get(key)
+    ]
+    if changes:
+        raise ConfigError(
+            f"Cannot resume {checkpoint}. {'; '.join(changes)}. Restore that, or start a new run from its weights "
+            f"with model={checkpoint} and another output_dir."
+        )

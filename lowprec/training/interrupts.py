@@ -1,0 +1,38 @@
+"""Let Ctrl-C or SIGTERM ask for a stop at the end of the step."""
+
+import contextlib
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+
+from lowprec.config import Output, command_line
+from lowprec.notices import notice
+
+
+@contextlib.contextmanager
+def stop_requests() -> Iterator[threading.Event]:
+    """An event that the first signal sets. A second Ctrl-C interrupts at once."""
+    requested = threading.Event()
+
+    def handle(number: int, _: object) -> None:
+        if requested.is_set() and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        requested.set()
+        with contextlib.suppress(RuntimeError):  # the signal may have come in the middle of another write
+            print("\nFinishing this step, then saving. Ctrl-C again stops without saving.", file=sys.stderr)
+
+    catches = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, handle) for number in catches}
+    try:
+        yield requested
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def offer_resume(output: Output) -> None:
+    if any((output.path / "checkpoints").glob("step-*")):
+        config = ("--config", output.path / "recipe.yaml")
+        words = (output.config["recipe"], *config, f"output_dir={output.path}", "resume_from_checkpoint=true")
+        notice(f"To resume: {command_line(*words)}")

@@ -1,0 +1,51 @@
+"""Each step's numbers: in metrics.jsonl, on the progress bar and in the optional logger."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from tqdm import tqdm
+
+from lowprec.config import Output
+from lowprec.training.loggers import Logger, open_logger
+from lowprec.training.settings import TrainingConfig
+
+Line = dict[str, Any]
+
+
+def tokens_per_second(lines: list[Line]) -> float | None:
+    steps = [line for line in lines if "seconds" in line]
+    return sum(line["tokens"] for line in steps) / sum(line["seconds"] for line in steps) if steps else None
+
+
+class Metrics:
+    def __init__(self, lines: list[Line], file: TextIO, bar: tqdm, logger: Logger, every: int) -> None:
+        self.lines, self._file, self._bar, self._logger, self._every = lines, file, bar, logger, every
+        self._file.writelines(json.dumps(line) + "\n" for line in lines)
+
+    def record(self, step: int, **values: float | None) -> None:
+        self.lines.append({"step": step, **values})
+        print(json.dumps(self.lines[-1]), file=self._file, flush=True)
+        if "loss" not in values or step % self._every == 0:
+            self._logger(step, {key: value for key, value in values.items() if value is not None})
+        if "loss" in values:
+            speed = tokens_per_second(self.lines[-10:])
+            self._bar.set_postfix_str(f"loss {values['loss']:.3f}, {speed:,.0f} tokens/s", refresh=False)
+            self._bar.update()
+
+
+@contextlib.contextmanager
+def open_metrics(cfg: TrainingConfig, output: Output, earlier: list[Line], done: int, steps: int) -> Iterator[Metrics]:
+    """The file starts again from `earlier`, a checkpoint's lines, so a step that is repeated appears once."""
+    look = "Step {n_fmt}/{total_fmt} |{bar}| {elapsed}, {remaining} left{postfix}"
+    interval = 0.1 if sys.stderr.isatty() else 10  # a log file needs few updates
+    with (
+        open_logger(cfg.metric_logger, output, done + 1 if done else 0) as logger,
+        (output.path / "metrics.jsonl").open("w", encoding="utf-8") as file,
+        tqdm(
+            total=steps, initial=done, bar_format=look, mininterval=interval, smoothing=0.1, dynamic_ncols=True
+        ) as bar,
+    ):
+        yield Metrics(list(earlier), file, bar, logger, cfg.log_every_n_steps)

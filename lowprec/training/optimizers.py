@@ -1,0 +1,46 @@
+"""Build the optimizer that a config asks for."""
+
+import importlib
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowprec.errors import ConfigError
+from lowprec.optim import AdamW
+from lowprec.training.settings import OptimizerConfig
+
+
+def _component(path: str) -> type[torch.optim.Optimizer]:
+    module, _, name = path.rpartition(".")
+    try:
+        found = getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError, ValueError, TypeError) as error:
+        raise ConfigError(f"Cannot import optimizer._component_={path} ({error}). Try torch.optim.AdamW.") from None
+    if not (isinstance(found, type) and issubclass(found, torch.optim.Optimizer)):
+        raise ConfigError(f"optimizer._component_={path} is not a torch optimizer. Try torch.optim.AdamW.")
+    return found
+
+
+def build_optimizer(cfg: OptimizerConfig, parameters: Iterable[Tensor], seed: int) -> torch.optim.Optimizer:
+    given: dict[str, Any] = {key: getattr(cfg, key) for key in ("lr", "eps", "weight_decay", "rounding", "state_bits")}
+    given["betas"] = None if cfg.betas is None else tuple(cfg.betas)
+    given = {key: value for key, value in given.items() if value is not None} | cfg.options
+    kind = AdamW if cfg._component_ is None else _component(cfg._component_)
+    try:
+        return kind(parameters, **({"seed": seed} | given if kind is AdamW else given))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ConfigError(f"optimizer: {error}. Correct that key.") from None
+
+
+def state_bytes_per_weight(cfg: OptimizerConfig, dtype: torch.dtype) -> float:
+    """Measured by stepping a small matrix, which also shows that the settings work before any model is loaded."""
+    weight = torch.nn.Parameter(torch.ones(128, 128, dtype=dtype))
+    weight.grad = torch.ones_like(weight)
+    optimizer = build_optimizer(cfg, [weight], 0)
+    try:
+        optimizer.step()
+    except (TypeError, RuntimeError) as error:
+        raise ConfigError(f"optimizer: {type(optimizer).__name__} cannot step here ({error}). Use another.") from None
+    return sum(value.nbytes for value in optimizer.state[weight].values() if isinstance(value, Tensor)) / weight.numel()

@@ -1,0 +1,116 @@
+"""Predict a run's memory and disk space, and refuse one that will not fit before it loads anything."""
+
+import dataclasses
+import shutil
+from pathlib import Path
+
+import psutil
+import torch
+
+from lowprec.errors import ConfigError
+from lowprec.models.assemble import Blueprint
+from lowprec.models.source import PROCESS_BYTES
+from lowprec.models.transforms import LoraConfig
+from lowprec.nn.loss import CHUNK_LOGITS
+from lowprec.training.optimizers import state_bytes_per_weight
+from lowprec.training.plan import token_budget
+from lowprec.training.settings import TrainingConfig
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    longest_example: int
+    largest_step: int  # in tokens
+    trained_share: float
+
+
+class Footprint:
+    def __init__(self, cfg: TrainingConfig, blueprint: Blueprint, device: torch.device, dtype: torch.dtype) -> None:
+        self.cfg, self._blueprint, self._device, self._dtype = cfg, blueprint, device, dtype
+        parameters = list(blueprint.empty(dtype).parameters())
+        trained = [parameter.nbytes for parameter in parameters if parameter.requires_grad]
+        self.weights, self.gradients = sum(parameter.nbytes for parameter in parameters), sum(trained)
+        self._largest_gradient = max(trained)
+        self.state = int(self.gradients / dtype.itemsize * state_bytes_per_weight(cfg.optimizer, dtype))
+
+    def peak_memory(self, work: Workload) -> int:
+        """The most that the process holds on a CPU, or its tensors take on a GPU."""
+        cfg, size, text = self.cfg, self._dtype.itemsize, self._blueprint.source.config.get_text_config()
+        budget = max(token_budget(self._device, cfg.max_tokens_per_pass), work.longest_example)
+        tokens = work.largest_step if cfg.optimizer_in_bwd else min(budget, work.largest_step)
+        width, layers = getattr(text, "hidden_size", 0), getattr(text, "num_hidden_layers", 1)
+        heads = getattr(text, "num_attention_heads", None) or 1
+        head = getattr(text, "head_dim", None) or width // heads
+        inner = getattr(text, "moe_intermediate_size", None) or getattr(text, "intermediate_size", None) or 4 * width
+        inner = (inner if isinstance(inner, int) else max(inner)) * (getattr(text, "num_experts_per_tok", None) or 1)
+        # What a block keeps of each token for its backward pass.
+        block = 4 * width + 2 * head * (heads + (getattr(text, "num_key_value_heads", None) or heads)) + 3 * inner
+        kept = size * tokens * (layers * width if cfg.enable_activation_checkpointing else layers * block)
+        logits = int(tokens * work.trained_share) * text.vocab_size
+        # The peak comes at the loss, within a block's backward pass, or at the embedding, which has two gradients.
+        passing = max(
+            size * logits + max(4 * min(logits, CHUNK_LOGITS), self._largest_gradient),
+            2 * size * tokens * block + self._largest_gradient,
+            2 * self._largest_gradient - kept,
+        )
+        held = self.weights + self.state + (0 if cfg.optimizer_in_bwd else self.gradients)
+        if self._blueprint.qat_format:
+            held += self.weights // size * 5 // 8
+        return held + kept + passing + (PROCESS_BYTES if self._device.type == "cpu" else 0)
+
+    def disk_bytes(self, checkpoints: int) -> int:
+        """For the result and that many checkpoints."""
+        model = self._blueprint.source.parameter_count * self._dtype.itemsize
+        result = self.gradients * bool(self.cfg.lora) + model * (not self.cfg.save_adapter_weights_only)
+        return result + model // 2 * bool(self.cfg.qat) + checkpoints * (self.gradients + self.state)
+
+
+def available_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    available = psutil.virtual_memory().available + psutil.Process().memory_info().rss
+    limit = Path("/sys/fs/cgroup/memory.max")  # a container's, which psutil does not see
+    return min(available, int(text)) if limit.exists() and (text := limit.read_text().strip()).isdigit() else available
+
+
+def _leaner(cfg: TrainingConfig, dtype: torch.dtype) -> list[tuple[str, dict]]:
+    """Settings that save memory, those that change the run least first."""
+    steps: list[tuple[str, dict]] = []
+    if not cfg.enable_activation_checkpointing:
+        steps.append(("enable_activation_checkpointing=true", {"enable_activation_checkpointing": True}))
+    if cfg.optimizer._component_ is None and cfg.optimizer.state_bits != 8 and not cfg.lora:
+        steps.append(("optimizer.state_bits=8", {"optimizer": dataclasses.replace(cfg.optimizer, state_bits=8)}))
+    plain = cfg.gradient_accumulation_steps == 1 and cfg.clip_grad_norm is None and cfg.optimizer._component_ is None
+    if plain and dtype != torch.float16 and not cfg.optimizer_in_bwd and not cfg.lora:
+        steps.append(("optimizer_in_bwd=true", {"optimizer_in_bwd": True}))
+    return steps
+
+
+def settings_that_fit(
+    cfg: TrainingConfig, blueprint: Blueprint, device: torch.device, dtype: torch.dtype, work: Workload, room: int
+) -> str:
+    """Advice for a run that needs more than `room` bytes."""
+    lora = cfg.lora or LoraConfig()
+    routes = [("", cfg.lora)]
+    if not cfg.qat:
+        routes += [] if cfg.lora else [(f"lora.rank={lora.rank}", lora)]
+        routes += [] if lora.base_format else [("lora.base_format=q4_0", dataclasses.replace(lora, base_format="q4_0"))]
+    for word, section in routes:
+        words, lean = [word] if word else [], dataclasses.replace(cfg, lora=section)
+        plan = Blueprint(blueprint.source, section) if word else blueprint
+        for more, changes in [("", {}), *_leaner(lean, dtype)]:
+            words, lean = [*words, more] if more else words, dataclasses.replace(lean, **changes)
+            if words and (need := Footprint(lean, plan, device, dtype).peak_memory(work)) <= room:
+                return f"It would fit, in {need / 1e9:.1f} GB, with: {' '.join(words)}"
+    return "Lower dataset.max_seq_len and max_tokens_per_pass, or use a smaller model."
+
+
+def require_disk(folder: Path, needed: int) -> None:
+    folder = folder.absolute()
+    free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+    reused = sum(path.stat().st_size for path in (folder / "checkpoints").rglob("*") if path.is_file())
+    if needed > free + reused:
+        raise ConfigError(
+            f"This run writes {needed / 1e9:.2f} GB, and {free / 1e9:.2f} GB is free at {folder}. Free some space, "
+            "choose another output_dir, or lower keep_last_n_checkpoints."
+        )

@@ -1,0 +1,76 @@
+"""What a finished run leaves in its output folder."""
+
+from pathlib import Path
+from typing import Any
+
+from lowprec.config import Output
+from lowprec.kernels import kernel_set
+from lowprec.models.causal_lm import CausalLM
+from lowprec.models.gguf import write_gguf, write_modelfile
+from lowprec.models.save import Merge, own_weights, save_adapter, save_folder, trained_adapter
+from lowprec.notices import notice
+from lowprec.precision import dtype_name
+from lowprec.training.loop import History
+from lowprec.training.metrics import tokens_per_second
+from lowprec.training.page import write_page
+from lowprec.training.run import Run
+from lowprec.training.storage import flush_to_disk, remove, staging
+
+
+def _summary(run: Run, history: History) -> dict[str, Any]:
+    steps = [line for line in history.metrics if "loss" in line]
+    report = {
+        "steps": len(steps),
+        "loss": steps[-1]["loss"],
+        "tokens": sum(line["tokens"] for line in steps),
+        "tokens_per_second": tokens_per_second(steps),
+        "skipped_steps": sum(line["grad_norm"] is None for line in steps),
+        "device": str(run.device),
+        "dtype": dtype_name(run.dtype),
+        "kernels": kernel_set(run.device),
+    }
+    if held_out := [line for line in history.metrics if "val_loss" in line]:
+        report["val_loss"] = held_out[-1]["val_loss"]
+        if held_out[0]["step"] == 0:
+            report["initial_val_loss"] = held_out[0]["val_loss"]
+    return report
+
+
+def _publish(stage: Path, folder: Path) -> None:
+    """config.json goes first and comes last, so that a folder that has one holds a whole model."""
+    flush_to_disk(stage)
+    (folder / "config.json").unlink(missing_ok=True)
+    for path in sorted(stage.iterdir(), key=lambda path: path.name == "config.json"):
+        if path.is_dir():
+            remove(folder / path.name)
+        path.replace(folder / path.name)
+
+
+def save_results(model: CausalLM, run: Run, history: History, output: Output) -> dict[str, Any]:
+    """Write the model, report.html and report.json, and return the report."""
+    blueprint, report, merge = run.blueprint, _summary(run, history), None
+    if blueprint.lora:  # first, since it is all that was learned and is quick to write
+        adapter = trained_adapter(model, blueprint)
+        with staging(output.path, "the adapter") as stage:
+            save_adapter(stage / "adapter", adapter, blueprint)
+            _publish(stage, output.path)
+        merge = Merge(model, blueprint, adapter, run.dtype)
+    if blueprint.qat_format:  # rounded by the function that training used, so these are the trained bytes
+        report |= write_gguf(
+            output.path / "model.gguf", run.source, own_weights(model, blueprint), blueprint.qat_format
+        )
+        write_modelfile(output.path, run.source, getattr(getattr(run.cfg, "dataset", None), "system", None))
+    if not run.cfg.save_adapter_weights_only:
+        with staging(output.path, "the model") as stage:
+            save_folder(stage, model, blueprint, merge or own_weights(model, blueprint), run.dtype)
+            _publish(stage, output.path)
+        if merge:
+            report["merge_drift"] = merge.drift
+            notice(
+                f"Rounding the merged weights to {report['dtype']} moved them by {merge.drift:.1%} of the adapter's update."
+            )
+    if report["skipped_steps"]:
+        notice(f"{report['skipped_steps']} of {report['steps']} steps overflowed fp16 and were skipped.")
+    write_page(output.path / "report.html", report, history.metrics, history.samples, output.config)
+    output.write_report(report)
+    return report

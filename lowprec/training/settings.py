@@ -1,0 +1,119 @@
+"""The keys of a training run, and the rules among them."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from lowprec.config import RecipeConfig
+from lowprec.errors import ConfigError
+from lowprec.models.transforms import LoraConfig
+from lowprec.quant.blocks import BLOCK_FORMATS, parse_format
+
+
+def choose(key: str, value: str, choices: tuple[str, ...]) -> str:
+    """`value` in the spelling of `choices`, whatever its letter case."""
+    if (name := value.strip().lower()) not in choices:
+        raise ConfigError(f"{key} must be one of {', '.join(choices)}, not {value!r}.")
+    return name
+
+
+@dataclass
+class OptimizerConfig:
+    """A key left at None takes the optimizer's own default."""
+
+    lr: float = 2e-5
+    betas: list[float] | None = None
+    eps: float | None = None
+    weight_decay: float | None = None
+    rounding: str | None = None
+    state_bits: int | None = None
+    _component_: str | None = None
+    options: dict[str, Any] = field(default_factory=dict, metadata={"open": True})
+
+    def __post_init__(self) -> None:
+        self.rounding = self.rounding and self.rounding.strip().lower()
+
+
+@dataclass
+class SchedulerConfig:
+    name: str = "cosine"
+    num_warmup_steps: int = 0
+
+    def __post_init__(self) -> None:
+        self.name = choose("lr_scheduler.name", self.name, ("cosine", "linear", "constant"))
+        if self.num_warmup_steps < 0:
+            raise ConfigError(f"lr_scheduler.num_warmup_steps must be at least 0, not {self.num_warmup_steps}.")
+
+    def factor(self, step: int, steps: int) -> float:
+        """The share of the learning rate at `step`, counted from 1. No step gets none."""
+        if step <= self.num_warmup_steps:
+            return step / (self.num_warmup_steps + 1)
+        progress = (step - 1 - self.num_warmup_steps) / (steps - self.num_warmup_steps)
+        return {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress, "constant": 1.0}[self.name]
+
+
+@dataclass
+class QatConfig:
+    format: str = "q4_0"
+
+    def __post_init__(self) -> None:
+        self.format = parse_format(self.format, BLOCK_FORMATS)
+
+
+@dataclass
+class TrainingConfig(RecipeConfig):
+    epochs: int | None = None  # 1, or with max_steps as many as that takes
+    max_steps: int | None = None
+    max_steps_per_epoch: int | None = None
+    batch_size: int = 4
+    gradient_accumulation_steps: int = 1
+    max_tokens_per_pass: int | None = None
+    shuffle: bool = True
+    clip_grad_norm: float | None = None
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    lr_scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
+    lora: LoraConfig | None = None
+    save_adapter_weights_only: bool = False
+    qat: QatConfig | None = None
+    enable_activation_checkpointing: bool = False
+    optimizer_in_bwd: bool = False
+    compile: bool = False
+    save_every_n_steps: int | None = None
+    save_every_n_minutes: float | None = 15.0
+    keep_last_n_checkpoints: int = 2
+    resume_from_checkpoint: bool | str = False
+    run_val_every_n_steps: int | None = None
+    log_every_n_steps: int = 1
+    metric_logger: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for key in _POSITIVE:
+            if (value := getattr(self, key)) is not None and not value > 0:
+                raise ConfigError(f"{key} must be above 0, not {value}.")
+        if self.keep_last_n_checkpoints < 0:
+            raise ConfigError(f"keep_last_n_checkpoints must be at least 0, not {self.keep_last_n_checkpoints}.")
+        if self.metric_logger is not None:
+            self.metric_logger = choose("metric_logger", self.metric_logger, ("tensorboard", "wandb"))
+        if self.lora and self.qat:
+            raise ConfigError("lora and qat are both set. For LoRA on quantized weights, use lora.base_format alone.")
+        if self.save_adapter_weights_only and not self.lora:
+            raise ConfigError("save_adapter_weights_only needs an adapter. Use --config lora, or set lora.rank.")
+        if self.optimizer_in_bwd:
+            self._check_in_backward()
+
+    def _check_in_backward(self) -> None:
+        conflicts = {
+            "gradient_accumulation_steps, since no gradient is kept to add to": self.gradient_accumulation_steps > 1,
+            "clip_grad_norm, since the norm is known only after the last update": self.clip_grad_norm is not None,
+            "optimizer._component_, since it steps lowprec's own AdamW": self.optimizer._component_ is not None,
+        }
+        for reason, present in conflicts.items():
+            if present:
+                raise ConfigError(f"optimizer_in_bwd cannot be used with {reason}. Remove one of the two.")
+
+
+_POSITIVE = (
+    *("epochs", "max_steps", "max_steps_per_epoch", "batch_size", "gradient_accumulation_steps", "max_tokens_per_pass"),
+    *("clip_grad_norm", "save_every_n_steps", "save_every_n_minutes", "run_val_every_n_steps", "log_every_n_steps"),
+)

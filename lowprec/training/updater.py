@@ -1,0 +1,97 @@
+"""From each pass's loss to one checked update of the weights."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowprec.errors import RunError
+from lowprec.kernels.convert import accumulate
+from lowprec.kernels.random import Stream, make_key
+from lowprec.optim import LossScaler
+from lowprec.optim.base import RoundingOptimizer
+from lowprec.optim.gradients import clip_factor, gradients, scaled_step, total_norm
+from lowprec.optim.shards import first_element, local
+from lowprec.training.optimizers import build_optimizer
+from lowprec.training.settings import TrainingConfig
+
+
+def not_finite(what: str, step: int, dtype: torch.dtype) -> RunError:
+    advice = (
+        "The model overflows fp16: use dtype=bf16 or fp32" if dtype == torch.float16 else "Try a lower optimizer.lr"
+    )
+    return RunError(f"The {what} is not finite at step {step}, so the run stopped without saving that step. {advice}.")
+
+
+class Updater:
+    """A step is `begin`, then `backward` for each pass, then `finish`."""
+
+    def __init__(self, cfg: TrainingConfig, parameters: dict[str, Tensor], dtype: torch.dtype) -> None:
+        self.parameters, self._cfg, self._dtype = parameters, cfg, dtype
+        self.optimizer = build_optimizer(cfg.optimizer, list(parameters.values()), cfg.seed)
+        self.scaler = LossScaler() if dtype == torch.float16 else None
+        self._step = self._passes = 0
+        self._last_pass, self._squares = True, 0.0
+        self._sums: dict[int, Tensor] = {}
+        hook = self._apply_now if cfg.optimizer_in_bwd else self._collect
+        self._hooks = [
+            p.register_post_accumulate_grad_hook(partial(hook, n)) for n, p in enumerate(parameters.values())
+        ]
+
+    def close(self) -> None:
+        """Free the optimizer's state, which the hooks would keep alive."""
+        for hook in self._hooks:
+            hook.remove()
+        self.optimizer.state.clear()
+
+    def begin(self, step: int, lr_factor: float) -> None:
+        self._step, self._passes, self._squares = step, 0, 0.0
+        self.optimizer.param_groups[0]["lr"] = self._cfg.optimizer.lr * lr_factor
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        self._passes, self._last_pass = self._passes + 1, last
+        (self.scaler.scale(loss) if self.scaler else loss).backward()
+
+    def _collect(self, number: int, parameter: Any) -> None:
+        """Add up the passes' gradients here, since autograd's own 16-bit sum drops small contributions."""
+        total = self._sums.pop(number, None)
+        if total is None:
+            total = parameter.grad.contiguous()
+        else:
+            key = make_key(self._cfg.seed + (self._passes << 32), self._step, number, Stream.GRADIENT)
+            accumulate(local(total), local(parameter.grad), key, first_element(parameter))
+        parameter.grad = total if self._last_pass else None
+        if not self._last_pass:
+            self._sums[number] = total
+
+    def _apply_now(self, number: int, parameter: Any) -> None:
+        """Update one parameter as soon as its gradient is whole, so that only one gradient exists at a time."""
+        assert isinstance(self.optimizer, RoundingOptimizer)
+        self._squares += total_norm([parameter.grad]) ** 2
+        if not math.isfinite(self._squares):
+            raise not_finite("gradient", self._step, self._dtype)
+        with torch.no_grad():
+            self.optimizer.update(parameter, self.optimizer.param_groups[0], number, 1.0)
+        parameter.grad = None
+
+    def finish(self) -> float | None:
+        """The gradient's norm before clipping, or None if fp16 overflowed and the step was skipped."""
+        if self._cfg.optimizer_in_bwd:
+            return math.sqrt(self._squares)
+        for number, parameter in enumerate(self.parameters.values()):
+            if number in self._sums:  # the last pass did not use it
+                parameter.grad = self._sums.pop(number)
+        norm: float | None
+        if self.scaler:
+            try:
+                norm = self.scaler.step(self.optimizer, max_norm=self._cfg.clip_grad_norm)
+            except RunError as error:
+                raise RunError(f"Stopped at step {self._step}. {error}") from None
+        else:
+            if not math.isfinite(norm := total_norm(gradients([self.optimizer]))):
+                raise not_finite("gradient", self._step, self._dtype)
+            scaled_step(self.optimizer, clip_factor(norm, self._cfg.clip_grad_norm))
+        self.optimizer.zero_grad()
+        return norm
