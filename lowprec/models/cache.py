@@ -26,7 +26,8 @@ class CachedModel:
     def can_batch(self) -> bool:
         """Whether padding leaves each row's result unchanged."""
         switches = self._switch is not None and self._switch < self._model.config.max_position_embeddings
-        return "position_ids" in self._arguments and not self._model._is_stateful and not switches
+        kinds = set(getattr(self._model.config.get_text_config(), "layer_types", None) or ())
+        return "position_ids" in self._arguments and kinds <= {"full_attention", "sliding_attention"} and not switches
 
     def reset(self) -> None:
         self._cache: Any = None
