@@ -31,7 +31,7 @@ def convert(
             f"out must be {tuple(x.shape)} {dtype} on {x.device}, not {tuple(out.shape)} {out.dtype} on {out.device}",
         )
     key = make_key(draw_seed() if seed is None else seed, step) if rounding == "stochastic" else 0
-    direct = out is not None and out.is_contiguous() and not torch._C._is_alias_of(out, x)
+    direct = out is not None and out.is_contiguous() and out.untyped_storage() is not x.untyped_storage()
     result = out if out is not None and direct else x.new_empty(x.shape, dtype=dtype)
     with torch.no_grad():
         convert_into(result, x.contiguous(), rounding, key, 0)

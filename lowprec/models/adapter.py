@@ -57,7 +57,7 @@ class Adapter:
         self.transposed = transposed or self.transposed
         wanted = {name: tuple(value.shape) for name, value in self.replaced.items()}
         for name, update in self.updates.items():
-            shape = (len(update.up), update.down.shape[1])
+            shape: tuple[int, ...] = (len(update.up), update.down.shape[1])
             wanted[name] = shape[::-1] if self._flipped(name) else shape
         for name, shape in wanted.items():
             if name not in shapes or tuple(shapes[name]) != shape:

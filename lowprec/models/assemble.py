@@ -118,7 +118,8 @@ class Blueprint:
         return model
 
     def _reader(self, seed: int, checkpoint: Path | None) -> Callable[[str], Tensor]:
-        source, lora = self.source, {}
+        source = self.source
+        lora: dict[str, Tensor] = {}
         if self.lora and (adapter := read_adapter(checkpoint) if checkpoint else self.continued):
             for name in self.targets:
                 update = adapter.updates[f"{name}.weight"]

@@ -101,7 +101,7 @@ def has_rotary(module: nn.Module) -> bool:
 
 
 @functools.cache
-def _with_fused_rotary(kind: type[nn.Module]) -> Forward | None:
+def _with_fused_rotary(kind: Any) -> Forward | None:
     """A copy of the class's `forward` that finds our rotary under the stock one's name; None if the two differ."""
     forward = _stock_forward(kind)
     stock = forward.__globals__[_ROTARY]
@@ -127,9 +127,9 @@ def _with_fused_rotary(kind: type[nn.Module]) -> Forward | None:
 
 def _rotary_attention(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     # The copy lacks the class's decorators, which rename the cache argument, so decoding keeps the stock forward.
-    fused_forward = None if kwargs.get("past_key_values") is not None else _with_fused_rotary(type(module))
+    fused_forward = None if kwargs.get("past_key_values") is not None else _with_fused_rotary(module.__class__)
     return (fused_forward or type(module).forward)(module, *args, **kwargs)
 
 
 def rotary_forward(module: nn.Module) -> Forward | None:
-    return functools.partial(_rotary_attention, module) if _with_fused_rotary(type(module)) else None
+    return functools.partial(_rotary_attention, module) if _with_fused_rotary(module.__class__) else None

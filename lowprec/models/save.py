@@ -111,7 +111,8 @@ def save_folder(
 
 
 def _name_shards(folder: Path, shards: list[list[str]], total: int) -> None:
-    count, places = len(shards), {}
+    count = len(shards)
+    places: dict[str, str] = {}
     for index, names in enumerate(shards):
         file = f"model-{index + 1:05}-of-{count:05}.safetensors" if count > 1 else "model.safetensors"
         (folder / f"shard-{index}").replace(folder / file)

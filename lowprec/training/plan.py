@@ -57,7 +57,8 @@ def pack(model: CausalLM, examples: Examples, indices: Sequence[int]) -> Batch:
 
 def in_order(examples: Examples, budget: int) -> Iterator[list[int]]:
     """Passes over all of `examples`, for evaluation."""
-    indices, size = [], 0
+    indices: list[int] = []
+    size = 0
     for index, length in enumerate(examples.lengths.tolist()):
         if indices and size + length > budget:
             yield indices

@@ -66,9 +66,7 @@ def save_results(model: CausalLM, run: Run, history: History, output: Output) ->
             _publish(stage, output.path)
         if merge:
             report["merge_drift"] = merge.drift
-            notice(
-                f"Rounding the merged weights to {report['dtype']} moved them by {merge.drift:.1%} of the adapter's update."
-            )
+            notice(f"Rounding the merged weights moved them by {merge.drift:.1%} of the adapter's update.")
     if report["skipped_steps"]:
         notice(f"{report['skipped_steps']} of {report['steps']} steps overflowed fp16 and were skipped.")
     write_page(output.path / "report.html", report, history.metrics, history.samples, output.config)

@@ -52,7 +52,7 @@ class Run:
             require_same(self.identity, self.checkpoint.state["identity"], self.checkpoint.path)
             if (done := self.checkpoint.state["step"]) > self.plan.steps:
                 raise ConfigError(
-                    f"{self.checkpoint.path} is past this run's last step ({done} of {self.plan.steps}). Raise epochs or max_steps."
+                    f"{self.checkpoint.path} is at step {done} of {self.plan.steps}. Raise epochs or max_steps."
                 )
         self.peak_memory = self._check_resources()
 
@@ -82,9 +82,7 @@ class Run:
         if cfg.run_val_every_n_steps and self.validation is None:
             raise ConfigError("run_val_every_n_steps needs held-out data. Set dataset_val.source or val_fraction.")
         if theirs and theirs.startswith("torch.") and self.dtype != torch.float32:
-            notice(
-                f"{theirs} rounds to nearest, which drops small updates in {dtype_name(self.dtype)}; dtype=fp32 keeps them."
-            )
+            notice(f"{theirs} rounds to nearest, which drops small 16-bit updates; dtype=fp32 keeps them.")
 
     def _check_resources(self) -> int:
         cfg, lengths = self.cfg, self.examples.lengths
