@@ -69,9 +69,7 @@ def _translated(recipe: str, tree: Tree, overrides: list[str]) -> Job:
     """The job for a torchtune config, after printing its equivalent."""
     name, module = _load_recipe(recipe)
     translation = torchtune.Translation(torchtune.recipe_of(tree), module.Config, tree, overrides)
-    given = {"recipe": name} | {
-        key: v for key, v in translation.ours.items() if v is not None or key == "clip_grad_norm"
-    }
+    given = {"recipe": name} | {key: value for key, value in translation.ours.items() if value is not None}
     given = merge(Key(module.Config), given, ())
     cfg = parse_config(module.Config, escaped(given, module.Config))
 

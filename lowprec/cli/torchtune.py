@@ -189,7 +189,6 @@ class Translation:
         for section in ("dataset", "dataset_val"):
             self._dataset(section, length)
         self._optimizer()
-        self.ours["clip_grad_norm"] = self._take("clip_grad_norm")
         schedule = self._component("lr_scheduler")
         if schedule and not schedule.endswith("get_cosine_schedule_with_warmup"):
             self._refuse("lr_scheduler", f"lr_scheduler ({schedule}) has no equivalent. Use the cosine one, or none.")
@@ -199,6 +198,11 @@ class Translation:
             self._refuse("loss", f"loss ({loss}) has no equivalent; lowprec trains with cross-entropy.")
         if "quantizer._component_" in self._theirs:
             self._int4("qat.format")
+            if "lora.rank" in self.ours:
+                self._refused.append(
+                    "quantizer with LoRA has no equivalent. To train the adapter on a 4-bit base instead, "
+                    "set ~quantizer lora.base_format=q4_0."
+                )
         logger = self._component("metric_logger").rpartition(".")[2]
         if _LOGGERS.get(logger):
             self.ours["metric_logger"] = _LOGGERS[logger]
