@@ -59,7 +59,7 @@ def recipe_of(tree: Tree) -> str:
 
 
 def _leaves(tree: Tree, prefix: str = "") -> Tree:
-    leaves = {}
+    leaves: Tree = {}
     for name, value in tree.items():
         unset = isinstance(value, Unquoted) and value in NULLS
         nested = isinstance(value, dict)
