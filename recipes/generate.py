@@ -106,6 +106,7 @@ def main(cfg: Config) -> dict[str, Any]:
     dtype = get_dtype(cfg.dtype, device)
     sampling, source, prompts = prepare(cfg)
     announce(device, dtype)
+    source.weight_files()  # a failed download should not cost the results that overwrite=true removes
 
     with open_output(cfg, "generate", optional=True) as output:
         decoder = Decoder(lowprec.accelerate(load_model(source, device, dtype)), source.tokenizer, sampling)

@@ -1,5 +1,6 @@
 """How far a quantized model's predictions are from the original's."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,6 +9,8 @@ from tqdm import tqdm
 
 from lowprec.models.layerwise import Layerwise
 from lowprec.models.source import ModelSource
+
+_SLICE = 1024  # entries of the vocabulary whose logits exist at once
 
 
 @torch.no_grad()
@@ -19,21 +22,25 @@ def compare(original: ModelSource, quantized: ModelSource, windows: Tensor, devi
         for index in tqdm(range(len(model)), "Measuring", unit="layer", leave=False, disable=None):
             with model.layer(index):
                 model.advance(index)
-        logits.append(model.logits(model.finish()))
+        logits.append(model.logits(model.finish(), _SLICE))
 
     # Each slice of the vocabulary is summarized alone, and the summaries are then weighted by the slices' mass.
-    summaries, choices = [], []
-    for ours, theirs in zip(*logits, strict=True):
-        (our_best, our_choice), (their_best, their_choice) = ours.max(1), theirs.max(1)
-        gap = (ours.softmax(1) * (ours - theirs)).sum(1)
-        summaries.append(torch.stack([ours.logsumexp(1), theirs.logsumexp(1), gap, our_best, their_best]))
-        choices.append(our_choice == their_choice)
-    our_mass, their_mass, gap, our_best, their_best = torch.stack(summaries, dim=1).cpu().double()
+    # They go into one buffer: small tensors kept between large freed ones would stop that memory from being reused.
+    summaries = torch.empty(6, math.ceil(original.config.vocab_size / _SLICE), windows.numel(), dtype=torch.float64)
+    for index, (ours, theirs) in enumerate(zip(*logits, strict=True)):
+        summaries[:, index] = _summarize(ours, theirs)
+    our_mass, their_mass, gap, our_best, their_best, same = summaries
     divergence = (our_mass.softmax(0) * gap).sum(0) - our_mass.logsumexp(0) + their_mass.logsumexp(0)
     winner = our_best.argmax(0, keepdim=True)
-    agree = (winner == their_best.argmax(0)) & torch.stack(choices).cpu().gather(0, winner)
+    agree = (winner == their_best.argmax(0)) & same.gather(0, winner).bool()
     return {
         "kl_divergence": divergence.mean().clamp(min=0).item(),
         "top1_agreement": agree.double().mean().item(),
         "measured_tokens": windows.numel(),
     }
+
+
+def _summarize(ours: Tensor, theirs: Tensor) -> Tensor:
+    (our_best, our_choice), (their_best, their_choice) = ours.max(1), theirs.max(1)
+    gap = (ours.softmax(1) * (ours - theirs)).sum(1)
+    return torch.stack([ours.logsumexp(1), theirs.logsumexp(1), gap, our_best, their_best, our_choice == their_choice])

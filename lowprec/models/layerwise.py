@@ -99,7 +99,7 @@ class Layerwise:
             outputs.append(self._run_body(index)[0])
         return torch.cat(outputs)
 
-    def logits(self, hidden: Tensor, step: int = 2048) -> Iterator[Tensor]:
+    def logits(self, hidden: Tensor, step: int) -> Iterator[Tensor]:
         """The logits for `finish`'s result, `step` entries of the vocabulary at a time."""
         head, cap = self._stored(self._head), getattr(self._source.config, "final_logit_softcapping", None)
         for start in range(0, head.shape[0], step):

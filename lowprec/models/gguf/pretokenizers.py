@@ -42,7 +42,7 @@ def steps(component: dict[str, Any] | None) -> list[dict[str, Any]]:
     """The parts of a tokenizer.json normalizer or pre-tokenizer, with sequences flattened."""
     if component is None or component["type"] != "Sequence":
         return [component] if component else []
-    return [step for part in component.get("pretokenizers", component.get("normalizers")) for step in steps(part)]
+    return [step for part in component.get("pretokenizers", component.get("normalizers", [])) for step in steps(part)]
 
 
 def identify(definition: dict[str, Any]) -> PreTokenizer | None:
