@@ -12,7 +12,7 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 from transformers.pytorch_utils import Conv1D
 
 
-def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
     # One that is there already is being tied, and must keep its identity.
     return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
