@@ -20,7 +20,7 @@ VARIANTS = {
     "bf16, rounded to nearest": ["dtype=bf16", "optimizer.rounding=nearest"],
 }
 COMMON = [
-    *("device=cpu", "shuffle=false", "batch_size=2", "max_steps=200", "run_val_every_n_steps=20"),
+    *("device=cpu", "shuffle=false", "batch_size=2", "max_steps=200", "run_val_every_n_steps=60"),
     *("optimizer.lr=2e-5", "optimizer.weight_decay=0", "lr_scheduler.name=constant", "keep_last_n_checkpoints=0"),
     *("dataset.max_examples=400", "dataset_val.max_examples=24", "overwrite=true"),
 ]
@@ -56,10 +56,10 @@ def main():
     parser.add_argument("--work", type=Path, default=Path("runs/quality"))
     parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
-    curves = {name: curve(name, args.data, args.work) for name in dict.fromkeys(["fp32", *args.only])}
+    curves = {name: curve(name, args.data, args.work) for name in args.only}
     print("| Held-out loss | step 0 | step 60 | step 200 | against fp32 at 60 | at 200 |\n|---|---|---|---|---|---|")
     for name, losses in curves.items():
-        gaps = [f"{losses[step] - curves['fp32'][step]:+.4f}" for step in (60, 200)]
+        gaps = [f"{losses[step] - curves['fp32'][step]:+.4f}" if "fp32" in curves else "" for step in (60, 200)]
         print(f"| {name} | {' | '.join([*(f'{losses[step]:.4f}' for step in (0, 60, 200)), *gaps])} |")
     if args.plot:
         plot(curves, args.plot)

@@ -32,7 +32,7 @@ def prepare(cfg: Config, device: torch.device, dtype: torch.dtype) -> Run:
         validation = load_examples(cfg.dataset_val, source.tokenizer, source.context_length)
     elif cfg.val_fraction:
         examples, validation = examples.split(cfg.val_fraction, cfg.seed)
-    return Run(cfg, source, examples, validation, device, dtype)
+    return Run(cfg, source, examples, validation, device, dtype, cfg.dataset.system)
 
 
 def check(cfg: Config) -> dict[str, Any]:

@@ -40,8 +40,8 @@ def random_bits(key: int, index: Tensor) -> Tensor:
     """32 bits for each int64 element index, as int64."""
     x = (index + (key & _MASK32)) & _MASK32
     x = ((x ^ (x >> 16)) * 0x21F0AAAD) & _MASK32
-    x = ((x ^ (x >> 15)) + (index >> 32) * 0x9E3779B9 + ((key >> 32) & _MASK32)) & _MASK32
-    x = (x * 0x735A2D97) & _MASK32
+    x = (x + (index >> 32) * 0x9E3779B9 + ((key >> 32) & _MASK32)) & _MASK32
+    x = ((x ^ (x >> 15)) * 0x735A2D97) & _MASK32
     return x ^ (x >> 15)
 
 

@@ -52,9 +52,9 @@ class Adapter:
     transposed: Collection[str] = ()  # weights stored with a row for each input
     folder: Path | None = None
 
-    def check(self, shapes: Mapping[str, Any], transposed: Collection[str] = ()) -> None:
+    def check(self, shapes: Mapping[str, Any], transposed: Collection[str]) -> None:
         """Refuse a base model, given by its tensors' shapes, that this adapter does not fit."""
-        self.transposed = transposed or self.transposed
+        self.transposed = transposed
         wanted = {name: tuple(value.shape) for name, value in self.replaced.items()}
         for name, update in self.updates.items():
             shape: tuple[int, ...] = (len(update.up), update.down.shape[1])
@@ -134,8 +134,6 @@ def _read(folder: Path) -> Adapter:
         scale = alpha / (math.sqrt(len(down)) if config.get("use_rslora") else len(down))
         adapter.updates[f"{module}.weight"] = Update(down, up, scale, part.get("magnitude_vector"), bool(kind))
         adapter.replaced.pop(f"{module}.weight", None)  # PEFT stores a targeted embedding's frozen base too
-    if config.get("fan_in_fan_out"):
-        adapter.transposed = set(adapter.updates)
     return adapter
 
 

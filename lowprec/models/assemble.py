@@ -14,7 +14,6 @@ from lowprec.models.accelerate import accelerate
 from lowprec.models.adapter import Adapter, read_adapter
 from lowprec.models.causal_lm import CausalLM
 from lowprec.models.folder import FolderWeights
-from lowprec.models.gguf import check_exportable
 from lowprec.models.load import empty_model
 from lowprec.models.source import ModelSource
 from lowprec.models.transforms import LoraConfig, add_lora, default_grids, initial_lora, lora_targets, put_on_grids
@@ -54,7 +53,6 @@ class Blueprint:
         stock = empty_model(source, torch.float32)
         self.can_recompute: bool = stock.supports_gradient_checkpointing
         if qat_format:
-            check_exportable(source)
             self.grids = default_grids(stock, qat_format)
         if lora:
             self.targets = lora_targets(stock, lora.targets)

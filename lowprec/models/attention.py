@@ -126,8 +126,8 @@ def _with_fused_rotary(kind: Any) -> Forward | None:
 
 
 def _rotary_attention(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    # The copy lacks the class's decorators, which rename the cache argument, so decoding keeps the stock forward.
-    fused_forward = None if kwargs.get("past_key_values") is not None else _with_fused_rotary(module.__class__)
+    # The copy lacks the class's decorators, which accept the cache under this older name.
+    fused_forward = None if "past_key_values" in kwargs else _with_fused_rotary(module.__class__)
     return (fused_forward or type(module).forward)(module, *args, **kwargs)
 
 

@@ -133,8 +133,7 @@ class CausalLM(nn.Module):
                 self.model.set_attn_implementation(attention.NAME)
         if self._takes_positions:
             self.packs = True
-            after_one, after_another = self._probe(2, 1), self._probe(3, 1)
-            self.packs = not (_distance(after_one, after_another) > 1e-4 or _distance(after_one, alone) > 0.1)
+            self.packs = not (self._leaks() or _distance(self._probe(2, 1), alone) > 0.1)
         if not self.packs:
             notice_once(f"{name} cannot keep examples apart in one row, so each runs in a pass of its own.")
 
@@ -146,6 +145,18 @@ class CausalLM(nn.Module):
     def _probe(self, *seeds: int) -> Tensor:
         """The states of the last of some made-up examples in one row."""
         return self(self._made_up(*seeds), lambda batch: self._states(batch)[0][-7:].float())
+
+    def _leaks(self) -> bool:
+        """Whether an example depends on the one before it. A gradient shows that exactly, free of rounding noise."""
+        embedded: list[Tensor] = []
+
+        def cut(_: nn.Module, __: Any, rows: Tensor) -> Tensor:
+            embedded.append(rows.detach().requires_grad_())
+            return embedded[-1].clone()
+
+        with self.model.get_input_embeddings().register_forward_hook(cut), torch.enable_grad():
+            (slope,) = torch.autograd.grad(self._probe(2, 1)[:, 0].sum(), embedded[0])
+        return bool(slope.flatten(0, -2)[:8].nan_to_num(0).any())
 
     def _find_shaping(self) -> tuple[float, float] | None:
         """Feed known values out of the head, and read from the model's logits what it does to them."""

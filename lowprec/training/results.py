@@ -59,7 +59,7 @@ def save_results(model: CausalLM, run: Run, history: History, output: Output) ->
         report |= write_gguf(
             output.path / "model.gguf", run.source, own_weights(model, blueprint), blueprint.qat_format
         )
-        write_modelfile(output.path, run.source, getattr(getattr(run.cfg, "dataset", None), "system", None))
+        write_modelfile(output.path, run.source, run.system)
     if not run.cfg.save_adapter_weights_only:
         with staging(output.path, "the model") as stage:
             save_folder(stage, model, blueprint, merge or own_weights(model, blueprint), run.dtype)

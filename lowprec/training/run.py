@@ -15,6 +15,7 @@ from lowprec.kernels import kernel_set
 from lowprec.models import ModelSource
 from lowprec.models.assemble import Blueprint, blocks_of
 from lowprec.models.causal_lm import CausalLM
+from lowprec.models.gguf import check_exportable
 from lowprec.notices import notice
 from lowprec.precision import dtype_name, dtype_support
 from lowprec.training.checkpoints import find_checkpoint
@@ -26,7 +27,10 @@ from lowprec.training.settings import TrainingConfig
 
 
 class Run:
-    """Making one raises ConfigError for anything that would stop the run and can be known without weights."""
+    """Making one raises ConfigError for anything that would stop the run and can be known without weights.
+
+    `system` is the system prompt for the Modelfile that QAT writes.
+    """
 
     def __init__(
         self,
@@ -36,11 +40,14 @@ class Run:
         validation: Examples | None,
         device: torch.device,
         dtype: torch.dtype,
+        system: str | None = None,
     ) -> None:
         self.cfg, self.source, self.examples, self.validation = cfg, source, examples, validation
-        self.device, self.dtype = device, dtype
+        self.device, self.dtype, self.system = device, dtype, system
         kernel_set(device)
         require_logger(cfg.metric_logger)
+        if cfg.qat:
+            check_exportable(source, system)
         self.blueprint = Blueprint(source, cfg.lora, cfg.qat.format if cfg.qat else None)
         self.checkpoint = find_checkpoint(cfg.resume_from_checkpoint, cfg.output_dir)
         if self.checkpoint and self._may_leave_fp16 and self.checkpoint.state["identity"]["dtype"] != "fp16":

@@ -66,8 +66,8 @@ struct Counter {
   // Half of the key enters between the multiplications, so that no two keys give shifted copies of one sequence.
   U bits(uint64_t key) const {
     U x = low + (uint32_t)key;
-    x = (x ^ (x >> 16)) * 0x21F0AAADu;
-    x = ((x ^ (x >> 15)) + (high + (uint32_t)(key >> 32))) * 0x735A2D97u;
+    x = (x ^ (x >> 16)) * 0x21F0AAADu + (high + (uint32_t)(key >> 32));
+    x = (x ^ (x >> 15)) * 0x735A2D97u;
     return x ^ (x >> 15);
   }
 };

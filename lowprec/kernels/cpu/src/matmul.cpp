@@ -1,6 +1,5 @@
 // out = alpha * a @ b.T + bias, summed in fp32. docs/kernels.md gives the integer method and its error.
 #include "matmul_pack.h"
-#include "matmul_tile.h"
 #include "runtime.h"
 
 namespace {
@@ -19,38 +18,28 @@ struct Output {
   // Writes a group's totals at (row, column), as far as the result reaches.
   void write(const F* totals, i64 row, i64 rows, i64 column) const {
     with_type(type, [&](auto t) {
-      for_vectors(column, lesser(columns, column + TILE_COLUMNS), VECTOR_BODY(c, count) {
+      for_vectors(column, lesser(columns, column + PANEL_COLUMNS), VECTOR_BODY(c, count) {
         const F *total = totals + (c - column) / W, factor = splat(alpha);
         const i64 stride = columns, step = bias_stride;
         auto* out = (decltype(t)*)data + row * stride + c;
         auto* offset = bias ? (const decltype(t)*)bias + row * step + c : nullptr;
         for (i64 r = 0; r < rows; r++)
-          store(out + r * stride, fmadd(total[2 * r], factor, offset ? load(offset + r * step, count) : F{}), count);
+          store(out + r * stride, fmadd(total[PANEL_VECTORS * r], factor, offset ? load(offset + r * step, count) : F{}), count);
       });
     });
   }
 };
 
-void multiply_group(const Panels& a, i64 group, i64 rows, const Panels& b, i64 panel, F* totals) {
-  for (i64 i = 0; i < 2 * GROUP_ROWS; i++) totals[i] = F{};
+void multiply_group(const Panels& a, i64 group, i64 rows, const Panels& b, i64 panel, i64 columns, F* totals) {
+  for (i64 i = 0; i < PANEL_VECTORS * GROUP_ROWS; i++) totals[i] = F{};
   for (i64 block = 0, step = 0; block < a.blocks; block++, step += a.block_steps()) {
-    const i64 steps = lesser(a.block_steps(), a.steps - step);
-    const float* left = (const float*)a.panel(group) + step * GROUP_ROWS;
-    const F* right = (const F*)b.panel(panel) + step * 2;
-    for (i64 r = 0; r < rows; r += TILE_ROWS) {
-#if INTEGER_TILES
-      if (a.integer) {
-        // The group's four tiles share the work of fetching the next block of each operand.
-        const char* ahead = r < 2 * TILE_ROWS ? (const char*)(left + steps * GROUP_ROWS) : (const char*)(right + steps * 2);
-        ahead += r / TILE_ROWS % 2 * steps * 64;
-        auto tile = W == 16 && runtime.vnni ? integer_tile<W == 16> : integer_tile<false>;
-        tile(left + r, right, steps, a.scales(group) + block * GROUP_ROWS + r, (const F*)b.scales(panel) + block * 2,
-             totals + 2 * r, ahead);
-        continue;
-      }
+    const Piece piece{(const float*)a.panel(group) + step * GROUP_ROWS, a.scales(group, block),
+                      (const F*)b.panel(panel) + step * PANEL_VECTORS, (const F*)b.scales(panel, block),
+                      lesser(a.block_steps(), a.steps - step), rows, ceil_div(columns, W), totals};
+#if defined(LOWPREC_AVX2) || defined(LOWPREC_AVX512)
+    if (a.integer) integer_block(piece, runtime.vnni);
 #endif
-      float_tile(left + r, right, steps, totals + 2 * r);
-    }
+    if (!a.integer) float_block(piece);
   }
 }
 
@@ -58,13 +47,13 @@ enum Outcome { DONE, NO_MEMORY, NEEDS_FLOATS };
 
 Outcome multiply_packed(const Operand& a, const Operand& b, const Output& out, bool integer) {
   Panels left(integer, GROUP_ROWS, a.depth);
-  const Panels right(integer, TILE_COLUMNS, b.depth);
+  const Panels right(integer, PANEL_COLUMNS, b.depth);
   const i64 threads = thread_count(), steps = greater<i64>(left.steps, 1), pack_rows = 4 * GROUP_ROWS;
   const i64 slabs = ceil_div(a.rows, greater(SLAB_CELLS / steps, 4 * pack_rows));
   const i64 slab = round_up(ceil_div(a.rows, slabs), GROUP_ROWS);
   // Chunks of b in a multiple of the thread count; when b is too narrow for that, a is divided as well.
   const i64 widest = lesser<i64>(greater<i64>(CHUNK_CELLS / steps, 96), 256);
-  const i64 chunk = round_up(ceil_div(b.rows, round_up(ceil_div(b.rows, widest), 2 * threads)), 2 * TILE_COLUMNS);
+  const i64 chunk = round_up(ceil_div(b.rows, round_up(ceil_div(b.rows, widest), 2 * threads)), PANEL_COLUMNS);
   const i64 chunks = ceil_div(b.rows, chunk), parts = ceil_div(2 * threads, chunks);
   left.cells = (uint32_t*)scratch(4 * (left.size(slab) + threads * right.size(chunk)));
   if (!left.cells) return NO_MEMORY;
@@ -86,9 +75,9 @@ Outcome multiply_packed(const Operand& a, const Operand& b, const Output& out, b
       if (first == last || !pack(mine, b, begin, end, 0)) return;
       for (i64 group = first; group < last; group++) {
         const i64 height = lesser(GROUP_ROWS, rows - group * GROUP_ROWS);
-        for (i64 column = begin; column < end; column += TILE_COLUMNS) {
-          F totals[2 * GROUP_ROWS];
-          multiply_group(left, group, height, mine, (column - begin) / TILE_COLUMNS, totals);
+        for (i64 column = begin; column < end; column += PANEL_COLUMNS) {
+          F totals[PANEL_VECTORS * GROUP_ROWS];
+          multiply_group(left, group, height, mine, (column - begin) / PANEL_COLUMNS, lesser(PANEL_COLUMNS, end - column), totals);
           out.write(totals, top + group * GROUP_ROWS, height, column);
         }
       }
@@ -97,21 +86,21 @@ Outcome multiply_packed(const Operand& a, const Operand& b, const Output& out, b
   return representable ? DONE : NEEDS_FLOATS;
 }
 
-// Adds each depth's squares, over 16 rows from the middle of m, to `energy`. They are the same rows in every build.
-void sample_energy(const Operand& m, i64 k0, double* energy) {
-  const i64 first = m.rows / 32 * 16;
-  F strips[16 / W][DEPTH_BLOCK], peak = splat(1e-36f);
-  i64 depth = 0;
-  for (i64 s = 0; s < 16 / W; s++) {
-    depth = gather(m, first + s * W, k0, strips[s]);
-    for (i64 k = 0; k < depth; k++) peak = greater(peak, vabs(strips[s][k]));
+// Over one block of a few rows from the middle of m, writes each depth's sum of squares to `energy`, and returns
+// the sum of the rows' squared scales.
+double sample_energy(const Operand& m, i64 k0, double* energy) {
+  F strip[DEPTH_BLOCK], norm;
+  const i64 depth = gather(m, m.rows / (2 * W) * W, k0, strip);
+  if (!block_norms(strip, depth, norm)) return __builtin_inf();
+  const float unit = greater(max_lane(norm), 1e-36f), inverse = 1 / unit;
+  for (i64 k = 0; k < depth; k += W) {
+    F square[W], sum = {};
+    UNROLL for (i64 i = 0; i < W; i++) square[i] = k + i < depth ? strip[k + i] * inverse : F{};
+    transpose(square);
+    UNROLL for (const F& row : square) sum = fmadd(row, row, sum);
+    UNROLL for (i64 i = 0; i < W; i++) energy[k + i] = (double)sum[i] * unit * unit;
   }
-  const float unit = max_lane(peak), inverse = 1 / unit;
-  for (i64 k = 0; k < depth; k++) {
-    F sum = {};
-    UNROLL for (auto& strip : strips) sum = fmadd(strip[k] * inverse, strip[k] * inverse, sum);
-    energy[k] = (double)sum_lanes(sum) * unit * unit;
-  }
+  return (double)sum_lanes((norm * inverse) * (norm * inverse)) * unit * unit;
 }
 
 // Integer error follows each block's norm, but the result follows the products. Where large channels of one
@@ -122,10 +111,9 @@ bool integers_suffice(const Operand& a, const Operand& b) {
   const i64 blocks = ceil_div(a.depth, DEPTH_BLOCK);
   for (i64 block = 0; block < blocks; block++) {
     double left[DEPTH_BLOCK] = {}, right[DEPTH_BLOCK] = {}, left_sum = 0, right_sum = 0;
-    sample_energy(a, block * DEPTH_BLOCK, left);
-    sample_energy(b, block * DEPTH_BLOCK, right);
+    const double left_scales = sample_energy(a, block * DEPTH_BLOCK, left), right_scales = sample_energy(b, block * DEPTH_BLOCK, right);
     for (i64 k = 0; k < DEPTH_BLOCK; k++) signal += left[k] * right[k], left_sum += left[k], right_sum += right[k];
-    noise += left_sum * right_sum / (6.0 * BLOCK_NORM * BLOCK_NORM);
+    noise += (left_scales * right_sum + right_scales * left_sum) / (12.0 * BLOCK_NORM * BLOCK_NORM);
   }
   return noise <= ALLOWED * ALLOWED * signal;
 }
@@ -133,10 +121,10 @@ bool integers_suffice(const Operand& a, const Operand& b) {
 // Dot products straight from b's memory, four of its rows at a time, for decoding.
 template <class T> void multiply_few(const float* a, i64 rows, const Operand& b, const Output& out) {
   const i64 padded = round_up(b.depth, W);
-  parallel_ranges(b.rows, round_up(row_grain(b.depth), TILE_COLUMNS), [&](i64 begin, i64 end) {
-    for (i64 column = begin; column < end; column += TILE_COLUMNS) {
-      F totals[2 * FEW_ROWS];
-      for (i64 c = 0; c < TILE_COLUMNS; c += 4) {
+  parallel_ranges(b.rows, round_up(row_grain(b.depth), PANEL_COLUMNS), [&](i64 begin, i64 end) {
+    for (i64 column = begin; column < end; column += PANEL_COLUMNS) {
+      F totals[PANEL_VECTORS * FEW_ROWS];
+      for (i64 c = 0; c < lesser(PANEL_COLUMNS, end - column); c += 4) {
         const T* lines[4];
         UNROLL for (i64 j = 0; j < 4; j++) lines[j] = (const T*)(b.data + lesser(column + c + j, b.rows - 1) * b.stride);
         for (i64 r = 0; r < rows; r++) {
@@ -144,7 +132,7 @@ template <class T> void multiply_few(const float* a, i64 rows, const Operand& b,
           for_vectors(0, b.depth, VECTOR_BODY(k, count) {
             UNROLL for (i64 j = 0; j < 4; j++) sums[j] = fmadd(load(a + r * padded + k), load_at(lines[j], k, count), sums[j]);
           });
-          UNROLL for (i64 j = 0; j < 4; j++) totals[2 * r + c / W][c % W + j] = sum_lanes(sums[j]);
+          UNROLL for (i64 j = 0; j < 4; j++) totals[PANEL_VECTORS * r + c / W][c % W + j] = sum_lanes(sums[j]);
         }
       }
       out.write(totals, 0, rows, column);
@@ -177,7 +165,7 @@ EXPORT int lowprec_matmul(const char* a_data, i64 a_type, i64 a_stride, i64 a_tr
   const Output out{result, result_type, columns, bias, bias_stride, (float)alpha};
   if (rows <= FEW_ROWS && !a.transposed && !b.transposed) return multiply_unpacked(a, b, out);
   Outcome outcome = NEEDS_FLOATS;
-  if (INTEGER_TILES && !exact && integers_suffice(a, b)) outcome = multiply_packed(a, b, out, true);
+  if (INTEGERS && !exact && integers_suffice(a, b)) outcome = multiply_packed(a, b, out, true);
   if (outcome == NEEDS_FLOATS) outcome = multiply_packed(a, b, out, false);
   return outcome == DONE ? OK : OUT_OF_MEMORY;
 }

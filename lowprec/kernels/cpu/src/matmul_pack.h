@@ -1,10 +1,14 @@
 // Packs an operand of any storage type and either orientation into panels of fp32 or of int16 pairs.
 #pragma once
 #include "blocks.h"
+#include "matmul_tile.h"
 
 constexpr i64 DEPTH_BLOCK = 192;
 // A block's L2 norm after scaling. Rounding adds at most 7, so by Cauchy-Schwarz a dot product fits int32.
 constexpr float BLOCK_NORM = 32700.0f;
+// The paired product also adds two elements in int16, so there none may pass half of that.
+constexpr float PEAK_WEIGHT = PAIRED ? 2 : 1;
+constexpr i64 DEPTH_UNIT = 8;
 
 // `rows` vectors of `depth` elements. Lines of memory are `stride` bytes apart, and each holds one row or, when
 // transposed, one depth of every row.
@@ -33,48 +37,55 @@ template <class T> static void gather_as(const Operand m, i64 row, i64 k0, i64 d
 }
 
 // strip[k] becomes rows [row, row + W) at depth k0 + k, for one block. Returns the block's depth, made a
-// multiple of 4 with zeros.
+// multiple of DEPTH_UNIT with zeros.
 static i64 gather(const Operand& m, i64 row, i64 k0, F* strip) {
-  const i64 depth = lesser(DEPTH_BLOCK, m.depth - k0), padded = round_up(depth, 4), filled = row < m.rows ? depth : 0;
+  const i64 depth = lesser(DEPTH_BLOCK, m.depth - k0), padded = round_up(depth, DEPTH_UNIT), filled = row < m.rows ? depth : 0;
   if (filled) with_storage(m.type, [&](auto t) { gather_as<decltype(t)>(m, row, k0, depth, strip); });
   for (i64 k = filled; k < padded; k++) strip[k] = F{};
   return padded;
 }
 
-// Each lane's L2 norm. False if one is not finite, or so extreme that its scale would leave fp32's range.
+// What each lane's scale is set by: its L2 norm, or its weighted peak. False if one is not finite, or so
+// extreme that its scale would leave fp32's range.
 static bool block_norms(const F* strip, i64 depth, F& norm) {
   F sums[4] = {};
-  for (i64 k = 0; k < depth; k += 4) UNROLL for (int j = 0; j < 4; j++) sums[j] = fmadd(strip[k + j], strip[k + j], sums[j]);
-  const F sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-  norm = vsqrt(sum);
+  I peaks[2] = {};
+  for (i64 k = 0; k < depth; k += 4)
+    UNROLL for (int j = 0; j < 4; j++) {
+      sums[j] = fmadd(strip[k + j], strip[k + j], sums[j]);
+      if (PAIRED) peaks[j % 2] = greater(peaks[j % 2], (I)vabs(strip[k + j]));
+    }
+  const F sum = (sums[0] + sums[1]) + (sums[2] + sums[3]), peak = (F)greater(peaks[0], peaks[1]) * PEAK_WEIGHT;
+  norm = greater(vsqrt(sum), peak);
   const I small = sum < 0x1p-90f, large = ~(sum < 0x1p100f);
   if (!any_lane(small | large)) return true;
   // The squares left fp32's range, or are all zero: measure again at a power of two that brings them back.
   const F shift = small ? splat(0x1p90f) : large ? splat(0x1p-70f) : splat(1.0f);
   F shifted = {};
   for (i64 k = 0; k < depth; k++) shifted = fmadd(strip[k] * shift, strip[k] * shift, shifted);
-  norm = vsqrt(shifted) / shift;
+  norm = greater(vsqrt(shifted) / shift, peak);
   return !any_lane(~(norm < 0x1p110f) | ((shifted > 0.0f) & (norm < 0x1p-110f)));
 }
 
 // Panels of `width` rows. A panel is a sequence of steps, each `width` 32-bit cells: one fp32 or two int16 of
-// every row. Integer panels have `width` scales for each block.
+// every row. After the steps come, for each block, `width` scales and `width` corrections for paired products.
 struct Panels {
   bool integer;
   i64 width, steps, blocks;
   uint32_t* cells = nullptr;
 
   Panels(bool integer, i64 width, i64 depth)
-      : integer(integer), width(width), steps(round_up(depth, 4) / (integer ? 2 : 1)),
+      : integer(integer), width(width), steps(round_up(depth, DEPTH_UNIT) / (integer ? 2 : 1)),
         blocks(ceil_div(depth, DEPTH_BLOCK)) {}
   i64 block_steps() const { return DEPTH_BLOCK / (integer ? 2 : 1); }
-  i64 size(i64 rows) const { return ceil_div(rows, width) * width * (steps + blocks); }
-  uint32_t* panel(i64 index) const { return cells + index * width * (steps + blocks); }
-  float* scales(i64 index) const { return (float*)(panel(index) + width * steps); }
+  i64 size(i64 rows) const { return ceil_div(rows, width) * width * (steps + 2 * blocks); }
+  uint32_t* panel(i64 index) const { return cells + index * width * (steps + 2 * blocks); }
+  float* scales(i64 index, i64 block) const { return (float*)(panel(index) + width * (steps + 2 * block)); }
 
   // Packs rows [begin, end) into the panels from `first` on. False if integers cannot represent them.
   bool pack(const Operand& m, i64 begin, i64 end, i64 first) const {
-    const i64 rows = round_up(end - begin, width), strips = ceil_div(rows, W), stride = width / W;
+    // Paired tiles read no further than a narrow operand reaches, such as an adapter's.
+    const i64 strips = integer && PAIRED && end - begin <= W ? 1 : round_up(end - begin, width) / W, stride = width / W;
     bool representable = true;
     for (i64 n = 0; n < strips * blocks; n++) {
       // Follow memory: along the rows of a transposed operand, else along its depth.
@@ -88,9 +99,19 @@ struct Panels {
       }
       representable &= block_norms(strip, depth, norm);
       const F factor = norm > 0.0f ? BLOCK_NORM / norm : F{};
-      store(scales(index) + block * width + row % width, norm * (1 / BLOCK_NORM));
-      for (i64 k = 0; k < depth; k += 2, out += stride)
-        *out = ((U)fmadd(strip[k], factor, splat(ROUNDER)) & 0xFFFFu) | (U)fmadd(strip[k + 1], factor, splat(ROUNDER)) << 16;
+      auto cell = [&](i64 k) {
+        return ((U)fmadd(strip[k], factor, splat(ROUNDER)) & 0xFFFFu) | (U)fmadd(strip[k + 1], factor, splat(ROUNDER)) << 16;
+      };
+      U correction = {};
+      for (i64 k = 0; k < depth; k += 4, out += 2 * stride) {
+        const U even = cell(k), odd = cell(k + 2);
+        out[0] = even, out[stride] = odd;
+#if defined(LOWPREC_AVX2)
+        correction -= (U)pair_products(even, odd);
+#endif
+      }
+      store(scales(index, block) + row % width, norm * (1 / BLOCK_NORM));
+      store(scales(index, block) + width + row % width, (F)correction);
     }
     return representable;
   }

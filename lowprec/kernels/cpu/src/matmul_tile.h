@@ -1,49 +1,108 @@
-// The innermost loops of the matmul: TILE_ROWS by TILE_COLUMNS sums held in registers over one block of depth.
+// The innermost loops of the matmul. Each multiplies one block of depth, of a group of rows by a panel of columns,
+// in tiles whose sums stay in registers, and adds the result to totals[row][vector].
 #pragma once
 #include "dtypes.h"
 
 // NEON and portable code multiply int16 no faster than fp32, so they always take the exact path.
 #if defined(LOWPREC_AVX512)
-#define INTEGER_TILES 1
-constexpr i64 TILE_ROWS = 12, GROUP_ROWS = 48;
+constexpr bool INTEGERS = true, PAIRED = false;
+constexpr i64 TILE_ROWS = 12, GROUP_ROWS = 48, PANEL_VECTORS = 2;
 #elif defined(LOWPREC_AVX2)
-#define INTEGER_TILES 1
-constexpr i64 TILE_ROWS = 6, GROUP_ROWS = 24;
+constexpr bool INTEGERS = true, PAIRED = true;
+constexpr i64 TILE_ROWS = 6, GROUP_ROWS = 24, PANEL_VECTORS = 4;
 #elif defined(LOWPREC_NEON)
-#define INTEGER_TILES 0
-constexpr i64 TILE_ROWS = 8, GROUP_ROWS = 24;
+constexpr bool INTEGERS = false, PAIRED = false;
+constexpr i64 TILE_ROWS = 8, GROUP_ROWS = 24, PANEL_VECTORS = 2;
 #else
-#define INTEGER_TILES 0
-constexpr i64 TILE_ROWS = 4, GROUP_ROWS = 24;
+constexpr bool INTEGERS = false, PAIRED = false;
+constexpr i64 TILE_ROWS = 4, GROUP_ROWS = 24, PANEL_VECTORS = 2;
 #endif
-constexpr i64 TILE_COLUMNS = 2 * W;
+constexpr i64 PANEL_COLUMNS = PANEL_VECTORS * W;
 
-// a is a tile's first row in a panel of GROUP_ROWS, and b a panel of TILE_COLUMNS.
-static void float_tile(const float* a, const F* b, i64 steps, F* __restrict totals) {
-  F sums[2 * TILE_ROWS];
-  UNROLL for (i64 r = 0; r < TILE_ROWS; r++) sums[2 * r] = sums[2 * r + 1] = F{};
-  for (; steps; steps--, a += GROUP_ROWS, b += 2) {
-    UNROLL for (i64 r = 0; r < TILE_ROWS; r++) {
-      sums[2 * r] = fmadd(splat(a[r]), b[0], sums[2 * r]);
-      sums[2 * r + 1] = fmadd(splat(a[r]), b[1], sums[2 * r + 1]);
+struct Piece {
+  const float *a, *a_scales;  // steps x GROUP_ROWS cells; then, when PAIRED, scales are followed by corrections
+  const F *b, *b_scales;      // steps x PANEL_VECTORS; likewise
+  i64 steps, rows, vectors;
+  F* totals;
+};
+
+static void float_block(const Piece& block) {
+  for (i64 column = 0; column < block.vectors; column += 2)
+    for (i64 row = 0; row < block.rows; row += TILE_ROWS) {
+      const float* a = block.a + row;
+      const F* b = block.b + column;
+      F sums[TILE_ROWS][2], *totals = block.totals + row * PANEL_VECTORS + column;
+      UNROLL for (auto& sum : sums) sum[0] = sum[1] = F{};
+      for (i64 step = block.steps; step; step--, a += GROUP_ROWS, b += PANEL_VECTORS)
+        UNROLL for (i64 r = 0; r < TILE_ROWS; r++) UNROLL for (i64 c = 0; c < 2; c++) sums[r][c] = fmadd(splat(a[r]), b[c], sums[r][c]);
+      UNROLL for (i64 r = 0; r < TILE_ROWS; r++) UNROLL for (i64 c = 0; c < 2; c++) totals[r * PANEL_VECTORS + c] += sums[r][c];
     }
-  }
-  UNROLL for (i64 r = 0; r < TILE_ROWS; r++) totals[2 * r] += sums[2 * r], totals[2 * r + 1] += sums[2 * r + 1];
 }
 
-#if INTEGER_TILES
+// One scale at a time: their product can underflow where the result does not.
+INLINE void add_scaled(const Piece& block, i64 row, i64 vector, I sum) {
+  F& total = block.totals[row * PANEL_VECTORS + vector];
+  total = fmadd(to_float(sum) * block.a_scales[row], block.b_scales[vector], total);
+}
 
-// The float form of the instruction, which unlike the integer one needs no arithmetic port on AMD.
+// The tiles of a block share the work of fetching the next one: b's in the first two thirds, then a's.
+INLINE const char* fetch_ahead(const Piece& block, i64 row) {
+  constexpr i64 SPLIT = GROUP_ROWS * 2 / 3;
+  const i64 bytes_per_row = block.steps * PANEL_COLUMNS * 4 / SPLIT;
+  const void* next = row < SPLIT ? (const void*)(block.b + block.steps * PANEL_VECTORS) : block.a + block.steps * GROUP_ROWS;
+  return (const char*)next + row % SPLIT * bytes_per_row;
+}
+
 #if defined(LOWPREC_AVX2)
-INLINE F broadcast(const float* p) { return _mm256_broadcast_ss(p); }
-#else
-INLINE F broadcast(const float* p) { return (F)_mm512_set1_ps(*p); }
-#endif
 
-// sum += a.low * b.low + a.high * b.high in each lane. As intrinsics, gcc reorders these and spills the sums.
+// a.low * b.low + a.high * b.high, of the two int16 in each lane.
+INLINE I pair_products(U a, U b) { return (I)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+
+// Winograd's inner product: a0 b0 + a1 b1 = (a0 + b1)(a1 + b0) - a0 a1 - b0 b1, where packing has summed the last
+// two terms. It trades half of the multiplications for additions, which more of a core's ports can do. The sums may
+// wrap on the way, since the final one fits. Written as intrinsics, gcc reorders this and spills the sums.
+template <i64 Vectors> static void paired_block(const Piece block) {
+  for (i64 row = 0; row < block.rows; row += 2) {
+    const float* a = block.a + row;
+    const char* ahead = fetch_ahead(block, row);
+    U sums[2][Vectors];
+    UNROLL for (i64 r = 0; r < 2; r++) UNROLL for (i64 c = 0; c < Vectors; c++)
+      sums[r][c] = (U)_mm256_broadcast_ss(block.a_scales + GROUP_ROWS + row + r) + (U)block.b_scales[PANEL_VECTORS + c];
+    const F *b = block.b, *end = b + block.steps * PANEL_VECTORS;
+    do {
+      __builtin_prefetch(ahead, 0, 2);
+      UNROLL for (int twice = 0; twice < 2; twice++, a += 2 * GROUP_ROWS, b += 2 * PANEL_VECTORS, ahead += 32) {
+        // The float broadcast, unlike the integer one, needs no arithmetic port on AMD.
+        const F top0 = _mm256_broadcast_ss(a), top1 = _mm256_broadcast_ss(a + GROUP_ROWS);
+        const F low0 = _mm256_broadcast_ss(a + 1), low1 = _mm256_broadcast_ss(a + GROUP_ROWS + 1);
+        UNROLL for (i64 c = 0; c < Vectors; c++) {
+          F w, x, y, z;
+          asm volatile(
+              "vmovdqa %[b0], %[w]\n\t"
+              "vpaddw %[w], %[top1], %[x]\n\tvpaddw %[b1], %[top0], %[y]\n\t"
+              "vpaddw %[w], %[low1], %[w]\n\tvpaddw %[b1], %[low0], %[z]\n\t"
+              "vpmaddwd %[y], %[x], %[x]\n\tvpmaddwd %[z], %[w], %[w]\n\t"
+              "vpaddd %[x], %[top], %[top]\n\tvpaddd %[w], %[low], %[low]"
+              : [top] "+x"(sums[0][c]), [low] "+x"(sums[1][c]), [w] "=&x"(w), [x] "=&x"(x), [y] "=&x"(y), [z] "=&x"(z)
+              : [top0] "x"(top0), [top1] "x"(top1), [low0] "x"(low0), [low1] "x"(low1), [b0] "m"(b[c]),
+                [b1] "m"(b[PANEL_VECTORS + c]));
+        }
+      }
+    } while (b != end);
+    UNROLL for (i64 r = 0; r < 2; r++) UNROLL for (i64 c = 0; c < Vectors; c++) add_scaled(block, row + r, c, (I)sums[r][c]);
+  }
+}
+
+static void integer_block(const Piece& block, bool) {
+  (block.vectors > 2 ? paired_block<4> : block.vectors > 1 ? paired_block<2> : paired_block<1>)(block);
+}
+
+#elif defined(LOWPREC_AVX512)
+
+// sum += a.low * b.low + a.high * b.high in each lane. Written as intrinsics, gcc spills the sums.
 template <bool Vnni> INLINE void add_pair_products(I& sum, F a, F b) {
 #if defined(LOWPREC_SIMDE)
-  sum += (I)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+  sum += (I)simde_mm512_madd_epi16((__m512i)a, (__m512i)b);
 #else
   I product;
   if constexpr (Vnni) asm volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
@@ -51,27 +110,26 @@ template <bool Vnni> INLINE void add_pair_products(I& sum, F a, F b) {
 #endif
 }
 
-// `ahead` is memory that a later tile needs; a line of it is prefetched at each step.
-template <bool Vnni>
-__attribute__((noinline)) static void integer_tile(const float* a, const F* b, i64 steps, const float* a_scales,
-                                                   const F* b_scales, F* __restrict totals, const char* ahead) {
-  I sums[2 * TILE_ROWS];
-  UNROLL for (i64 r = 0; r < TILE_ROWS; r++) sums[2 * r] = sums[2 * r + 1] = I{};
-  do {
-    UNROLL for (int twice = 0; twice < 2; twice++, a += GROUP_ROWS, b += 2, ahead += 64) {
+template <bool Vnni> static void plain_block(const Piece block) {
+  for (i64 row = 0; row < block.rows; row += TILE_ROWS) {
+    const float* a = block.a + row;
+    const F* b = block.b;
+    const char* ahead = fetch_ahead(block, row);
+    I sums[TILE_ROWS][2];
+    UNROLL for (auto& sum : sums) sum[0] = sum[1] = I{};
+    for (i64 step = block.steps; step; step--, a += GROUP_ROWS, b += PANEL_VECTORS, ahead += 48) {
       const F left = b[0], right = b[1];
       __builtin_prefetch(ahead, 0, 2);
       UNROLL for (i64 r = 0; r < TILE_ROWS; r++) {
-        const F pair = broadcast(a + r);
-        add_pair_products<Vnni>(sums[2 * r], pair, left);
-        add_pair_products<Vnni>(sums[2 * r + 1], pair, right);
+        const F pair = (F)(read_bytes<uint32_t>(a + r) + U{});
+        add_pair_products<Vnni>(sums[r][0], pair, left);
+        add_pair_products<Vnni>(sums[r][1], pair, right);
       }
     }
-  } while (steps -= 2);
-  // One scale at a time: their product can underflow where the result does not.
-  UNROLL for (i64 r = 0; r < TILE_ROWS; r++)
-    UNROLL for (i64 c = 0; c < 2; c++)
-      totals[2 * r + c] = fmadd(to_float(sums[2 * r + c]) * a_scales[r], b_scales[c], totals[2 * r + c]);
+    UNROLL for (i64 r = 0; r < TILE_ROWS; r++) UNROLL for (i64 c = 0; c < 2; c++) add_scaled(block, row + r, c, sums[r][c]);
+  }
 }
+
+static void integer_block(const Piece& block, bool vnni) { (vnni ? plain_block<true> : plain_block<false>)(block); }
 
 #endif
