@@ -15,6 +15,8 @@ from lowprec.kernels.random import bits_like, uniform
 from lowprec.kernels.rounding import REFERENCE_CHUNK, round_to
 
 STATE_BLOCK = 128
+# An element's one draw, times these modulo 2^32, rounds its weight and each moment.
+_STREAMS = (1, 0x915F77F5 - 2**32, 0x2C9277B5)
 
 
 def scale_shape(shape: torch.Size) -> tuple[int, ...]:
@@ -70,7 +72,7 @@ def adamw(
 ) -> None:
     """Update contiguous `weight` and its state. `carry`, in bf16, selects Kahan summation.
 
-    `keys` round the weight and each moment, and `offset` is the index of `weight`'s first element in its whole tensor.
+    `keys` round the weight and the moments, and `offset` is the index of `weight`'s first element in its whole tensor.
     """
     _check(weight, grad, first, second, first_scale, second_scale, carry)
     if weight.numel() == 0:
@@ -81,7 +83,7 @@ def adamw(
         state = (first, second, first_scale, second_scale, first.element_size() * 8, carry)
         numbers = (grad_scale, 1 - beta1, 1 - beta2, step_size, inverse_root, eps, lr * weight_decay)
         layout = (weight.numel() // width, width, offset)
-        library.call("adamw", weight, grad, weight.dtype, *state, stochastic, *layout, *keys, *numbers)
+        library.call("adamw", weight, grad, weight.dtype, *state, stochastic, *layout, keys[0], *numbers)
         torch.autograd.graph.increment_version(weight)
         return
 
@@ -93,7 +95,9 @@ def adamw(
             return tensor.view(rows, -1)[start : start + chunk]
 
         w, g = wide(part(weight)), wide(part(grad)) * grad_scale
-        bits = [bits_like(w, key, offset + start * width) if stochastic else None for key in keys]
+        bits = [
+            bits_like(w, keys[0], offset + start * width) * f & 0xFFFFFFFF if stochastic else None for f in _STREAMS
+        ]
         moments = []
         for stored, scales, target, beta, noise in (
             (first, first_scale, g, beta1, bits[1]),
@@ -133,10 +137,8 @@ def _check(
         expected += [(scales, torch.float32, scale_shape(weight.shape)) for scales in (first_scale, second_scale)]
     if carry is not None:
         expected.append((carry, torch.bfloat16, weight.shape))
-    for tensor, dtype, shape in [*expected, (weight, weight.dtype, weight.shape), (grad, weight.dtype, weight.shape)]:
-        require(
-            tensor is not None
-            and (tensor.dtype, tensor.shape, tensor.device) == (dtype, shape, weight.device)
-            and tensor.is_contiguous(),
-            "AdamW's gradient and state must be contiguous and match the parameter's shape and device",
-        )
+    fits = weight.is_contiguous() and grad.is_contiguous() and grad.shape == weight.shape
+    for x, dtype, shape in expected:
+        fits = fits and x is not None and x.dtype == dtype and x.shape == shape
+        fits = fits and x is not None and x.device == weight.device and x.is_contiguous()
+    require(fits, "AdamW's gradient and state must be contiguous and match the parameter's shape and device")

@@ -12,24 +12,57 @@ struct Step {
   float *first_scale, *second_scale;
   bf16* carry;
   i64 rows, width, offset;
-  uint64_t weight_key, first_key, second_key;
+  uint64_t key;
   float grad_scale, gain1, gain2, step_size, inverse_root_correction, eps, decay;
 };
 
-// Advances the moments m and v, and writes the weights.
-template <Mode M, class T> INLINE void update(const Step& s, i64 i, i64 count, const Counter& counter, F& m, F& v) {
-  T* weight = (T*)s.weight + i;
-  F w = load(weight, count), g = load((const T*)s.grad + i, count) * s.grad_scale;
+// An element's one draw rounds its weight and, times these, its moments. An odd factor keeps it exactly uniform.
+constexpr uint32_t FIRST_STREAM = 0x915F77F5u, SECOND_STREAM = 0x2C9277B5u;
+
+INLINE void fetch_later(const void* p) { __builtin_prefetch((const char*)p + 1024); }
+
+// Advances the moments m and v, and returns the change of the weight.
+INLINE F advance(const Step& s, F w, F g, F& m, F& v) {
+  g *= s.grad_scale;
   m = fmadd(g - m, splat(s.gain1), m);
-  v = fmadd(g * g - v, splat(s.gain2), v);
-  F change = -s.step_size * m / fmadd(vsqrt(v), splat(s.inverse_root_correction), splat(s.eps)) - s.decay * w;
+  v = fmadd(fmadd(g, g, -v), splat(s.gain2), v);
+  return fmadd(m / fmadd(vsqrt(v), splat(s.inverse_root_correction), splat(s.eps)), splat(-s.step_size), -s.decay * w);
+}
+
+template <Mode M, class T> INLINE void update(const Step& s, i64 i, i64 count, U random, F& m, F& v) {
+  T* weight = (T*)s.weight + i;
+  const F w = load(weight, count);
+  F change = advance(s, w, load((const T*)s.grad + i, count), m, v);
   if (M == KAHAN) {
     change += load(s.carry + i, count);
     store(weight, w + change, count);
-    store<STOCHASTIC>(s.carry + i, change - (load(weight, count) - w), count, counter.bits(s.weight_key));
+    store<STOCHASTIC>(s.carry + i, change - (load(weight, count) - w), count, random);
   } else {
-    store<M == ROUND_STOCHASTIC ? STOCHASTIC : NEAREST>(weight, w + change, count, counter.bits(s.weight_key));
+    store<M == ROUND_STOCHASTIC ? STOCHASTIC : NEAREST>(weight, w + change, count, random);
   }
+}
+
+// The default case, all bf16 and stochastic, in half the instructions: a lane holds two neighbours, which need no
+// shuffling, and a NaN made from bf16 values has no low bits that rounding could carry into its sign.
+// Returns where it stopped, which is at once if the indices' upper half changes on the way.
+i64 step_pairs(const Step s, i64 begin, i64 end) {
+  if ((s.offset + begin) >> 32 != (s.offset + end) >> 32) return begin;
+  bf16* const arrays[4] = {(bf16*)s.weight, (bf16*)s.first, (bf16*)s.second, (bf16*)s.grad};
+  Counter counter(s.offset + begin);
+  counter.low += (U)lane_index();
+  for (; begin + 2 * W <= end; begin += 2 * W, counter.low += (uint32_t)(2 * W - 2)) {
+    U stored[4], results[2][3];
+    UNROLL for (int j = 0; j < 4; j++) stored[j] = read_bytes<U>(arrays[j] + begin), fetch_later(arrays[j] + begin);
+    UNROLL for (int odd = 0; odd < 2; odd++, counter.low += 1u) {
+      F x[4];
+      UNROLL for (int j = 0; j < 4; j++) x[j] = (F)(odd ? stored[j] & 0xFFFF0000u : stored[j] << 16);
+      x[0] += advance(s, x[0], x[3], x[1], x[2]);
+      const U random = counter.bits(s.key), draws[3] = {random, random * FIRST_STREAM, random * SECOND_STREAM};
+      UNROLL for (int j = 0; j < 3; j++) results[odd][j] = (U)x[j] + (draws[j] >> 16);
+    }
+    UNROLL for (int j = 0; j < 3; j++) store((float*)(arrays[j] + begin), (F)(results[0][j] >> 16 | (results[1][j] & 0xFFFF0000u)));
+  }
+  return begin;
 }
 
 template <Mode M, class T, class State> void step_floats(const Step& shared) {
@@ -37,12 +70,14 @@ template <Mode M, class T, class State> void step_floats(const Step& shared) {
   parallel_ranges(shared.rows * shared.width, ELEMENT_GRAIN, [&](i64 begin, i64 end) {
     const Step s = shared;  // a copy that stores cannot alias
     State *first = (State*)s.first, *second = (State*)s.second;
+    if (M == ROUND_STOCHASTIC && __is_same(T, bf16) && __is_same(State, bf16)) begin = step_pairs(s, begin, end);
     Counter counter(s.offset + begin);
     for_vectors(begin, end, VECTOR_BODY(i, count) {
+      const U random = counter.bits(s.key);
       F m = load(first + i, count), v = load(second + i, count);
-      update<M, T>(s, i, count, counter, m, v);
-      store<R>(first + i, m, count, counter.bits(s.first_key));
-      store<R>(second + i, v, count, counter.bits(s.second_key));
+      update<M, T>(s, i, count, random, m, v);
+      store<R>(first + i, m, count, random * FIRST_STREAM);
+      store<R>(second + i, v, count, random * SECOND_STREAM);
       counter.advance();
     });
   });
@@ -65,27 +100,28 @@ INLINE void store_bytes(int8_t* p, I codes, i64 count) {
 template <Mode M, class T> INLINE void step_block(const Step& s, i64 begin, i64 end, i64 block) {
   constexpr float FIRST_TOP = 127.0f * 127, SECOND_TOP = 255.0f * 255 * 255 * 255, TINY = 1e-37f;
   int8_t *first = (int8_t*)s.first, *second = (int8_t*)s.second;
-  F ms[STATE_BLOCK / W], vs[STATE_BLOCK / W], m_max = {}, v_max = {};
   const float m_scale = s.first_scale[block], v_scale = s.second_scale[block];
-  Counter counter(s.offset + begin), again = counter;
+  F ms[STATE_BLOCK / W], vs[STATE_BLOCK / W], m_max = {}, v_max = {};
+  U draws[STATE_BLOCK / W];
+  Counter counter(s.offset + begin);
   for_vectors(begin, end, VECTOR_BODY(i, count) {
-    F code = to_float(widen(read_bytes<I8>(first + i, count)));
+    const uint64_t slot = (uint64_t)(i - begin) / W;
+    const F code = to_float(widen(read_bytes<I8>(first + i, count)));
     F m = code * vabs(code) * (1 / FIRST_TOP) * m_scale;
     F v = expand<4>(to_float(widen(read_bytes<I8>(second + i, count)) & 255)) * (1 / SECOND_TOP) * v_scale;
-    update<M, T>(s, i, count, counter, m, v);
-    m_max = greater(m_max, vabs(ms[(uint64_t)(i - begin) / W] = m));
-    v_max = greater(v_max, vs[(uint64_t)(i - begin) / W] = v);
+    update<M, T>(s, i, count, draws[slot] = counter.bits(s.key), m, v);
+    m_max = greater(m_max, vabs(ms[slot] = m));
+    v_max = greater(v_max, vs[slot] = v);
     counter.advance();
   });
   const float m_inverse = 1 / (s.first_scale[block] = greater(max_lane(m_max), TINY));
   const float v_inverse = 1 / (s.second_scale[block] = greater(max_lane(v_max), TINY));
   for_vectors(begin, end, VECTOR_BODY(i, count) {
-    F m = ms[(uint64_t)(i - begin) / W], v = vs[(uint64_t)(i - begin) / W];
-    I code = compress<M, 2>(vabs(m) * m_inverse * FIRST_TOP, 127, again.bits(s.first_key));
-    store_bytes(first + i, m < 0.0f ? -code : code, count);
-    code = compress<M, 4>(v * v_inverse * SECOND_TOP, 255, again.bits(s.second_key));
-    store_bytes(second + i, greater(code, -(v > 0.0f)), count);
-    again.advance();
+    const uint64_t slot = (uint64_t)(i - begin) / W;
+    I code = compress<M, 2>(vabs(ms[slot]) * m_inverse * FIRST_TOP, 127, draws[slot] * FIRST_STREAM);
+    store_bytes(first + i, ms[slot] < 0.0f ? -code : code, count);
+    code = compress<M, 4>(vs[slot] * v_inverse * SECOND_TOP, 255, draws[slot] * SECOND_STREAM);
+    store_bytes(second + i, greater(code, -(vs[slot] > 0.0f)), count);
   });
 }
 
@@ -111,10 +147,10 @@ template <Mode M> void step(const Step& s, i64 type, i64 state_bits) {
 
 EXPORT int lowprec_adamw(void* weight, void* grad, i64 type, void* first, void* second, float* first_scale,
                          float* second_scale, i64 state_bits, bf16* carry, i64 stochastic, i64 rows, i64 width,
-                         i64 offset, i64 weight_key, i64 first_key, i64 second_key, double grad_scale, double gain1,
+                         i64 offset, i64 key, double grad_scale, double gain1,
                          double gain2, double step_size, double inverse_root_correction, double eps, double decay) {
   const Step s{weight, grad, first, second, first_scale, second_scale, carry, rows, width, offset,
-               (uint64_t)weight_key, (uint64_t)first_key, (uint64_t)second_key, (float)grad_scale, (float)gain1,
+               (uint64_t)key, (float)grad_scale, (float)gain1,
                (float)gain2, (float)step_size, (float)inverse_root_correction, (float)eps, (float)decay};
   if (carry) step<KAHAN>(s, type, state_bits);
   else if (stochastic) step<ROUND_STOCHASTIC>(s, type, state_bits);

@@ -15,6 +15,14 @@ struct Output {
   i64 bias_stride;
   float alpha;
 
+  void prefetch(i64 row, i64 rows, i64 column) const {
+    const i64 size = type == FP32 ? 4 : 2;
+    for (i64 r = row; r < row + rows; r++) {
+      for (i64 byte = 0; byte < PANEL_COLUMNS * size; byte += 64) __builtin_prefetch((char*)data + (r * columns + column) * size + byte, 1, 2);
+      if (bias_stride) __builtin_prefetch((const char*)bias + (r * bias_stride + column) * size, 0, 2);
+    }
+  }
+
   // Writes a group's totals at (row, column), as far as the result reaches.
   void write(const F* totals, i64 row, i64 rows, i64 column) const {
     with_type(type, [&](auto t) {
@@ -43,79 +51,90 @@ void multiply_group(const Panels& a, i64 group, i64 rows, const Panels& b, i64 p
   }
 }
 
+// What one thread adds up to judge the integer product afterwards.
+struct Tally {
+  double result;     // the result's sum of squares
+  Energy blocks[1];  // continues: each block of a, then each block of b
+};
+
+// Integer error follows each block's norm, and rounding's follows the result. The first outgrows the second where
+// large channels of one operand meet small channels of the other, or where the products cancel.
+bool accurate(const char* tallies, i64 stride, i64 threads, i64 blocks) {
+  constexpr double BF16_ERROR = 1.66e-3, ALLOWED = 0.28 * BF16_ERROR;  // relative RMS
+  double signal = 0, noise = 0;
+  for (i64 t = 0; t < threads; t++) signal += ((const Tally*)(tallies + t * stride))->result;
+  for (i64 block = 0; block < blocks; block++) {
+    Energy sides[2] = {};
+    for (i64 t = 0; t < threads; t++)
+      for (i64 side = 0; side < 2; side++) {
+        const Energy* part = ((const Tally*)(tallies + t * stride))->blocks + side * blocks + block;
+        sides[side].values += part->values, sides[side].steps += part->steps;
+      }
+    noise += (sides[0].steps * sides[1].values + sides[1].steps * sides[0].values) / 12;
+  }
+  return noise <= ALLOWED * ALLOWED * signal && signal < __builtin_inf();
+}
+
+float sum_of_squares(const F* totals, i64 rows, i64 columns) {
+  F sum = {};
+  for (i64 c = 0; c * W < columns; c++) {
+    F column = {};
+    for (i64 r = 0; r < rows; r++) column += totals[r * PANEL_VECTORS + c] * totals[r * PANEL_VECTORS + c];
+    sum += lane_index() < (int32_t)(columns - c * W) ? column : F{};
+  }
+  return sum_lanes(sum);
+}
+
 enum Outcome { DONE, NO_MEMORY, NEEDS_FLOATS };
 
 Outcome multiply_packed(const Operand& a, const Operand& b, const Output& out, bool integer) {
   Panels left(integer, GROUP_ROWS, a.depth);
   const Panels right(integer, PANEL_COLUMNS, b.depth);
-  const i64 threads = thread_count(), steps = greater<i64>(left.steps, 1), pack_rows = 4 * GROUP_ROWS;
-  const i64 slabs = ceil_div(a.rows, greater(SLAB_CELLS / steps, 4 * pack_rows));
-  const i64 slab = round_up(ceil_div(a.rows, slabs), GROUP_ROWS);
-  // Chunks of b in a multiple of the thread count; when b is too narrow for that, a is divided as well.
-  const i64 widest = lesser<i64>(greater<i64>(CHUNK_CELLS / steps, 96), 256);
-  const i64 chunk = round_up(ceil_div(b.rows, round_up(ceil_div(b.rows, widest), 2 * threads)), PANEL_COLUMNS);
-  const i64 chunks = ceil_div(b.rows, chunk), parts = ceil_div(2 * threads, chunks);
-  left.cells = (uint32_t*)scratch(4 * (left.size(slab) + threads * right.size(chunk)));
-  if (!left.cells) return NO_MEMORY;
+  const i64 threads = thread_count(), steps = greater<i64>(left.steps, 1), pack_rows = 2 * GROUP_ROWS;
+  const i64 slabs = ceil_div(a.rows, greater(SLAB_CELLS / steps, 8 * pack_rows));
+  const i64 slab = round_up(ceil_div(a.rows, slabs), GROUP_ROWS), panels = ceil_div(b.rows, PANEL_COLUMNS);
+  const i64 widest = lesser<i64>(greater<i64>(CHUNK_CELLS / steps, 96), 256) / PANEL_COLUMNS;
+  const i64 parts = ceil_div(2 * threads, panels);  // when b is too narrow to share out, a is divided as well
+  const i64 own_cells = right.size(widest * PANEL_COLUMNS), tally_bytes = round_up(sizeof(Tally) + 2 * left.blocks * sizeof(Energy), 64);
+  char* tallies = (char*)scratch(threads * tally_bytes + 4 * (left.size(slab) + threads * own_cells));
+  if (!tallies) return NO_MEMORY;
+  memset(tallies, 0, threads * tally_bytes);
+  left.cells = (uint32_t*)(tallies + threads * tally_bytes);
+  auto tally = [&](i64 worker) { return (Tally*)(tallies + worker * tally_bytes); };
 
   bool representable = true;
-  auto pack = [&](const Panels& panels, const Operand& m, i64 begin, i64 end, i64 first) {
-    if (!panels.pack(m, begin, end, first)) __atomic_store_n(&representable, false, __ATOMIC_RELAXED);
+  auto pack = [&](const Panels& into, const Operand& m, i64 begin, i64 end, i64 first, Energy* energy) {
+    if (!into.pack(m, begin, end, first, energy)) __atomic_store_n(&representable, false, __ATOMIC_RELAXED);
     return __atomic_load_n(&representable, __ATOMIC_RELAXED);
   };
   for (i64 top = 0; top < a.rows && representable; top += slab) {
     const i64 rows = lesser(slab, a.rows - top), groups = ceil_div(rows, GROUP_ROWS);
-    parallel_ranges(rows, a.transposed ? pack_rows : GROUP_ROWS,
-                    [&](i64 begin, i64 end) { pack(left, a, top + begin, top + end, begin / GROUP_ROWS); });
-    parallel(chunks * parts, [&](i64 task, i64 worker) {
-      const i64 begin = task / parts * chunk, end = lesser(b.rows, begin + chunk), part = task % parts;
-      const i64 first = groups * part / parts, last = groups * (part + 1) / parts;
+    parallel(ceil_div(rows, pack_rows), [&](i64 task, i64 worker) {
+      const i64 begin = task * pack_rows, end = lesser(rows, begin + pack_rows);
+      pack(left, a, top + begin, top + end, begin / GROUP_ROWS, tally(worker)->blocks);
+    });
+    // Chunks of b shrink towards the end, so that threads finish together even on cores of unequal speed.
+    parallel_shrinking(panels * parts, parts > 1 ? 1 : widest, [&](i64 from, i64 to, i64 worker) {
+      const i64 part = from % parts, first = groups * part / parts, last = groups * (part + 1) / parts;
+      const i64 begin = from / parts * PANEL_COLUMNS, end = lesser(b.rows, begin + (to - from) * PANEL_COLUMNS);
       Panels mine = right;
-      mine.cells = left.cells + left.size(slab) + worker * right.size(chunk);
-      if (first == last || !pack(mine, b, begin, end, 0)) return;
+      mine.cells = left.cells + left.size(slab) + worker * own_cells;
+      Energy* energy = top == 0 && part == parts - 1 ? tally(worker)->blocks + left.blocks : nullptr;  // counted once
+      if (first == last || !pack(mine, b, begin, end, 0, energy)) return;
       for (i64 group = first; group < last; group++) {
-        const i64 height = lesser(GROUP_ROWS, rows - group * GROUP_ROWS);
+        const i64 row = top + group * GROUP_ROWS, height = lesser(GROUP_ROWS, rows - group * GROUP_ROWS);
         for (i64 column = begin; column < end; column += PANEL_COLUMNS) {
+          const i64 columns = lesser(PANEL_COLUMNS, end - column);
           F totals[PANEL_VECTORS * GROUP_ROWS];
-          multiply_group(left, group, height, mine, (column - begin) / PANEL_COLUMNS, lesser(PANEL_COLUMNS, end - column), totals);
-          out.write(totals, top + group * GROUP_ROWS, height, column);
+          out.prefetch(row, height, column);
+          multiply_group(left, group, height, mine, (column - begin) / PANEL_COLUMNS, columns, totals);
+          out.write(totals, row, height, column);
+          if (integer) tally(worker)->result += sum_of_squares(totals, height, columns);
         }
       }
     });
   }
-  return representable ? DONE : NEEDS_FLOATS;
-}
-
-// Over one block of a few rows from the middle of m, writes each depth's sum of squares to `energy`, and returns
-// the sum of the rows' squared scales.
-double sample_energy(const Operand& m, i64 k0, double* energy) {
-  F strip[DEPTH_BLOCK], norm;
-  const i64 depth = gather(m, m.rows / (2 * W) * W, k0, strip);
-  if (!block_norms(strip, depth, norm)) return __builtin_inf();
-  const float unit = greater(max_lane(norm), 1e-36f), inverse = 1 / unit;
-  for (i64 k = 0; k < depth; k += W) {
-    F square[W], sum = {};
-    UNROLL for (i64 i = 0; i < W; i++) square[i] = k + i < depth ? strip[k + i] * inverse : F{};
-    transpose(square);
-    UNROLL for (const F& row : square) sum = fmadd(row, row, sum);
-    UNROLL for (i64 i = 0; i < W; i++) energy[k + i] = (double)sum[i] * unit * unit;
-  }
-  return (double)sum_lanes((norm * inverse) * (norm * inverse)) * unit * unit;
-}
-
-// Integer error follows each block's norm, but the result follows the products. Where large channels of one
-// operand meet small channels of the other, the first outgrows the second; this estimates both from a sample.
-bool integers_suffice(const Operand& a, const Operand& b) {
-  constexpr double BF16_ERROR = 1.66e-3, ALLOWED = 0.5 * BF16_ERROR;  // relative RMS
-  double signal = 0, noise = 0;
-  const i64 blocks = ceil_div(a.depth, DEPTH_BLOCK);
-  for (i64 block = 0; block < blocks; block++) {
-    double left[DEPTH_BLOCK] = {}, right[DEPTH_BLOCK] = {}, left_sum = 0, right_sum = 0;
-    const double left_scales = sample_energy(a, block * DEPTH_BLOCK, left), right_scales = sample_energy(b, block * DEPTH_BLOCK, right);
-    for (i64 k = 0; k < DEPTH_BLOCK; k++) signal += left[k] * right[k], left_sum += left[k], right_sum += right[k];
-    noise += (left_scales * right_sum + right_scales * left_sum) / (12.0 * BLOCK_NORM * BLOCK_NORM);
-  }
-  return noise <= ALLOWED * ALLOWED * signal;
+  return !integer || (representable && accurate(tallies, tally_bytes, threads, left.blocks)) ? DONE : NEEDS_FLOATS;
 }
 
 // Dot products straight from b's memory, four of its rows at a time, for decoding.
@@ -165,7 +184,7 @@ EXPORT int lowprec_matmul(const char* a_data, i64 a_type, i64 a_stride, i64 a_tr
   const Output out{result, result_type, columns, bias, bias_stride, (float)alpha};
   if (rows <= FEW_ROWS && !a.transposed && !b.transposed) return multiply_unpacked(a, b, out);
   Outcome outcome = NEEDS_FLOATS;
-  if (INTEGERS && !exact && integers_suffice(a, b)) outcome = multiply_packed(a, b, out, true);
+  if (INTEGERS && !exact) outcome = multiply_packed(a, b, out, true);
   if (outcome == NEEDS_FLOATS) outcome = multiply_packed(a, b, out, false);
   return outcome == DONE ? OK : OUT_OF_MEMORY;
 }

@@ -6,8 +6,6 @@
 constexpr i64 DEPTH_BLOCK = 192;
 // A block's L2 norm after scaling. Rounding adds at most 7, so by Cauchy-Schwarz a dot product fits int32.
 constexpr float BLOCK_NORM = 32700.0f;
-// The paired product also adds two elements in int16, so there none may pass half of that.
-constexpr float PEAK_WEIGHT = PAIRED ? 2 : 1;
 constexpr i64 DEPTH_UNIT = 8;
 
 // `rows` vectors of `depth` elements. Lines of memory are `stride` bytes apart, and each holds one row or, when
@@ -22,8 +20,13 @@ template <class T> static void gather_as(const Operand m, i64 row, i64 k0, i64 d
   const i64 rows = lesser(W, m.rows - row);
   if (m.transposed) {
     const char* line = m.data + k0 * m.stride;
-    if (rows == W) for (i64 k = 0; k < depth; k++, line += m.stride) strip[k] = load_at((const T*)line, row, W);
-    else for (i64 k = 0; k < depth; k++, line += m.stride) strip[k] = load_at((const T*)line, row, rows);
+    const i64 ahead = (row + W) * sizeof(T) / (sizeof(T) > 4 ? BLOCK : 1) + 64;  // no prefetcher follows this stride
+    for_vectors(0, rows, VECTOR_BODY(, count) {
+      for (i64 k = 0; k < depth; k++, line += m.stride) {
+        __builtin_prefetch(line + ahead, 0, 2);
+        strip[k] = load_at((const T*)line, row, count);
+      }
+    });
     return;
   }
   const T* lines[W];  // rows past the end repeat the last one; their results are never stored
@@ -45,9 +48,9 @@ static i64 gather(const Operand& m, i64 row, i64 k0, F* strip) {
   return padded;
 }
 
-// What each lane's scale is set by: its L2 norm, or its weighted peak. False if one is not finite, or so
-// extreme that its scale would leave fp32's range.
-static bool block_norms(const F* strip, i64 depth, F& norm) {
+// Each lane's L2 norm and largest magnitude. False if a norm is not finite, or so extreme that its scale would
+// leave fp32's range.
+static bool measure(const F* strip, i64 depth, F& norm, F& peak) {
   F sums[4] = {};
   I peaks[2] = {};
   for (i64 k = 0; k < depth; k += 4)
@@ -55,17 +58,22 @@ static bool block_norms(const F* strip, i64 depth, F& norm) {
       sums[j] = fmadd(strip[k + j], strip[k + j], sums[j]);
       if (PAIRED) peaks[j % 2] = greater(peaks[j % 2], (I)vabs(strip[k + j]));
     }
-  const F sum = (sums[0] + sums[1]) + (sums[2] + sums[3]), peak = (F)greater(peaks[0], peaks[1]) * PEAK_WEIGHT;
-  norm = greater(vsqrt(sum), peak);
+  const F sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  norm = vsqrt(sum), peak = (F)greater(peaks[0], peaks[1]);
   const I small = sum < 0x1p-90f, large = ~(sum < 0x1p100f);
   if (!any_lane(small | large)) return true;
   // The squares left fp32's range, or are all zero: measure again at a power of two that brings them back.
   const F shift = small ? splat(0x1p90f) : large ? splat(0x1p-70f) : splat(1.0f);
   F shifted = {};
   for (i64 k = 0; k < depth; k++) shifted = fmadd(strip[k] * shift, strip[k] * shift, shifted);
-  norm = greater(vsqrt(shifted) / shift, peak);
+  norm = vsqrt(shifted) / shift;
   return !any_lane(~(norm < 0x1p110f) | ((shifted > 0.0f) & (norm < 0x1p-110f)));
 }
+
+// Sums over the rows of one block: of their squared norms, and of their squared integer steps.
+struct Energy {
+  double values, steps;
+};
 
 // Panels of `width` rows. A panel is a sequence of steps, each `width` 32-bit cells: one fp32 or two int16 of
 // every row. After the steps come, for each block, `width` scales and `width` corrections for paired products.
@@ -82,23 +90,29 @@ struct Panels {
   uint32_t* panel(i64 index) const { return cells + index * width * (steps + 2 * blocks); }
   float* scales(i64 index, i64 block) const { return (float*)(panel(index) + width * (steps + 2 * block)); }
 
-  // Packs rows [begin, end) into the panels from `first` on. False if integers cannot represent them.
-  bool pack(const Operand& m, i64 begin, i64 end, i64 first) const {
+  // Packs rows [begin, end) into the panels from `first` on, and adds to each block's `energy`, if given.
+  // False if integers cannot represent them.
+  bool pack(const Operand& m, i64 begin, i64 end, i64 first, Energy* energy) const {
     // Paired tiles read no further than a narrow operand reaches, such as an adapter's.
     const i64 strips = integer && PAIRED && end - begin <= W ? 1 : round_up(end - begin, width) / W, stride = width / W;
     bool representable = true;
     for (i64 n = 0; n < strips * blocks; n++) {
       // Follow memory: along the rows of a transposed operand, else along its depth.
       const i64 row = (m.transposed ? n % strips : n / blocks) * W, block = m.transposed ? n / strips : n % blocks;
-      F strip[DEPTH_BLOCK], norm;
+      F strip[DEPTH_BLOCK], norm, peak;
       const i64 depth = gather(m, begin + row, block * DEPTH_BLOCK, strip), index = first + row / width;
       U* out = (U*)(panel(index) + block * block_steps() * width + row % width);
       if (!integer) {
         for (i64 k = 0; k < depth; k++) out[k * stride] = (U)strip[k];
         continue;
       }
-      representable &= block_norms(strip, depth, norm);
-      const F factor = norm > 0.0f ? BLOCK_NORM / norm : F{};
+      representable &= measure(strip, depth, norm, peak);
+      // The paired product adds two elements in int16, so there neither may pass half of its range.
+      const F size = PAIRED ? greater(norm, 2.0f * peak) : norm, unit = size * (1 / BLOCK_NORM);
+      const F factor = size > 0.0f ? BLOCK_NORM / size : F{};
+      Energy sum = {};
+      for (i64 r = 0; r < lesser(W, end - begin - row); r++) sum.values += (double)norm[r] * norm[r], sum.steps += (double)unit[r] * unit[r];
+      if (energy) energy[block].values += sum.values, energy[block].steps += sum.steps;
       auto cell = [&](i64 k) {
         return ((U)fmadd(strip[k], factor, splat(ROUNDER)) & 0xFFFFu) | (U)fmadd(strip[k + 1], factor, splat(ROUNDER)) << 16;
       };
@@ -110,7 +124,7 @@ struct Panels {
         correction -= (U)pair_products(even, odd);
 #endif
       }
-      store(scales(index, block) + row % width, norm * (1 / BLOCK_NORM));
+      store(scales(index, block) + row % width, unit);
       store(scales(index, block) + width + row % width, (F)correction);
     }
     return representable;

@@ -47,6 +47,20 @@ template <class Body> INLINE void parallel_ranges(i64 count, i64 grain, Body bod
   parallel(ceil_div(count, grain), [&](i64 task, i64) { body(task * grain, lesser(count, (task + 1) * grain)); });
 }
 
+// Calls body(begin, end, worker) over [0, count) in pieces of at most `largest`, smaller as less remains.
+template <class Body> INLINE void parallel_shrinking(i64 count, i64 largest, Body body) {
+  const i64 threads = thread_count();
+  i64 next = 0;
+  parallel(lesser(count, threads), [&](i64, i64 worker) {
+    for (;;) {
+      const i64 share = (count - __atomic_load_n(&next, __ATOMIC_RELAXED)) / (2 * threads - 1);
+      const i64 size = greater<i64>(1, lesser(share, largest)), begin = __atomic_fetch_add(&next, size, __ATOMIC_RELAXED);
+      if (begin >= count) return;
+      body(begin, lesser(count, begin + size), worker);
+    }
+  });
+}
+
 constexpr i64 ELEMENT_GRAIN = 1 << 15;
 INLINE i64 row_grain(i64 width) { return ceil_div(ELEMENT_GRAIN, greater<i64>(width, 1)); }
 
