@@ -104,9 +104,13 @@ def read_adapter(folder: str | Path) -> Adapter:
         ) from None
 
 
+def read_sidecar(folder: Path) -> dict[str, Any]:
+    """What lowprec recorded about an adapter; nothing for PEFT's own."""
+    return json.loads((folder / _SIDECAR).read_bytes()) if (folder / _SIDECAR).exists() else {}
+
+
 def _read(folder: Path) -> Adapter:
-    config = json.loads((folder / "adapter_config.json").read_bytes())
-    ours = json.loads((folder / _SIDECAR).read_bytes()) if (folder / _SIDECAR).exists() else {}
+    config, ours = json.loads((folder / "adapter_config.json").read_bytes()), read_sidecar(folder)
     if ours.get("format_version", _VERSION) > _VERSION:
         raise ConfigError(f"The adapter in {folder} was written by a newer lowprec. Upgrade lowprec to use it.")
     refused = [key for key in _REFUSED if config.get(key)]
