@@ -1,6 +1,6 @@
 """The matmul's error on SmolLM2-135M's real activations and gradients, as a multiple of rounding to bf16.
 
-    python -m benchmarks.matmul_error GSM8K_FOLDER
+python -m benchmarks.matmul_error GSM8K_FOLDER
 """
 
 import argparse

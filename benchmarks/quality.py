@@ -1,6 +1,6 @@
 """Held-out loss of each precision setting against fp32, on SmolLM2-135M-Instruct and GSM8K.
 
-    python -m benchmarks.quality GSM8K_FOLDER [--only fp32 bf16] [--plot docs/quality.svg]
+    python -m benchmarks.quality GSM8K_FOLDER [--steps 60] [--only fp32 bf16] [--plot docs/quality.svg]
 
 Finished runs are kept in --work and not repeated.
 """
@@ -20,17 +20,18 @@ VARIANTS = {
     "bf16, rounded to nearest": ["dtype=bf16", "optimizer.rounding=nearest"],
 }
 COMMON = [
-    *("device=cpu", "shuffle=false", "batch_size=2", "max_steps=200", "run_val_every_n_steps=60"),
+    *("device=cpu", "shuffle=false", "batch_size=2", "run_val_every_n_steps=60"),
     *("optimizer.lr=2e-5", "optimizer.weight_decay=0", "lr_scheduler.name=constant", "keep_last_n_checkpoints=0"),
-    *("dataset.max_examples=400", "dataset_val.max_examples=24", "overwrite=true"),
+    *("dataset_val.max_examples=24", "overwrite=true"),
 ]
 
 
-def curve(name, data, work):
-    folder = work / name.replace(", ", "-").replace(" ", "-")
+def curve(name, data, work, steps):
+    folder = work / str(steps) / name.replace(", ", "-").replace(" ", "-")
     if not (folder / "report.json").exists():
         sources = [f"dataset.source={data / 'train.jsonl'}", f"dataset_val.source={data / 'test.jsonl'}"]
-        lowprec.run("finetune", overrides=[*COMMON, *sources, *VARIANTS[name], f"output_dir={folder}"])
+        length = [f"max_steps={steps}", f"dataset.max_examples={2 * steps}"]
+        lowprec.run("finetune", overrides=[*COMMON, *sources, *length, *VARIANTS[name], f"output_dir={folder}"])
     lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     return {line["step"]: line["val_loss"] for line in lines if "val_loss" in line}
 
@@ -54,13 +55,14 @@ def main():
     parser.add_argument("data", type=Path, help="a folder with train.jsonl and test.jsonl")
     parser.add_argument("--only", nargs="+", choices=VARIANTS, default=list(VARIANTS))
     parser.add_argument("--work", type=Path, default=Path("runs/quality"))
+    parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--plot", type=Path)
     args = parser.parse_args()
-    curves = {name: curve(name, args.data, args.work) for name in args.only}
-    print("| Held-out loss | step 0 | step 60 | step 200 | against fp32 at 60 | at 200 |\n|---|---|---|---|---|---|")
+    curves = {name: curve(name, args.data, args.work, args.steps) for name in args.only}
+    print(f"| Held-out loss | step 0 | step {args.steps} | against the first |\n|---|---|---|---|")
+    first = curves[args.only[0]][args.steps]
     for name, losses in curves.items():
-        gaps = [f"{losses[step] - curves['fp32'][step]:+.4f}" if "fp32" in curves else "" for step in (60, 200)]
-        print(f"| {name} | {' | '.join([*(f'{losses[step]:.4f}' for step in (0, 60, 200)), *gaps])} |")
+        print(f"| {name} | {losses[0]:.4f} | {losses[args.steps]:.4f} | {losses[args.steps] - first:+.4f} |")
     if args.plot:
         plot(curves, args.plot)
 

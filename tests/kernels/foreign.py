@@ -67,7 +67,10 @@ def load(name, cache):
     if not library.exists():
         for stale in cache.glob(f"{name}-*.so"):
             stale.unlink()
-        build.compile_library([compiler], flags, library)
+        try:
+            build.compile_library([compiler], flags, library)
+        except subprocess.CalledProcessError as error:  # once, not again for each test
+            pytest.exit(f"{name} does not compile: {error}", 1)
     if emulator is None:
         return Library(name, library)
     subprocess.run([compiler, Path(__file__).with_name("remote.cpp"), "-ldl", "-o", cache / name], check=True)

@@ -1,0 +1,141 @@
+"""Training speed and peak memory beside the peers, which need the `bench` extra.
+
+    python -m benchmarks.train GSM8K_FOLDER [--only full dropin lora qlora trl large-speed large-memory]
+
+The contenders of a race take turns, a step at a time, on the same examples. The first step is not counted.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import resource
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks import contenders
+from benchmarks.contenders import Task, plain, recipe, sft, trainer
+
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LEANEST = ("optimizer.state_bits=8", "enable_activation_checkpointing=true", "optimizer_in_bwd=true")
+# The first of each race is the peer that the others are compared with.
+RACES = {
+    "full": {
+        "plain loop, fp32": (plain,),
+        "plain loop, fp32, four examples a pass": (plain, 4),
+        "plain loop, two lines changed": (plain, 1, True),
+        "lowprec full": (recipe, "full"),
+        "lowprec full, leanest": (recipe, "full", *LEANEST),
+    },
+    "dropin": {"Trainer, fp32": (trainer,), "Trainer, two lines changed": (trainer, True)},
+    "trl": {"TRL, fp32": (sft,), "lowprec full": (recipe, "full")},
+    "lora": {"TRL with PEFT": (sft, True), "lowprec lora": (recipe, "lora")},
+    "qlora": {"TRL with bitsandbytes": (sft, True, True), "lowprec qlora": (recipe, "qlora")},
+    "large-speed": {"plain loop, fp32": (plain,), "lowprec full": (recipe, "full")},
+    "large-memory": {
+        "lowprec full, leanest": (recipe, "full", *LEANEST),
+        "lowprec qlora, activation checkpointing": (recipe, "qlora", LEANEST[1]),
+    },
+}
+
+
+def _contend(pipe, task, log, function, *arguments):
+    with log.open("w") as file:
+        os.dup2(file.fileno(), 1), os.dup2(file.fileno(), 2)
+    began = 0.0
+
+    def turn(tokens):
+        nonlocal began
+        if tokens is not None:
+            pipe.send((tokens, time.perf_counter() - began))
+        else:
+            pipe.send("ready")
+        pipe.recv()
+        began = time.perf_counter()
+
+    predicted = function(task, turn, *arguments)
+    pipe.send(
+        (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024), predicted)
+    )
+
+
+def race(entries, task, work):
+    """Each contender's tokens a second, peak RSS and predicted peak. Only one of them runs at any moment."""
+    context, pipes, steps = multiprocessing.get_context("spawn"), {}, {name: [] for name in entries}
+
+    def hear(name):
+        try:
+            return pipes[name].recv()
+        except EOFError:
+            sys.exit(f"{name} failed:\n{(work / name).read_text()[-2000:]}")
+
+    def advance(name):
+        pipes[name].send("go")
+        return hear(name)
+
+    for name, entry in entries.items():
+        pipes[name], theirs = context.Pipe()
+        context.Process(target=_contend, args=(theirs, task, work / name, *entry), daemon=True).start()
+        theirs.close()
+    for name in entries:
+        hear(name)
+    results = {}
+    for _ in range(task.steps):
+        for name in entries:
+            steps[name].append(advance(name))
+            results[name] = advance(name)  # "ready", and after the last step the memory
+    counted = {name: times[1:] or times for name, times in steps.items()}
+    return {
+        name: (sum(n for n, _ in timed) / sum(s for _, s in timed), *results[name]) for name, timed in counted.items()
+    }
+
+
+def _save_large(folder, layers):
+    torch, transformers = contenders.torch, contenders.transformers
+    shape = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8}
+    config = transformers.LlamaConfig(128256, num_hidden_layers=layers, tie_word_embeddings=True, **shape)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.to_empty(device="cpu").tie_weights()
+    values = torch.randn(2**20 + 7).mul(0.02).bfloat16()  # repeated at a period that no width divides
+    for parameter in model.requires_grad_(False).parameters():
+        for part in parameter.view(-1).split(len(values)):
+            part.copy_(values[: len(part)] if parameter.ndim > 1 else 1)
+        values = values.roll(12345)
+    model.save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(SMALL).save_pretrained(folder)
+
+
+def large_task(data, work, layers, steps):
+    """Llama-3.2-1B's shape with random weights, and steps of two 512-token windows of text, all of it trained."""
+    folder, text = work / f"large-{layers}", work / "text.txt"
+    maker = multiprocessing.get_context("spawn").Process(target=_save_large, args=(folder, layers))
+    maker.start(), maker.join()
+    lines = (data / "train.jsonl").read_text(encoding="utf-8").splitlines()[:400]
+    text.write_text(" ".join(" ".join(json.loads(line)["question"].split()) for line in lines), encoding="utf-8")
+    return Task(str(folder), str(text), 2, steps, 512)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="a folder with train.jsonl")
+    parser.add_argument("--only", nargs="+", choices=RACES, default=list(RACES))
+    parser.add_argument("--steps", type=int, default=4)
+    args = parser.parse_args()
+    print("| Race | Contender | tokens/s | against the first | peak RSS, GB | predicted |\n|---|---|---|---|---|---|")
+    for title in args.only:
+        with tempfile.TemporaryDirectory() as folder:
+            work, task = Path(folder), Task(SMALL, str(args.data / "train.jsonl"), 8, args.steps)
+            if title.startswith("large"):
+                task = large_task(args.data, work, *((4, args.steps) if title == "large-speed" else (16, 2)))
+            results = race(RACES[title], task, work)
+        first = next(iter(results.values()))[0]
+        for name, (speed, peak, predicted) in results.items():
+            cells = f"{speed:.0f} | {speed / first:.2f} | {peak / 1e9:.2f} | {f'{predicted / 1e9:.2f}' if predicted else ''}"
+            print(f"| {title} | {name} | {cells} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
