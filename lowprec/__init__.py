@@ -25,7 +25,7 @@ _HOMES = {
     "get_dtype": "precision",
     "run": "cli.runner",
 }
-_SUBMODULES = ("nn", "optim", "testing")
+_SUBMODULES = ("distributed", "nn", "optim", "testing")
 
 
 def __getattr__(name: str) -> Any:

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from lowprec import ConfigError, get_device, get_dtype
-from lowprec.config import announce, check_output, command_line, open_output
+from lowprec.config import announce, check_output, command_line
 from lowprec.data import DatasetConfig, load_examples
 from lowprec.models import open_model
-from lowprec.notices import notice
+from lowprec.notices import is_main_process, notice
 from lowprec.training import Run, TrainingConfig, save_results, train
 
 
@@ -47,13 +47,14 @@ def main(cfg: Config) -> dict[str, Any]:
     run = prepare(cfg, device, dtype)
     run.source.weight_files()  # a failed download should not cost the results that overwrite=true removes
 
-    with open_output(cfg, "finetune", resume=bool(cfg.resume_from_checkpoint)) as output:
+    with run.start("finetune") as output:
         model = run.load_model()
         history = train(model, run, output)
         report = save_results(model, run, history, output)
 
     held_out = f", validation loss {report['val_loss']:.4f}" if "val_loss" in report else ""
-    print(f"{output.path}: {report['steps']:,} steps at {report['tokens_per_second']:,.0f} tokens/s{held_out}")
+    if is_main_process():
+        print(f"{output.path}: {report['steps']:,} steps at {report['tokens_per_second']:,.0f} tokens/s{held_out}")
     notice(f"Curves and answers: {output.path / 'report.html'}")
     notice(f"Next: {command_line('generate' if cfg.qat else 'quantize', f'model={output.path}')}")
     return report

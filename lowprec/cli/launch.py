@@ -1,8 +1,10 @@
 """`tune run` with torchrun's options."""
 
 import argparse
+import contextlib
 import os
 import sys
+from collections.abc import Iterator
 from typing import NoReturn
 
 from lowprec.errors import ConfigError
@@ -34,8 +36,37 @@ def _is_count(text: str) -> bool:
     return text.isdecimal() and int(text) > 0
 
 
+def _ranks(options: list[str]) -> tuple[int, int]:
+    """How many ranks torchrun will start on this machine, and at most on all."""
+    from torch.distributed.run import determine_local_world_size, get_args_parser, parse_min_max_nnodes
+
+    parsed = get_args_parser().parse_args([*options, "recipe"])
+    try:
+        local = determine_local_world_size(parsed.nproc_per_node)
+        return local, local * parse_min_max_nnodes(parsed.nnodes)[1]
+    except (ValueError, RuntimeError) as error:
+        raise ConfigError(f"tune run: check --nproc_per_node and --nnodes ({error}).") from None
+
+
+@contextlib.contextmanager
+def expecting_ranks(options: list[str]) -> Iterator[None]:
+    """Let a check see the ranks to come, since steps, memory and the devices needed depend on their number."""
+    local, size = _ranks(options)
+    before = dict(os.environ)
+    os.environ.update(WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(local), LOCAL_RANK=str(local - 1))
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+
+
 def hand_over(options: list[str], words: list[str]) -> NoReturn:
     """Become torchrun, so that signals reach it and this process's memory is freed."""
+    import torch
+
+    # torchrun would give each rank one thread, and leave most of a large CPU idle.
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // _ranks(options)[0])))
     sys.stdout.flush()
     sys.stderr.flush()
     os.execv(sys.executable, [sys.executable, "-m", "torch.distributed.run", *options, "-m", "lowprec", "run", *words])

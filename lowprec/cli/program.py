@@ -82,7 +82,8 @@ def _run(parser: _Parser, words: list[str]) -> None:
     args = _parse(parser, words)
     job = prepare(args.recipe, args.config, args.overrides)
     if options:
-        job.check()  # here, so that a mistake is reported once and not by every rank
+        with launch.expecting_ranks(options):
+            job.check()  # here, so that a mistake is reported once and not by every rank
         launch.hand_over(options, words)
     job.run()
 
@@ -119,9 +120,9 @@ def _dispatch(argv: list[str]) -> None:
         doctor()
 
 
-def _fail(code: int, message: str) -> int:
+def _fail(code: int, message: str, on_every_rank: bool = False) -> int:
     if not is_main_process():
-        if code == 2:
+        if code == 2 or on_every_rank:
             if "TORCHELASTIC_RUN_ID" not in os.environ:
                 return code
             # Rank 0 usually meets the same mistake, and torchrun then ends this rank. Exiting first would end
@@ -153,7 +154,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except ConfigError as error:
         return _fail(2, str(error))
     except RunError as error:
-        return _fail(1, str(error))
+        return _fail(1, str(error), getattr(error, "on_every_rank", False))
     except BrokenPipeError:  # as in `tune preview --json | head`; Python would flush stdout again on exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0

@@ -83,11 +83,14 @@ def _translated(recipe: str, tree: Tree, overrides: list[str]) -> Job:
 
 def prepare(recipe: str | None, config: str | None, overrides: Iterable[str], otherwise: str | None = None) -> Job:
     """With no `recipe`, the one that the config names, or else `otherwise`."""
+    shards = recipe in torchtune.ALIASES and recipe.endswith("_distributed")
     if recipe in torchtune.ALIASES:
         recipe, config = "finetune", config or torchtune.ALIASES[recipe]
     if config is None and recipe in RECIPES:
         config = recipe
     tree: Tree = {} if config is None else read_yaml(config_path(config))
+    if shards and isinstance(section := tree.setdefault("distributed", {}), dict):  # as those recipes do in torchtune
+        section.setdefault("strategy", "fsdp")
     foreign = torchtune.is_torchtune(tree)
     named = torchtune.recipe_of(tree) if foreign else tree.pop("recipe", None) or otherwise
     overrides = list(overrides)

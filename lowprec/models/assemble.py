@@ -38,7 +38,7 @@ def stored_tensors(model: Any) -> dict[str, Tensor]:
 def blocks_of(model: Any) -> list[nn.Module]:
     """The repeated decoder blocks, which are compiled and sharded one by one."""
     kinds = set(model._no_split_modules or ())
-    return [module for module in model.modules() if type(module).__name__ in kinds]
+    return [module for module in model.modules() if type(module).__name__.removeprefix("FSDP") in kinds]
 
 
 class Blueprint:

@@ -144,7 +144,7 @@ class CausalLM(nn.Module):
 
     def _probe(self, *seeds: int) -> Tensor:
         """The states of the last of some made-up examples in one row."""
-        return self(self._made_up(*seeds), lambda batch: self._states(batch)[0][-7:].float())
+        return self(self._made_up(*seeds), lambda batch: self._states(batch)[0][-7:].to(torch.float32, copy=True))
 
     def _leaks(self) -> bool:
         """Whether an example depends on the one before it. A gradient shows that exactly, free of rounding noise."""

@@ -49,6 +49,12 @@ def own_weights(model: CausalLM, blueprint: Blueprint) -> Iterator[tuple[str, Te
     return ((name, whole(tensors[name])) for name in blueprint.source.layout.shapes)
 
 
+def lend_weights(model: CausalLM, blueprint: Blueprint) -> None:
+    """What the other ranks of a sharded model do while one goes through `own_weights`."""
+    for _ in own_weights(model, blueprint):
+        pass
+
+
 class Merge:
     """A LoRA model's weights, each merged in fp32 onto the values that it was trained against and rounded once."""
 
@@ -125,10 +131,9 @@ def _name_shards(folder: Path, shards: list[list[str]], total: int) -> None:
 def _save_description(folder: Path, model: Any, blueprint: Blueprint, dtype: torch.dtype) -> None:
     source = blueprint.source
     config, generation = copy.deepcopy(source.config), copy.deepcopy(source.generation_config)
-    config.dtype, config.architectures = dtype, [type(model).__name__.removeprefix("FSDP")]
+    config.dtype, config.architectures = dtype, [type(model).__name__]
     if model.is_remote_code():
-        stock = next(kind for kind in type(model).__mro__ if not kind.__name__.startswith("FSDP"))
-        custom_object_save(object.__new__(stock), folder, config=config)
+        custom_object_save(model, folder, config=config)
     # The model has learned to end its turn with the template's token, which the original may not list.
     generation.eos_token_id = stop_tokens(source.tokenizer, generation) or None
     generation.to_json_file(folder / "generation_config.json")

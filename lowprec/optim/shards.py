@@ -40,11 +40,17 @@ def shard_like(tensor: Any, value: Tensor, device: torch.device | None = None) -
     device = device or tensor.device
     if not is_sharded(tensor):
         return value.to(device).contiguous()
-    part = value.narrow(0, first_row(tensor), len(local(tensor))).to(device, copy=True).contiguous()
-    strides = tuple(math.prod(value.shape[axis + 1 :]) for axis in range(value.ndim))
-    return type(tensor.data).from_local(part, tensor.device_mesh, tensor.placements, shape=value.shape, stride=strides)
+    part = value.narrow(0, first_row(tensor), len(local(tensor)))
+    return from_rows(tensor, part.to(device, copy=True).contiguous())
+
+
+def from_rows(tensor: Any, part: Tensor) -> Tensor:
+    """A tensor with as many rows as the sharded `tensor`, of which this rank holds `part`."""
+    shape = torch.Size((len(tensor), *part.shape[1:]))
+    strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return type(tensor.data).from_local(part, tensor.device_mesh, tensor.placements, shape=shape, stride=strides)
 
 
 def whole(tensor: Any) -> Tensor:
     """All of `tensor`, detached and on the CPU. Every rank must ask for a sharded one together."""
-    return (tensor.full_tensor() if is_sharded(tensor) else tensor).detach().cpu()
+    return (tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()).cpu()

@@ -7,22 +7,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from safetensors.torch import save_file
-from torch import Tensor
 
+from lowprec.distributed.world import World
 from lowprec.errors import ConfigError
 from lowprec.models.assemble import Blueprint
 from lowprec.models.causal_lm import CausalLM
-from lowprec.models.save import own_weights, save_adapter, save_folder, trained_adapter
+from lowprec.models.save import lend_weights, own_weights, save_adapter, save_folder, trained_adapter
 from lowprec.notices import notice
-from lowprec.optim.base import RoundingOptimizer
-from lowprec.optim.shards import whole
-from lowprec.training.storage import flush_to_disk, remove, staging
+from lowprec.optim.shards import is_sharded
+from lowprec.training.optimizer_state import own_state, restore_state, state_file
+from lowprec.training.storage import flush_to_disk, remove, staging, writing
 from lowprec.training.updater import Updater
 
 FORMAT_VERSION = 1
-_STATE, _OPTIMIZER = "state/state.json", "state/optimizer.safetensors"
+_STATE = "state/state.json"
 
 
 class DamagedCheckpoint(ConfigError):
@@ -54,29 +53,11 @@ class Checkpoint:
         return cls(path, state)
 
     def restore(self, updater: Updater) -> None:
-        """Load the optimizer's and the loss scaler's state, one parameter at a time."""
-        optimizer = updater.optimizer
-        with safe_open(self.path / _OPTIMIZER, "pt", backend="pread") as file:
-            keys: dict[str, list[str]] = {}
-            for key in file.offset_keys():
-                keys.setdefault(key.rpartition("/")[0], []).append(key)
-            for name, parameter in updater.parameters.items():
-                saved = {key.rpartition("/")[2]: file.get_tensor(key) for key in keys.get(name, ())}
-                saved |= self.state["optimizer"].get(name, {})
-                if saved and isinstance(optimizer, RoundingOptimizer):
-                    optimizer.state[parameter] = optimizer.adopt(parameter, optimizer.param_groups[0], saved)
-                elif saved:
-                    optimizer.state[parameter] = {
-                        key: _beside(parameter, value, optimizer) for key, value in saved.items()
-                    }
+        """Load the optimizer's and the loss scaler's state."""
+        paths = [self.path / state_file(rank) for rank in range(self.state.get("shards", 1))]
+        restore_state(updater, paths, self.state["optimizer"])
         if updater.scaler:
             updater.scaler.load_state_dict(self.state["loss_scaler"])
-
-
-def _beside(parameter: Tensor, value: Any, optimizer: torch.optim.Optimizer) -> Any:
-    """torch's optimizers keep scalars, such as the step, on the CPU unless they are fused."""
-    moves = isinstance(value, Tensor) and (value.ndim > 0 or optimizer.defaults.get("fused"))
-    return value.to(parameter.device) if moves else value
 
 
 def _by_step(folder: Path) -> list[tuple[int, Path]]:
@@ -115,24 +96,34 @@ def save_checkpoint(
     dtype: torch.dtype,
     state: dict[str, Any],
     keep: int,
-) -> Path:
-    """Write `folder/step-N`, then remove all but the last `keep` up to it."""
-    target = folder / f"step-{state['step']:06}"
-    tensors: dict[str, Tensor] = {}
-    numbers: dict[str, dict[str, Any]] = {}
-    for name, parameter in updater.parameters.items():
-        for key, value in updater.optimizer.state.get(parameter, {}).items():
-            if isinstance(value, Tensor):
-                tensors[f"{name}/{key}"] = whole(value).contiguous()
-            else:
-                numbers.setdefault(name, {})[key] = value
-    with staging(folder, f"the checkpoint of step {state['step']}") as stage:
-        if blueprint.lora:
-            save_adapter(stage, trained_adapter(model, blueprint), blueprint)
+    world: World,
+) -> None:
+    """Write `folder/step-N`, then remove all but the last `keep` up to it. Every rank calls it."""
+    target, what = folder / f"step-{state['step']:06}", f"the checkpoint of step {state['step']}"
+    sharded = any(is_sharded(parameter) for parameter in updater.parameters.values())
+    if not (world.is_main or sharded):
+        return
+    writers = world if sharded else World()
+    tensors, numbers = own_state(updater, world.rank)
+    adapter = trained_adapter(model, blueprint) if blueprint.lora else None
+    if not world.is_main:
+        if adapter is None:
+            lend_weights(model, blueprint)
+        stage = folder / writers.broadcast(None)
+        with writing(folder, what):
+            save_file(tensors, stage / state_file(world.rank))
+        writers.barrier()
+        return
+    with staging(folder, what) as stage:
+        if adapter:
+            save_adapter(stage, adapter, blueprint)
         else:
             save_folder(stage, model, blueprint, own_weights(model, blueprint), dtype)
         (stage / _STATE).parent.mkdir()
-        save_file(tensors, stage / _OPTIMIZER)
+        writers.broadcast(stage.name)
+        save_file(tensors, stage / state_file(0))
+        writers.barrier()
+        state = {"shards": writers.size, **state}
         files = {path.relative_to(stage).as_posix(): path.stat().st_size for path in stage.rglob("*") if path.is_file()}
         scaler = updater.scaler.state_dict() if updater.scaler else None
         state = {"format_version": FORMAT_VERSION, "files": files, "optimizer": numbers, "loss_scaler": scaler, **state}
@@ -142,4 +133,3 @@ def save_checkpoint(
         stage.rename(target)
     for path in [path for step, path in _by_step(folder) if step <= state["step"]][: -max(keep, 1)]:
         remove(path)
-    return target

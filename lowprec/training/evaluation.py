@@ -9,27 +9,32 @@ import torch.nn.functional as F
 from tqdm import tqdm
 
 from lowprec.data import Examples
+from lowprec.distributed.world import World
 from lowprec.errors import RunError
 from lowprec.models.accelerate import accelerate
 from lowprec.models.causal_lm import Batch, CausalLM
 from lowprec.notices import is_main_process
-from lowprec.training.plan import in_order, pack, token_budget
+from lowprec.training.plan import in_lockstep, in_order, pack, token_budget
 
 
-def _batches(models: list[CausalLM], examples: Examples, budget: int) -> Iterator[Batch]:
-    budget = budget if all(model.packs for model in models) else 1
+def _batches(models: list[CausalLM], examples: Examples, budget: int, world: World) -> Iterator[tuple[Batch, bool]]:
+    """This rank's passes, each with whether it counts."""
+    passes = list(in_order(examples, budget if all(model.packs for model in models) else 1))
+    shares = [passes[rank :: world.size] for rank in range(world.size)]
     hidden = None if is_main_process() else True  # None: shown on a terminal only
-    with tqdm(total=len(examples), desc="Evaluating", unit="example", leave=False, delay=1, disable=hidden) as bar:
-        for indices in in_order(examples, budget):
-            yield pack(models[0], examples, indices)
+    total = sum(map(len, shares[0]))
+    with tqdm(total=total, desc="Evaluating", unit="example", leave=False, delay=1, disable=hidden) as bar:
+        for indices, counts in in_lockstep(shares, world.rank, int(examples.lengths.argmin())):
+            yield pack(models[0], examples, indices), counts
             bar.update(len(indices))
 
 
 @torch.no_grad()
-def mean_loss(model: CausalLM, examples: Examples, budget: int) -> float:
-    """The mean over all trained tokens."""
+def mean_loss(model: CausalLM, examples: Examples, budget: int, world: World) -> float:
+    """The mean over all trained tokens, which the ranks divide among them."""
     model.eval()
-    return sum(float(model(batch)) for batch in _batches([model], examples, budget)) / int(examples.trained.sum())
+    own = sum(float(model(batch)) * counts for batch, counts in _batches([model], examples, budget, world))
+    return world.sum(own)[0] / int(examples.trained.sum())
 
 
 def _wrapped(model: Any) -> CausalLM:
@@ -47,10 +52,10 @@ def evaluate(model: Any, examples: Examples, reference: Any = None) -> dict[str,
     ours, tokens = _wrapped(model), int(examples.trained.sum())
     budget, report = token_budget(ours.device), {}
     if reference is None:
-        loss = mean_loss(ours, examples, budget)
+        loss = mean_loss(ours, examples, budget, World())
     else:
         theirs, loss, divergence, agreed = _wrapped(reference), 0.0, 0.0, 0
-        for batch in _batches([ours, theirs], examples, budget):
+        for batch, _ in _batches([ours, theirs], examples, budget, World()):
             chunks = zip(ours.logits(batch, 128), theirs.logits(batch, 128), batch.targets.split(128), strict=True)
             for logits, expected, targets in chunks:
                 logits, expected = logits.log_softmax(-1), expected.log_softmax(-1)

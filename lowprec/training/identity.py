@@ -50,11 +50,27 @@ def identify(cfg: TrainingConfig, source: ModelSource, examples: Examples, dtype
     return json.loads(json.dumps({key: value for key, value in identity.items() if value not in (None, {})}))
 
 
-def require_same(now: dict[str, Any], saved: dict[str, Any], checkpoint: Path) -> None:
+def _changes(now: dict[str, Any], saved: dict[str, Any]) -> list[str]:
+    return [key for key in now | saved if now.get(key) != saved.get(key)]
+
+
+def require_agreement(identities: list[dict[str, Any]]) -> None:
+    """Refuse ranks that were started with different files or settings."""
+    for rank, identity in enumerate(identities):
+        if keys := _changes(identity, identities[0]):
+            remedy = ", and one LOWPREC_ISA" if "kernels" in keys else ""
+            raise ConfigError(
+                f"Rank {rank} differs from rank 0 in: {', '.join(keys)}. "
+                f"Give every machine the same config, model and data, one shared output_dir{remedy}."
+            )
+
+
+def require_same(now: dict[str, Any], saved: dict[str, Any], checkpoint: Path, same_step_size: bool) -> None:
+    """With `same_step_size`, the examples of a step may be divided in another way."""
     changes = [
         f"{_CONTENT[key]} has changed" if key in _CONTENT else f"{key} was {saved.get(key)} and is now {now.get(key)}"
-        for key in now | saved
-        if now.get(key) != saved.get(key)
+        for key in _changes(now, saved)
+        if not (same_step_size and key in ("batch_size", "gradient_accumulation_steps"))
     ]
     if changes:
         raise ConfigError(

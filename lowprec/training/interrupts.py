@@ -1,13 +1,15 @@
 """Let Ctrl-C or SIGTERM ask for a stop at the end of the step."""
 
 import contextlib
+import os
 import signal
 import sys
 import threading
 from collections.abc import Iterator
 
 from lowprec.config import Output, command_line
-from lowprec.notices import notice
+from lowprec.distributed.world import SharedError
+from lowprec.notices import is_main_process, notice
 
 
 @contextlib.contextmanager
@@ -19,13 +21,19 @@ def stop_requests() -> Iterator[threading.Event]:
         if requested.is_set() and number == signal.SIGINT:
             raise KeyboardInterrupt
         requested.set()
-        with contextlib.suppress(RuntimeError):  # the signal may have come in the middle of another write
-            print("\nFinishing this step, then saving. Ctrl-C again stops without saving.", file=sys.stderr)
+        if is_main_process():
+            with contextlib.suppress(RuntimeError):  # the signal may have come in the middle of another write
+                print("\nFinishing this step, then saving. Ctrl-C again stops without saving.", file=sys.stderr)
 
     catches = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     previous = {number: signal.signal(number, handle) for number in catches}
     try:
         yield requested
+    except RuntimeError as error:
+        # Once a rank has died torchrun signals the others, which must live to say why they stop.
+        if previous and "TORCHELASTIC_RUN_ID" in os.environ and not isinstance(error, SharedError):
+            previous[signal.SIGTERM] = signal.SIG_IGN
+        raise
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)

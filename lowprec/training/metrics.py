@@ -2,13 +2,16 @@
 
 import contextlib
 import json
+import os
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, TextIO
 
 from tqdm import tqdm
 
 from lowprec.config import Output
+from lowprec.notices import is_main_process
 from lowprec.training.loggers import Logger, open_logger
 from lowprec.training.settings import TrainingConfig
 
@@ -41,11 +44,18 @@ def open_metrics(cfg: TrainingConfig, output: Output, earlier: list[Line], done:
     """The file starts again from `earlier`, a checkpoint's lines, so a step that is repeated appears once."""
     look = "Step {n_fmt}/{total_fmt} |{bar}| {elapsed}, {remaining} left{postfix}"
     interval = 0.1 if sys.stderr.isatty() else 10  # a log file needs few updates
+    writes = is_main_process()
     with (
-        open_logger(cfg.metric_logger, output, done + 1 if done else 0) as logger,
-        (output.path / "metrics.jsonl").open("w", encoding="utf-8") as file,
+        open_logger(cfg.metric_logger if writes else None, output, done + 1 if done else 0) as logger,
+        (output.path / "metrics.jsonl" if writes else Path(os.devnull)).open("w", encoding="utf-8") as file,
         tqdm(
-            total=steps, initial=done, bar_format=look, mininterval=interval, smoothing=0.1, dynamic_ncols=True
+            total=steps,
+            initial=done,
+            bar_format=look,
+            mininterval=interval,
+            smoothing=0.1,
+            dynamic_ncols=True,
+            disable=not writes,
         ) as bar,
     ):
         yield Metrics(list(earlier), file, bar, logger, cfg.log_every_n_steps)

@@ -51,6 +51,26 @@ def split_passes(indices: Sequence[int] | np.ndarray, lengths: np.ndarray, budge
     return [*alone, *passes]
 
 
+def deal(indices: np.ndarray, lengths: np.ndarray, ranks: int) -> list[list[int]]:
+    """A share of `indices` for each rank, with about as many tokens in each."""
+    shares: list[list[int]] = [[] for _ in range(ranks)]
+    sizes = [0] * ranks
+    for index in sorted(map(int, indices), key=lambda index: -lengths[index]):
+        lightest = sizes.index(min(sizes))
+        shares[lightest].append(index)
+        sizes[lightest] += int(lengths[index])
+    return shares
+
+
+def in_lockstep(passes: list[list[list[int]]], rank: int, spare: int) -> list[tuple[list[int], bool]]:
+    """One rank's passes out of every rank's, each with whether it counts.
+
+    All ranks must run as many, so one with too few first runs the example `spare` for nothing.
+    """
+    missing = max(map(len, passes)) - len(passes[rank])
+    return [([spare], False)] * missing + [(chosen, True) for chosen in passes[rank]]
+
+
 def pack(model: CausalLM, examples: Examples, indices: Sequence[int]) -> Batch:
     return Batch.pack([(example.input_ids, example.labels) for example in (examples[i] for i in indices)], model.device)
 

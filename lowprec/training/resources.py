@@ -7,8 +7,9 @@ from pathlib import Path
 import psutil
 import torch
 
+from lowprec.distributed.world import World
 from lowprec.errors import ConfigError
-from lowprec.models.assemble import Blueprint
+from lowprec.models.assemble import Blueprint, blocks_of
 from lowprec.models.source import PROCESS_BYTES
 from lowprec.models.transforms import LoraConfig
 from lowprec.nn.loss import CHUNK_LOGITS
@@ -27,7 +28,8 @@ class Workload:
 class Footprint:
     def __init__(self, cfg: TrainingConfig, blueprint: Blueprint, device: torch.device, dtype: torch.dtype) -> None:
         self.cfg, self._blueprint, self._device, self._dtype = cfg, blueprint, device, dtype
-        parameters = list(blueprint.empty(dtype).parameters())
+        self._empty = blueprint.empty(dtype)
+        parameters = list(self._empty.parameters())
         trained = [parameter.nbytes for parameter in parameters if parameter.requires_grad]
         self.weights, self.gradients = sum(parameter.nbytes for parameter in parameters), sum(trained)
         self._largest_gradient = max(trained)
@@ -58,6 +60,19 @@ class Footprint:
             held += self.weights // size * 5 // 8
         return held + kept + passing + (PROCESS_BYTES if self._device.type == "cpu" else 0)
 
+    def rank_memory(self, work: Workload) -> int:
+        """`peak_memory`, for one of however many ranks there are."""
+        alone, ranks, spread = self.peak_memory(work), World.from_environment().size, self.cfg.distributed
+        if ranks == 1:
+            return alone
+        if spread.strategy == "ddp":  # its buckets, and int8's residual
+            return alone + self.gradients * (2 if spread.wire_dtype == "int8" else 1)
+        held = self.weights + self.state + (0 if self.cfg.optimizer_in_bwd else self.gradients)
+        blocks = [sum(parameter.nbytes for parameter in block.parameters()) for block in blocks_of(self._empty)]
+        # The embeddings and two blocks are whole at a time, each beside its gradient or a buffer in transit.
+        gathered = max(0, self.weights - sum(blocks)) + 2 * max(blocks, default=0)
+        return alone - held + held // ranks + 2 * gathered
+
     def disk_bytes(self, checkpoints: int) -> int:
         """For the result and that many checkpoints."""
         model = self._blueprint.source.parameter_count * self._dtype.itemsize
@@ -76,6 +91,10 @@ def available_memory(device: torch.device) -> int:
 def _leaner(cfg: TrainingConfig, dtype: torch.dtype) -> list[tuple[str, dict]]:
     """Settings that save memory, those that change the run least first."""
     steps: list[tuple[str, dict]] = []
+    several = World.from_environment().size > 1
+    if several and cfg.distributed.strategy == "ddp":
+        sharded = dataclasses.replace(cfg.distributed, strategy="fsdp")
+        steps.append(("distributed.strategy=fsdp", {"distributed": sharded}))
     if not cfg.enable_activation_checkpointing:
         steps.append(("enable_activation_checkpointing=true", {"enable_activation_checkpointing": True}))
     if cfg.optimizer._component_ is None and cfg.optimizer.state_bits != 8 and not cfg.lora:
@@ -100,7 +119,7 @@ def settings_that_fit(
         plan = Blueprint(blueprint.source, section) if word else blueprint
         for more, changes in [("", {}), *_leaner(lean, dtype)]:
             words, lean = [*words, more] if more else words, dataclasses.replace(lean, **changes)
-            if words and (need := Footprint(lean, plan, device, dtype).peak_memory(work)) <= room:
+            if words and (need := Footprint(lean, plan, device, dtype).rank_memory(work)) <= room:
                 return f"It would fit, in {need / 1e9:.1f} GB, with: {' '.join(words)}"
     return "Lower dataset.max_seq_len and max_tokens_per_pass, or use a smaller model."
 

@@ -7,7 +7,7 @@ from lowprec.config import Output
 from lowprec.kernels import kernel_set
 from lowprec.models.causal_lm import CausalLM
 from lowprec.models.gguf import write_gguf, write_modelfile
-from lowprec.models.save import Merge, own_weights, save_adapter, save_folder, trained_adapter
+from lowprec.models.save import Merge, lend_weights, own_weights, save_adapter, save_folder, trained_adapter
 from lowprec.notices import notice
 from lowprec.precision import dtype_name
 from lowprec.training.loop import History
@@ -29,6 +29,8 @@ def _summary(run: Run, history: History) -> dict[str, Any]:
         "dtype": dtype_name(run.dtype),
         "kernels": kernel_set(run.device),
     }
+    if run.strategy:
+        report |= {"ranks": run.world.size, "strategy": run.strategy}
     if held_out := [line for line in history.metrics if "val_loss" in line]:
         report["val_loss"] = held_out[-1]["val_loss"]
         if held_out[0]["step"] == 0:
@@ -47,7 +49,20 @@ def _publish(stage: Path, folder: Path) -> None:
 
 
 def save_results(model: CausalLM, run: Run, history: History, output: Output) -> dict[str, Any]:
-    """Write the model, report.html and report.json, and return the report."""
+    """Write the model, report.html and report.json, and return the report. Every rank calls it; rank 0 writes."""
+    if run.world.is_main:
+        return run.world.broadcast(_write(model, run, history, output))
+    if run.strategy == "fsdp":  # the same gathers as in `_write`, in its order
+        if run.blueprint.lora:
+            trained_adapter(model, run.blueprint)
+        if run.blueprint.qat_format:
+            lend_weights(model, run.blueprint)
+        if not run.cfg.save_adapter_weights_only:
+            lend_weights(model, run.blueprint)
+    return run.world.broadcast(None)
+
+
+def _write(model: CausalLM, run: Run, history: History, output: Output) -> dict[str, Any]:
     blueprint, report, merge = run.blueprint, _summary(run, history), None
     if blueprint.lora:  # first, since it is all that was learned and is quick to write
         adapter = trained_adapter(model, blueprint)

@@ -1,16 +1,21 @@
 """A training run that has passed every check and not yet loaded its weights."""
 
+import contextlib
 import functools
 import math
-import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from lowprec.config import Output, open_output
 from lowprec.data import Examples
-from lowprec.errors import ConfigError, RunError
+from lowprec.distributed.fsdp import shard
+from lowprec.distributed.wire import WIRE_DTYPES
+from lowprec.distributed.world import SharedError, World
+from lowprec.errors import ConfigError
 from lowprec.kernels import kernel_set
 from lowprec.models import ModelSource
 from lowprec.models.assemble import Blueprint, blocks_of
@@ -19,7 +24,7 @@ from lowprec.models.gguf import check_exportable
 from lowprec.notices import notice
 from lowprec.precision import dtype_name, dtype_support
 from lowprec.training.checkpoints import find_checkpoint
-from lowprec.training.identity import identify, require_same
+from lowprec.training.identity import identify, require_agreement, require_same
 from lowprec.training.loggers import require_logger
 from lowprec.training.plan import Plan, pack, token_budget
 from lowprec.training.resources import Footprint, Workload, available_memory, require_disk, settings_that_fit
@@ -44,6 +49,8 @@ class Run:
     ) -> None:
         self.cfg, self.source, self.examples, self.validation = cfg, source, examples, validation
         self.device, self.dtype, self.system = device, dtype, system
+        self.world = World.from_environment()
+        self.strategy = cfg.distributed.strategy if self.world.size > 1 else None
         kernel_set(device)
         require_logger(cfg.metric_logger)
         if cfg.qat:
@@ -53,10 +60,16 @@ class Run:
         if self.checkpoint and self._may_leave_fp16 and self.checkpoint.state["identity"]["dtype"] != "fp16":
             self.dtype = self._instead_of_fp16()
         self._check_settings()
-        self.plan = Plan(cfg, len(examples), cfg.batch_size * cfg.gradient_accumulation_steps)
+        asked = cfg.batch_size * cfg.gradient_accumulation_steps * self.world.size
+        kept = self.checkpoint.state.get("examples_per_step", asked) if self.checkpoint else asked
+        self.plan = Plan(cfg, len(examples), kept)
         self.budget = token_budget(device, cfg.max_tokens_per_pass)
         if self.checkpoint:
-            require_same(self.identity, self.checkpoint.state["identity"], self.checkpoint.path)
+            require_same(self.identity, self.checkpoint.state["identity"], self.checkpoint.path, kept == asked)
+            if kept != asked:
+                notice(
+                    f"The number of ranks has changed. A step stays at the checkpoint's {kept} examples, not {asked}."
+                )
             if (done := self.checkpoint.state["step"]) > self.plan.steps:
                 raise ConfigError(
                     f"{self.checkpoint.path} is at step {done} of {self.plan.steps}. Raise epochs or max_steps."
@@ -66,6 +79,30 @@ class Run:
     @functools.cached_property
     def identity(self) -> dict[str, Any]:
         return identify(self.cfg, self.source, self.examples, self.dtype)
+
+    @property
+    def wire_dtype(self) -> torch.dtype:
+        return WIRE_DTYPES[name] if (name := self.cfg.distributed.wire_dtype) else self.dtype
+
+    @contextlib.contextmanager
+    def start(self, recipe: str) -> Iterator[Output]:
+        """Connect the ranks, if there are several, and claim the output folder, which rank 0 writes."""
+        world, resume = self.world, bool(self.cfg.resume_from_checkpoint)
+        with world.connected(self.device), contextlib.ExitStack() as stack:
+            if self.strategy:
+                shared = {"steps": self.plan.steps, "checkpoint": self.checkpoint and self.checkpoint.state["step"]}
+                shared |= {"distributed": self.cfg.distributed, "max_tokens_per_pass": self.budget}
+                # Replicas keep the same bits only if they update with the same kernels.
+                shared |= {"kernels": kernel_set(self.device)} if self.strategy == "ddp" else {}
+                require_agreement(world.gather(self.identity | shared))
+            output = world.broadcast(
+                stack.enter_context(open_output(self.cfg, recipe, resume=resume)) if world.is_main else None
+            )
+            if self.strategy == "fsdp" and world.any(not (output.path / "recipe.yaml").exists())[0]:
+                raise ConfigError(
+                    f"With fsdp every rank writes to {output.path}. Put output_dir on a shared file system."
+                )
+            yield output
 
     def facts(self) -> dict[str, Any]:
         """What `tune validate` prints."""
@@ -77,8 +114,8 @@ class Run:
 
     def _check_settings(self) -> None:
         cfg, theirs = self.cfg, self.cfg.optimizer._component_
-        if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-            raise ConfigError("finetune runs in one process. Remove --nproc_per_node.")
+        if self.strategy:
+            self._check_strategy()
         if cfg.optimizer_in_bwd and self.dtype == torch.float16:
             raise ConfigError(
                 "optimizer_in_bwd cannot be used with fp16, since an overflowing step must be skipped whole. "
@@ -91,6 +128,24 @@ class Run:
         if theirs and theirs.startswith("torch.") and self.dtype != torch.float32:
             notice(f"{theirs} rounds to nearest, which drops small 16-bit updates; dtype=fp32 keeps them.")
 
+    def _check_strategy(self) -> None:
+        if self.device.type not in ("cpu", "cuda"):
+            raise ConfigError(f"Several ranks cannot share {self.device}. Use one process, or device=cpu.")
+        if self.device.type == "cuda" and ":" in self.cfg.device and self.world.local_size > 1:
+            raise ConfigError(f"device={self.cfg.device} would put every rank on one GPU. Use device=cuda.")
+        if self.strategy == "ddp" and self.cfg.optimizer_in_bwd:
+            raise ConfigError(
+                "optimizer_in_bwd would update each replica before its gradients are summed. "
+                "Use distributed.strategy=fsdp, or remove it."
+            )
+        if self.strategy == "fsdp":
+            parameters = list(self.blueprint.empty(self.dtype).parameters())
+            if any(p.ndim == 0 or (p.requires_grad and p.dtype != self.dtype) for p in parameters):
+                raise ConfigError(
+                    "FSDP cannot shard this model, which has scalar weights or trains some in fp32. "
+                    "Use distributed.strategy=ddp."
+                )
+
     def _check_resources(self) -> int:
         cfg, lengths = self.cfg, self.examples.lengths
         steps = [
@@ -98,13 +153,17 @@ class Run:
             for step in range(min(self.plan.steps, self.plan.steps_per_epoch, 10_000))
         ]
         share = float(self.examples.trained.sum(dtype=np.int64) / lengths.sum(dtype=np.int64))
-        work = Workload(max(int(step.max()) for step in steps), max(int(step.sum()) for step in steps), share)
+        longest, largest = max(int(step.max()) for step in steps), max(int(step.sum()) for step in steps)
+        work = Workload(longest, min(largest, largest // self.world.size + longest), share)
         footprint = Footprint(cfg, self.blueprint, self.device, self.dtype)
-        need, room = footprint.peak_memory(work), available_memory(self.device)
+        need, room = footprint.rank_memory(work), available_memory(self.device)
+        room //= self.world.local_size if self.device.type == "cpu" else 1
         if need > room:
             advice = settings_that_fit(cfg, self.blueprint, self.device, self.dtype, work, room)
+            each = ", for each rank" if self.strategy else ""
             raise ConfigError(
-                f"This run needs about {need / 1e9:.1f} GB, and {self.device} has {room / 1e9:.1f} GB free. {advice}"
+                f"This run needs about {need / 1e9:.1f} GB, and {self.device} has {room / 1e9:.1f} GB free{each}. "
+                + advice
             )
         # A new checkpoint is written before an old one goes.
         checkpoints = cfg.keep_last_n_checkpoints and cfg.keep_last_n_checkpoints + 1
@@ -121,10 +180,12 @@ class Run:
     def load_model(self) -> CausalLM:
         """The model, transformed as the config asks, with the checkpoint's weights when resuming."""
         cfg, checkpoint = self.cfg, self.checkpoint.path if self.checkpoint else None
-        model = self.blueprint.build(self.device, self.dtype, cfg.seed, checkpoint)
-        if self.dtype == torch.float16 and self._overflows(model):
+        model = self.blueprint.build(
+            self.device, self.dtype, cfg.seed, checkpoint, self._shard if self.strategy == "fsdp" else None
+        )
+        if self.dtype == torch.float16 and self.world.any(self._overflows(model))[0]:
             if not self._may_leave_fp16:
-                raise RunError("This model's forward pass overflows fp16. Use dtype=bf16 or dtype=fp32.")
+                raise SharedError("This model's forward pass overflows fp16. Use dtype=bf16 or dtype=fp32.")
             del model
             self.dtype = self._instead_of_fp16()
             self.__dict__.pop("identity", None)
@@ -138,6 +199,9 @@ class Run:
         if self.blueprint.grids:
             self._report_unquantized()
         return model
+
+    def _shard(self, model: CausalLM) -> None:
+        shard(model, blocks_of(model.model), self.device, self.wire_dtype)
 
     @torch.no_grad()
     def _overflows(self, model: CausalLM) -> bool:

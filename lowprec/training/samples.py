@@ -21,16 +21,21 @@ def _cases(validation: Examples | None) -> Iterator[tuple[list[int], list[int]]]
         yield ids[:start], ids[start:end]
 
 
+def _held_out(run: Run) -> Examples | None:
+    """None for a sharded model, where each new token would gather every weight."""
+    return None if run.strategy == "fsdp" else run.validation
+
+
 def questions(run: Run) -> list[dict[str, str]]:
     def text(ids: list[int]) -> str:
         return run.source.tokenizer.decode(ids, skip_special_tokens=True)
 
-    return [{"prompt": text(prompt), "expected": text(answer)} for prompt, answer in _cases(run.validation)]
+    return [{"prompt": text(prompt), "expected": text(answer)} for prompt, answer in _cases(_held_out(run))]
 
 
 def answers(model: CausalLM, run: Run) -> list[str]:
     model.eval()
     sampling = Sampling(max_new_tokens=_NEW_TOKENS)
     return [
-        "".join(stream(model.model, run.source.tokenizer, prompt, sampling)) for prompt, _ in _cases(run.validation)
+        "".join(stream(model.model, run.source.tokenizer, prompt, sampling)) for prompt, _ in _cases(_held_out(run))
     ]

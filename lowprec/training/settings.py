@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lowprec.config import RecipeConfig
+from lowprec.distributed.wire import WIRE_DTYPES
 from lowprec.errors import ConfigError
 from lowprec.models.transforms import LoraConfig
 from lowprec.quant.blocks import BLOCK_FORMATS, parse_format
@@ -61,6 +62,19 @@ class QatConfig:
 
 
 @dataclass
+class DistributedConfig:
+    """Has no effect on one process."""
+
+    strategy: str = "ddp"
+    wire_dtype: str | None = None  # the run's dtype
+
+    def __post_init__(self) -> None:
+        self.strategy = choose("distributed.strategy", self.strategy, ("ddp", "fsdp"))
+        if self.wire_dtype is not None:
+            self.wire_dtype = choose("distributed.wire_dtype", self.wire_dtype, tuple(WIRE_DTYPES))
+
+
+@dataclass
 class TrainingConfig(RecipeConfig):
     epochs: int | None = None  # 1, or with max_steps as many as that takes
     max_steps: int | None = None
@@ -85,6 +99,7 @@ class TrainingConfig(RecipeConfig):
     run_val_every_n_steps: int | None = None
     log_every_n_steps: int = 1
     metric_logger: str | None = None
+    distributed: DistributedConfig = field(default_factory=DistributedConfig)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -20,16 +20,23 @@ def remove(path: Path) -> None:
 
 
 @contextlib.contextmanager
+def writing(parent: Path, what: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise RunError(f"Could not write {what} in {parent}: {cause}. Free some space.") from error
+
+
+@contextlib.contextmanager
 def staging(parent: Path, what: str) -> Iterator[Path]:
     """An empty folder in `parent`, for files that are moved into place once they are all written."""
     folder = parent / ".partial"
     shutil.rmtree(folder, ignore_errors=True)
     try:
-        folder.mkdir(parents=True)
-        yield folder
-    except (OSError, SafetensorError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise RunError(f"Could not write {what} in {parent}: {cause}. Free some space.") from error
+        with writing(parent, what):
+            folder.mkdir(parents=True)
+            yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 

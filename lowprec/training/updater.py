@@ -1,12 +1,15 @@
 """From each pass's loss to one checked update of the weights."""
 
+import contextlib
 import math
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
+from lowprec.distributed.world import SharedError
 from lowprec.errors import RunError
 from lowprec.kernels.convert import accumulate
 from lowprec.kernels.random import Stream, make_key
@@ -22,14 +25,22 @@ def not_finite(what: str, step: int, dtype: torch.dtype) -> RunError:
     advice = (
         "The model overflows fp16: use dtype=bf16 or fp32" if dtype == torch.float16 else "Try a lower optimizer.lr"
     )
-    return RunError(f"The {what} is not finite at step {step}, so the run stopped without saving that step. {advice}.")
+    return SharedError(
+        f"The {what} is not finite at step {step}, so the run stopped without saving that step. {advice}."
+    )
 
 
 class Updater:
-    """A step is `begin`, then `backward` for each pass, then `finish`."""
+    """A step is `begin`, then `forward` and `backward` for each pass, then `finish`."""
 
-    def __init__(self, cfg: TrainingConfig, parameters: dict[str, Tensor], dtype: torch.dtype) -> None:
-        self.parameters, self._cfg, self._dtype = parameters, cfg, dtype
+    def __init__(
+        self,
+        cfg: TrainingConfig,
+        parameters: dict[str, Tensor],
+        dtype: torch.dtype,
+        replica: DistributedDataParallel | None = None,
+    ) -> None:
+        self.parameters, self._cfg, self._dtype, self._replica = parameters, cfg, dtype, replica
         self.optimizer = build_optimizer(cfg.optimizer, list(parameters.values()), cfg.seed)
         self.scaler = LossScaler() if dtype == torch.float16 else None
         self._step = self._passes = 0
@@ -45,10 +56,18 @@ class Updater:
         for hook in self._hooks:
             hook.remove()
         self.optimizer.state.clear()
+        self._replica = None
 
     def begin(self, step: int, lr_factor: float) -> None:
         self._step, self._passes, self._squares = step, 0, 0.0
         self.optimizer.param_groups[0]["lr"] = self._cfg.optimizer.lr * lr_factor
+
+    def forward(self, model: nn.Module, batch: Any, last: bool) -> Tensor:
+        """Replicas exchange their gradients once a step, in the backward pass that follows the `last` forward."""
+        if self._replica is None:
+            return model(batch)
+        with contextlib.nullcontext() if last else self._replica.no_sync():
+            return self._replica(batch)
 
     def backward(self, loss: Tensor, last: bool) -> None:
         self._passes, self._last_pass = self._passes + 1, last
@@ -88,7 +107,7 @@ class Updater:
             try:
                 norm = self.scaler.step(self.optimizer, max_norm=self._cfg.clip_grad_norm)
             except RunError as error:
-                raise RunError(f"Stopped at step {self._step}. {error}") from None
+                raise SharedError(f"Stopped at step {self._step}. {error}") from None
         else:
             if not math.isfinite(norm := total_norm(gradients([self.optimizer]))):
                 raise not_finite("gradient", self._step, self._dtype)
