@@ -133,7 +133,8 @@ def main():
             results = race(RACES[title], task, work)
         first = next(iter(results.values()))[0]
         for name, (speed, peak, predicted) in results.items():
-            cells = f"{speed:.0f} | {speed / first:.2f} | {peak / 1e9:.2f} | {f'{predicted / 1e9:.2f}' if predicted else ''}"
+            expected = f"{predicted / 1e9:.2f}" if predicted else ""
+            cells = f"{speed:.0f} | {speed / first:.2f} | {peak / 1e9:.2f} | {expected}"
             print(f"| {title} | {name} | {cells} |", flush=True)
 
 

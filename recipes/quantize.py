@@ -36,6 +36,7 @@ def prepare(cfg: Config) -> tuple[ModelSource, Tensor | None, Tensor]:
     check_output(cfg)
     source = open_model(cfg.model, cfg.adapter, cfg.trust_remote_code)
     check_exportable(source, cfg.system)
+    cfg.quantizer.check(source)
     calibration = calibration_windows(source, cfg.calibration)
     if calibration is not None and cfg.quantizer.chosen_method == "rtn":
         notice("rtn takes no calibration text, so it is not used. quantizer.method=gptq would use it.")

@@ -18,7 +18,8 @@ import sys, torch, lowprec
 from lowprec.cli import main
 assert lowprec.__file__.startswith(sys.argv[1]), lowprec.__file__
 lowprec.testing.tiny_model("model")
-for words in ("finetune model=model max_steps=2", "quantize model=runs/finetune-1", "generate model=runs/quantize-1 max_new_tokens=4"):
+for words in ("finetune model=model max_steps=2", "quantize model=runs/finetune-1",
+              "generate model=runs/quantize-1 max_new_tokens=4"):
     assert main(["run", *words.split(), "device=cpu", "dtype=bf16"]) == 0
 assert sys.modules["lowprec.recipes.finetune"].__file__.startswith(sys.argv[1])
 """

@@ -14,6 +14,7 @@ from lowprec.models.gguf.write import stored_formats
 from lowprec.models.layerwise import Layerwise
 from lowprec.models.source import PROCESS_BYTES, ModelSource
 from lowprec.models.weights import read_weights, weight_reader
+from lowprec.notices import notice
 from lowprec.quant import Blocks, parse_format
 from lowprec.quant.blocks import BLOCK_FORMATS
 from lowprec.quant.gptq import gptq
@@ -39,6 +40,18 @@ class QuantizerConfig:
     @property
     def chosen_method(self) -> str:
         return self.method or ("gptq" if self.format in ("q4_0", "iq4_nl") else "rtn")
+
+    def check(self, source: ModelSource) -> None:
+        """A QLoRA update is smaller than its base's step, so rounding onto that same grid takes it away again."""
+        if source.trained_on_format != self.format:
+            return
+        remedy = f"Use quantizer.format={' or '.join(name for name in BLOCK_FORMATS[::-1] if name != self.format)}."
+        if self.format == "q8_0":
+            remedy = "quantizer.format=bf16 keeps all of it."
+        problem = f"This model was fine-tuned on a {self.format} base, and rounding onto the same grid"
+        if self.chosen_method == "rtn" and self.format != "q8_0":
+            raise ConfigError(f"{problem} would erase what it learned. {remedy}")
+        notice(f"{problem} loses part of what it learned. {remedy}")
 
 
 def quantized_weights(

@@ -4,20 +4,18 @@ import dataclasses
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from lowprec.errors import ConfigError
 from lowprec.models import hub
+from lowprec.models.adapter import Adapter, read_adapter, read_sidecar
 from lowprec.models.folder import FolderWeights, read_config, read_generation_config, read_tokenizer, reading
 from lowprec.models.quiet import quiet
 from lowprec.models.skeleton import Layout, build_skeleton
 from lowprec.quant import Blocks
-
-if TYPE_CHECKING:
-    from lowprec.models.adapter import Adapter
 
 PROCESS_BYTES = 500_000_000  # Python with torch, transformers and a tokenizer
 
@@ -38,7 +36,7 @@ class ModelSource:
     generation_config: Any
     layout: Layout
     stored: StoredWeights
-    adapter: "Adapter | None" = None
+    adapter: Adapter | None = None
     trust_remote_code: bool = False
 
     @property
@@ -48,6 +46,14 @@ class ModelSource:
     @property
     def parameter_count(self) -> int:
         return self.layout.parameter_count
+
+    @property
+    def trained_on_format(self) -> str | None:
+        """The block format of the base, if this is a QLoRA adapter or the merged model that was saved beside one."""
+        if self.adapter:
+            return self.adapter.base_format
+        with reading(folder := Path(self.name).expanduser() / "adapter"):
+            return read_sidecar(folder).get("base_format")
 
     def weight_files(self) -> list[Path]:
         """The files that hold the weights, downloaded if need be."""
@@ -83,8 +89,6 @@ def open_model(name: str, adapter: str | None = None, trust_remote_code: bool = 
         raise ConfigError(f"adapter={adapter} is not a folder with an adapter_config.json. Check the path.")
     if adapter_folder is None:
         return _open(name, path, repo, trust_remote_code)
-
-    from lowprec.models.adapter import read_adapter
 
     if repo and not adapter:
         hub.fetch_files(repo, path, ["adapter_model.*"])

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from filelock import FileLock
 
 from lowprec.kernels.cpu import build
 from lowprec.kernels.cpu.library import DTYPE_CODES, Library
@@ -64,14 +65,16 @@ def load(name, cache):
         (pytest.fail if os.environ.get("LOWPREC_REQUIRE_EMULATORS") else pytest.skip)(f"{name} needs {missing[0]}")
     sources = b"".join(path.read_bytes() for path in sorted(build.SOURCES.iterdir())) + str(flags).encode()
     library = cache / f"{name}-{hashlib.sha256(sources).hexdigest()[:12]}.so"
-    if not library.exists():
-        for stale in cache.glob(f"{name}-*.so"):
-            stale.unlink()
-        try:
-            build.compile_library([compiler], flags, library)
-        except subprocess.CalledProcessError as error:  # once, not again for each test
-            pytest.exit(f"{name} does not compile: {error}", 1)
-    if emulator is None:
-        return Library(name, library)
-    subprocess.run([compiler, Path(__file__).with_name("remote.cpp"), "-ldl", "-o", cache / name], check=True)
-    return EmulatedLibrary(name, [*emulator, cache / name, library])
+    with FileLock(cache / f"{name}.lock"):  # parallel workers build it once
+        if not library.exists():
+            for stale in cache.glob(f"{name}-*.so"):
+                stale.unlink()
+            try:
+                if emulator:
+                    subprocess.run(
+                        [compiler, Path(__file__).with_name("remote.cpp"), "-ldl", "-o", cache / name], check=True
+                    )
+                build.compile_library([compiler], flags, library)
+            except subprocess.CalledProcessError as error:  # once, not again for each test
+                pytest.exit(f"{name} does not compile: {error}", 1)
+    return EmulatedLibrary(name, [*emulator, cache / name, library]) if emulator else Library(name, library)

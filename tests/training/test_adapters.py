@@ -99,17 +99,25 @@ def test_a_quantized_base_keeps_no_16_bit_matrix(models):
 
 
 def test_qlora_reads_a_ggufs_own_blocks_and_quantizing_keeps_the_gain(finetune, models, data, tmp_path):
-    def quantize(model, name):
-        settings = [f"model={model}", "quantizer.format=q4_0", "quantizer.method=rtn", f"output_dir={tmp_path / name}"]
+    def quantize(model, name, format):
+        settings = [
+            f"model={model}",
+            f"quantizer.format={format}",
+            "quantizer.method=rtn",
+            f"output_dir={tmp_path / name}",
+        ]
         lowprec.run("quantize", overrides=settings)
         return tmp_path / name
 
-    base = quantize(models("llama"), "base")
+    base = quantize(models("llama"), "base", "q4_0")
     folder = finetune("out", f"model={base}", "dtype=fp32", "epochs=4", f"dataset_val.source={data}", config="qlora")
     before, after = metrics(folder, "val_loss")
     assert before == pytest.approx(held_out(base, data), rel=1e-5)
     assert json.loads((folder / "adapter/lowprec.json").read_text())["base_format"] == "q4_0"
-    assert before - held_out(quantize(folder, "tuned"), data) > 0.9 * (before - after)
+    assert before - held_out(quantize(folder, "tuned", "q8_0"), data) > 0.99 * (before - after)
+    for model in (folder, folder / "adapter"):
+        with pytest.raises(ConfigError, match="would erase what it learned.*q8_0 or iq4_nl"):
+            quantize(model, "erased", "q4_0")
 
 
 def test_merging_into_bf16_reports_its_drift(finetune, models):
