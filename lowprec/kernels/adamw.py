@@ -60,7 +60,7 @@ def adamw(
     second_scale: Tensor | None,
     carry: Tensor | None,
     stochastic: bool,
-    keys: list[int],
+    key: int,
     offset: int,
     step: int,
     lr: float,
@@ -72,7 +72,7 @@ def adamw(
 ) -> None:
     """Update contiguous `weight` and its state. `carry`, in bf16, selects Kahan summation.
 
-    `keys` round the weight and the moments, and `offset` is the index of `weight`'s first element in its whole tensor.
+    `offset` is the index of `weight`'s first element in its whole tensor.
     """
     _check(weight, grad, first, second, first_scale, second_scale, carry)
     if weight.numel() == 0:
@@ -83,7 +83,7 @@ def adamw(
         state = (first, second, first_scale, second_scale, first.element_size() * 8, carry)
         numbers = (grad_scale, 1 - beta1, 1 - beta2, step_size, inverse_root, eps, lr * weight_decay)
         layout = (weight.numel() // width, width, offset)
-        library.call("adamw", weight, grad, weight.dtype, *state, stochastic, *layout, keys[0], *numbers)
+        library.call("adamw", weight, grad, weight.dtype, *state, stochastic, *layout, key, *numbers)
         torch.autograd.graph.increment_version(weight)
         return
 
@@ -96,7 +96,7 @@ def adamw(
 
         w, g = wide(part(weight)), wide(part(grad)) * grad_scale
         bits = [
-            bits_like(w, keys[0], offset + start * width) * f & 0xFFFFFFFF if stochastic else None for f in _STREAMS
+            bits_like(w, key, offset + start * width) * f & 0xFFFFFFFF if stochastic else None for f in _STREAMS
         ]
         moments = []
         for stored, scales, target, beta, noise in (

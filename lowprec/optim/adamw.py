@@ -8,7 +8,7 @@ from torch.optim.optimizer import ParamsT
 
 from lowprec.kernels.adamw import adamw, compress_moment, scale_shape
 from lowprec.kernels.dispatch import require
-from lowprec.kernels.random import Stream, make_key
+from lowprec.kernels.random import make_key
 from lowprec.optim.base import Group, RoundingOptimizer
 from lowprec.optim.shards import first_element, is_sharded, local, shard_like
 
@@ -90,7 +90,6 @@ class AdamW(RoundingOptimizer):
         if not state:
             state.update(self._fresh_state(parameter, group))
         step = state["step"] + 1
-        streams = (Stream.WEIGHT, Stream.FIRST_MOMENT, Stream.SECOND_MOMENT)
         stored = local(parameter)
         weight = stored.contiguous()
         first, second, first_scale, second_scale, carry = (local(state.get(name)) for name in _STATE)
@@ -103,7 +102,7 @@ class AdamW(RoundingOptimizer):
             second_scale,
             carry,
             group["rounding"] != "nearest",
-            [make_key(group["seed"], step, number, stream) for stream in streams],
+            make_key(group["seed"], step, number),
             first_element(parameter),
             step,
             float(group["lr"]),

@@ -12,7 +12,7 @@ from lowprec.training.settings import TrainingConfig
 
 def token_budget(device: torch.device, asked: int | None = None) -> int:
     """The most tokens in one pass. On a CPU, more costs memory and buys almost no speed."""
-    return asked or (768 if device.type == "cpu" else 4096)
+    return asked or (576 if device.type == "cpu" else 4096)
 
 
 class Plan:
