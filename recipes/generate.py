@@ -8,7 +8,7 @@ from typing import Any
 
 import lowprec
 from lowprec import ConfigError, get_device, get_dtype
-from lowprec.config import RecipeConfig, announce, check_output, open_output
+from lowprec.config import RecipeConfig, announce, check_output, command_line, open_output
 from lowprec.data import prompt_ids, read_records
 from lowprec.decoding import Chat, Decoder, Sampling, check_prompt
 from lowprec.models import ModelSource, load_model, open_model
@@ -132,4 +132,8 @@ def main(cfg: Config) -> dict[str, Any]:
     if speed := report["decode_tokens_per_second"]:
         reading = report["prompt_tokens_per_second"]
         notice(f"Wrote {report['new_tokens']:,} tokens at {speed:.1f} tokens/s; read the prompt at {reading:.0f}.")
+    if not cfg.interactive and cfg.prompts_file is None:
+        kept = [f"{key}={value}" for key in ("model", "adapter", "system") if (value := getattr(cfg, key))]
+        kept += ["trust_remote_code=true"] if cfg.trust_remote_code else []
+        notice(f"Next: {command_line('generate', *kept, 'interactive=true')}")
     return report

@@ -11,6 +11,7 @@ from pathlib import Path
 from lowprec.config import command_line
 from lowprec.errors import ConfigError
 from lowprec.notices import notice
+from lowprec.paths import user_path
 
 # Each recipe's configs; the first is its default.
 RECIPES = {
@@ -34,7 +35,7 @@ def builtin_path(name: str) -> Path:
 
 
 def _find(name: str, kind: str, builtins: list[str]) -> Path:
-    path = builtin_path(name) if name in builtins else Path(name).expanduser()
+    path = builtin_path(name) if name in builtins else user_path(name)
     if (path / "recipe.yaml").is_file():  # an earlier run's output_dir
         return path / "recipe.yaml"
     if not path.exists() or path.is_dir():
@@ -62,7 +63,7 @@ def cat(name: str) -> None:
 def copy(name: str, destination: str, *, force: bool, no_clobber: bool, make_parents: bool) -> None:
     if name not in RECIPES and name not in CONFIGS:
         raise ConfigError(f"{name!r} is not built in. Copy one of {', '.join([*RECIPES, *CONFIGS])}.")
-    source, target = builtin_path(name), Path(destination).expanduser()
+    source, target = builtin_path(name), user_path(destination)
     if target.is_dir() or destination.endswith("/"):
         target /= source.name
     elif not target.suffix:

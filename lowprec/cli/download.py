@@ -1,7 +1,6 @@
 """`tune download`: fetch a model from the Hugging Face hub."""
 
 import errno
-from pathlib import Path
 
 from huggingface_hub import errors, snapshot_download
 
@@ -9,6 +8,7 @@ from lowprec.config import command_line
 from lowprec.config.redact import redact
 from lowprec.errors import ConfigError, RunError
 from lowprec.notices import notice
+from lowprec.paths import user_path
 
 # Copies of the weights for other runtimes, which often outweigh the model itself.
 DEFAULT_IGNORED = "*.onnx,*.onnx_data,*.h5,*.msgpack,*.ot,*.tflite,*.pth,onnx/*,coreml/*,original/*,runs/*"
@@ -17,7 +17,7 @@ DEFAULT_IGNORED = "*.onnx,*.onnx_data,*.h5,*.msgpack,*.ot,*.tflite,*.pth,onnx/*,
 def download(repo: str, output_dir: str | None, ignore_patterns: str | None, token: str | None) -> None:
     patterns = DEFAULT_IGNORED if ignore_patterns is None else ignore_patterns
     ignored = [pattern.strip() for pattern in patterns.split(",") if pattern.strip() not in ("", "None")]
-    folder = None if output_dir is None else Path(output_dir).expanduser()
+    folder = None if output_dir is None else user_path(output_dir)
     if folder is not None and folder.is_file():
         raise ConfigError(f"--output-dir {folder} is a file. Choose a folder.")
     try:

@@ -4,6 +4,7 @@ import argparse
 import errno
 import io
 import os
+import re
 import sys
 import time
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from lowprec.errors import ConfigError, RunError
 from lowprec.notices import is_main_process
 
 _RANK_PATIENCE = 20  # seconds
+_NO_MEMORY = re.compile("out of memory|can't allocate memory|not enough memory")  # torch's, on a GPU and on a CPU
 
 
 class _Parser(argparse.ArgumentParser):
@@ -71,6 +73,7 @@ def _parse(parser: _Parser, words: list[str]) -> argparse.Namespace:
     if unknown:
         option = unknown[0].partition("=")[0]  # its value may be a token
         hint = " Config keys take no dashes: write key=value" if "overrides" in args else ""
+        hint = " Name the config without it" if option == "--config" else hint
         parser.error(f"Unknown argument {option}.{hint}".removesuffix("."))
     return args
 
@@ -160,6 +163,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     except OSError as error:
         return _fail(1, _describe(error))
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError) and not _NO_MEMORY.search(str(error)):
+            raise
+        return _fail(1, "Out of memory. Use shorter examples or a smaller model; `tune validate` estimates the need.")
     except KeyboardInterrupt:
         if is_main_process():
             print("Interrupted.", file=sys.stderr)

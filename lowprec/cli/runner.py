@@ -18,6 +18,7 @@ from lowprec.config.schema import Key, Tree, keys, to_tree
 from lowprec.config.yaml_text import read_yaml
 from lowprec.errors import ConfigError
 from lowprec.notices import notice
+from lowprec.paths import user_path
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,10 +29,21 @@ class Job:
 
     def check(self) -> dict[str, Any]:
         """Every check that needs no weights, and the facts that they found."""
+        self._check_ranks()
         return (self.module.check(self.cfg) or {}) if hasattr(self.module, "check") else {}
 
     def run(self) -> dict[str, Any]:
+        self._check_ranks()
         return self.module.main(self.cfg) or {}
+
+    def _check_ranks(self) -> None:
+        if self.name in RECIPES and self.name != "finetune" and _is_one_of_several():
+            raise ConfigError(f"{self.name} runs in one process, and every rank would repeat it. Start it alone.")
+
+
+def _is_one_of_several() -> bool:
+    # Schedulers set WORLD_SIZE for a whole job, single processes included; only torchrun sets the local one.
+    return "LOCAL_WORLD_SIZE" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
 
 
 def _import_file(path: Path) -> ModuleType:
@@ -54,7 +66,7 @@ def _import_file(path: Path) -> ModuleType:
 def _load_recipe(recipe: str) -> tuple[str, ModuleType]:
     if recipe in RECIPES:
         return recipe, importlib.import_module(f"lowprec.recipes.{recipe}")
-    for path in (Path(recipe).expanduser(), Path(f"{recipe}.py").expanduser()):
+    for path in (user_path(recipe), user_path(f"{recipe}.py")):
         if path.suffix in (".yaml", ".yml"):
             raise ConfigError(f"{recipe} is a config. Name the recipe first, as in: finetune --config {recipe}")
         if path.is_file():
@@ -85,6 +97,8 @@ def prepare(recipe: str | None, config: str | None, overrides: Iterable[str], ot
     """With no `recipe`, the one that the config names, or else `otherwise`."""
     shards = recipe in torchtune.ALIASES and recipe.endswith("_distributed")
     if recipe in torchtune.ALIASES:
+        if config and "/" in config and not Path(config).suffix and not user_path(config).exists():
+            raise ConfigError(f"No config {config!r}. torchtune's own are not bundled: give its YAML file's path.")
         recipe, config = "finetune", config or torchtune.ALIASES[recipe]
     if config is None and recipe in RECIPES:
         config = recipe

@@ -41,7 +41,7 @@ _HARMLESS = (
     *("enable_activation_offloading", "fsdp_cpu_offload", "fsdp.cpu_offload", "fsdp_reshard_after_forward"),
     *("custom_sharded_layers", "tensor_parallel_dim", "tensor_parallel_plan", "low_cpu_ram", "ac_mode", "ac_option"),
     *("enable_kv_cache", "log_peak_memory_stats", "log_level", "optimizer.fused", "optimizer.foreach"),
-    *("loss.num_output_chunks", "checkpointer.safe_serialization", "enable_async_checkpointing"),
+    *("loss.num_output_chunks", "checkpointer.safe_serialization", "enable_async_checkpointing", "batch_size_val"),
 )
 _REDUNDANT = (
     *("checkpointer.checkpoint_files", "checkpointer.model_type", "tokenizer.path", "tokenizer._component_"),

@@ -19,17 +19,19 @@ from lowprec.config.redact import redact
 from lowprec.config.schema import Key, to_tree
 from lowprec.errors import ConfigError
 from lowprec.notices import is_main_process
+from lowprec.paths import user_path
 
 _STAMP = "# lowprec config, format 1"
 _LOCK = ".lock"
 # What a run writes, and so all that overwrite=true removes.
 _WRITTEN = (
-    *("recipe.yaml", "report.json", "report.html", "metrics.jsonl", "checkpoints", "adapter", "tensorboard", "wandb"),
+    *("recipe.yaml", "report.json", "report.html", "metrics.jsonl", "checkpoints/step-*", "adapter"),
     *("model.gguf", "Modelfile", "config.json", "generation_config.json"),
     *("model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json"),
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "merges.txt", "chat_template.jinja", "additional_chat_templates"),
 )
+_LOGS = ("tensorboard", "wandb")  # any program's logs have these names, so they are ours only beside our recipe.yaml
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,8 @@ def _write(path: Path, text: str) -> None:
 
 
 def _written(folder: Path) -> list[Path]:
-    return [path for pattern in _WRITTEN for path in sorted(folder.glob(pattern))]
+    patterns = (*_WRITTEN, *_LOGS) if _is_ours(folder) else _WRITTEN
+    return [path for pattern in patterns for path in sorted(folder.glob(pattern))]
 
 
 def _is_ours(folder: Path) -> bool:
@@ -73,18 +76,19 @@ def _is_ours(folder: Path) -> bool:
 
 def _results(folder: Path) -> list[str]:
     """Names whose loss would matter. A run that failed at its start leaves none."""
-    held = [p.name for p in _written(folder) if (any(p.iterdir()) if p.is_dir() else p.exists() and p.stat().st_size)]
-    return [name for name in held if name != "recipe.yaml" or not _is_ours(folder)]
+    held = [p for p in _written(folder) if (any(p.iterdir()) if p.is_dir() else p.exists() and p.stat().st_size)]
+    names = dict.fromkeys(path.relative_to(folder).parts[0] for path in held)
+    return [name for name in names if name != "recipe.yaml" or not _is_ours(folder)]
 
 
 def _inputs(tree: dict[str, Any]) -> dict[str, Path]:
     named = {key: tree.get(key) for key in ("model", "adapter", "reference")}
-    for folder in (Path(name).expanduser() for name in list(named.values()) if isinstance(name, str)):
+    for folder in (user_path(name) for name in list(named.values()) if isinstance(name, str)):
         for settings in (folder / "adapter_config.json", folder / "adapter" / "adapter_config.json"):
             with contextlib.suppress(OSError, ValueError, AttributeError):  # opening the model reports those
                 named["its adapter's base"] = json.loads(settings.read_bytes()).get("base_model_name_or_path")
     named |= {f"{key}.source": value.get("source") for key, value in tree.items() if isinstance(value, dict)}
-    return {key: Path(value).expanduser().resolve() for key, value in named.items() if isinstance(value, str)}
+    return {key: user_path(value).resolve() for key, value in named.items() if isinstance(value, str)}
 
 
 def _continues(cfg: Any, folder: Path, resume: bool) -> bool:
@@ -93,7 +97,7 @@ def _continues(cfg: Any, folder: Path, resume: bool) -> bool:
         return False
     checkpoint = getattr(cfg, "resume_from_checkpoint", None)
     if isinstance(checkpoint, str):
-        return Path(checkpoint).expanduser().resolve().is_relative_to(folder.resolve())
+        return user_path(checkpoint).resolve().is_relative_to(folder.resolve())
     results = _results(folder)
     return "checkpoints" in results or (_is_ours(folder) and "report.json" not in results)
 
@@ -129,7 +133,7 @@ def check_output(cfg: Any, resume: bool = False) -> None:
     """Raise what `open_output` would, without writing anything."""
     if cfg.output_dir is None or not is_main_process():  # another rank would find rank 0's own lock
         return
-    folder = Path(cfg.output_dir).expanduser()
+    folder = user_path(cfg.output_dir)
     try:
         existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     except OSError as error:
@@ -159,6 +163,8 @@ def _clear(folder: Path) -> None:
             shutil.rmtree(path)
         else:
             path.unlink()
+    with contextlib.suppress(OSError):  # absent, or it holds something of the user's
+        (folder / "checkpoints").rmdir()
 
 
 @contextlib.contextmanager
@@ -174,7 +180,7 @@ def open_output(cfg: Any, recipe: str, *, resume: bool = False, optional: bool =
         return
     check_output(cfg, resume)
     try:
-        folder = _fresh_folder(recipe) if cfg.output_dir is None else Path(cfg.output_dir).expanduser()
+        folder = _fresh_folder(recipe) if cfg.output_dir is None else user_path(cfg.output_dir)
         created = cfg.output_dir is None or not folder.exists()
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -184,8 +190,9 @@ def open_output(cfg: Any, recipe: str, *, resume: bool = False, optional: bool =
             _refuse_loss(cfg, folder, resume)  # again, now that no other run can change the answer
             if not _continues(cfg, folder, resume):
                 _clear(folder)
-            # Without these two keys, running the saved file can never touch this run's results.
-            repeatable = tree | {"output_dir": None, "overwrite": False}
+            # Without these keys, the saved file starts from the beginning and can never touch this run's results.
+            unset = {"output_dir": None, "overwrite": False, "resume_from_checkpoint": False}
+            repeatable = tree | {key: value for key, value in unset.items() if key in tree}
             _write(folder / "recipe.yaml", f"{_STAMP}\n{to_yaml(repeatable, type(cfg))}")
             yield Output(folder, tree | {"output_dir": str(folder)})
         except BaseException:

@@ -13,6 +13,7 @@ from lowprec.data.tables import read_parquet, read_table
 from lowprec.data.text import Records, read_lines
 from lowprec.errors import ConfigError
 from lowprec.notices import notice
+from lowprec.paths import user_path
 
 BUNDLED = ("sample", "sample_val")
 TEXT_SUFFIXES = (".txt", ".text", ".md")
@@ -29,7 +30,7 @@ def read_records(path: str | Path, expected: Collection[str] = KNOWN) -> Records
 
     `expected` names help to find a table's header.
     """
-    path = Path(path).expanduser()
+    path = user_path(path)
     if not path.is_file():
         raise missing(str(path))
     kind = suffix(path)
@@ -49,7 +50,7 @@ def read_records(path: str | Path, expected: Collection[str] = KNOWN) -> Records
 
 
 def missing(source: str) -> ConfigError:
-    path = Path(source).expanduser()
+    path = user_path(source)
     beside = [entry.name for entry in path.parent.glob("*")]
     near = difflib.get_close_matches(path.name, beside, n=1)
     remedy = f"Did you mean {path.with_name(near[0])}?" if near and not path.exists() else "Check the path."
@@ -91,7 +92,7 @@ def find_files(source: str, split: str | None = None) -> list[Path]:
     """The files of a bundled name, a file, a folder or a glob, in a fixed order; none if nothing matches."""
     if source in BUNDLED:
         return [Path(str(resources.files("lowprec.configs") / f"{source}.jsonl"))]
-    path = Path(source).expanduser()
+    path = user_path(source)
     try:
         if path.is_dir():
             return _in_folder(path, split)

@@ -103,6 +103,11 @@ class Layouts:
         asked = chosen.keys() - {"system"}
         has = {role for role in NAMES if found[role] or role in chosen}
         if "text" in asked or (not asked and has - {"system"} == {"text"}):
+            if not asked and "role" in columns:
+                raise ConfigError(
+                    f'{where} is a single message. Put each conversation in one record, as {{"messages": [...]}}; '
+                    f"or, to train on it as plain text, set column_map.text={found['text'][0]}."
+                )
             return {"text": pick("text")}
         system = {"system": pick("system")} if "system" in has else {}
         if "messages" in asked or (not asked and "messages" in has):

@@ -3,6 +3,8 @@
 import copy
 import json
 import math
+import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -37,10 +39,19 @@ def trained_adapter(model: CausalLM, blueprint: Blueprint) -> Adapter:
     return Adapter(name, updates, {}, blueprint.base_format, blueprint.grids, source.layout.transposed)
 
 
+def _save_tokenizer(folder: Path, tokenizer: Any) -> None:
+    try:
+        tokenizer.save_pretrained(folder)
+    except Exception as error:  # tokenizers reports a full disk as a plain Exception
+        if found := re.search(r"\(os error (\d+)\)", str(error)):
+            raise OSError(int(found[1]), os.strerror(int(found[1]))) from error
+        raise
+
+
 def save_adapter(folder: Path, adapter: Adapter, blueprint: Blueprint) -> None:
     assert blueprint.lora
     write_adapter(folder, adapter, blueprint.lora.dropout)
-    blueprint.source.tokenizer.save_pretrained(folder)  # with the template that the adapter learned
+    _save_tokenizer(folder, blueprint.source.tokenizer)  # with the template that the adapter learned
 
 
 def own_weights(model: CausalLM, blueprint: Blueprint) -> Iterator[tuple[str, Tensor]]:
@@ -137,7 +148,7 @@ def _save_description(folder: Path, model: Any, blueprint: Blueprint, dtype: tor
     # The model has learned to end its turn with the template's token, which the original may not list.
     generation.eos_token_id = stop_tokens(source.tokenizer, generation) or None
     generation.to_json_file(folder / "generation_config.json")
-    source.tokenizer.save_pretrained(folder)
+    _save_tokenizer(folder, source.tokenizer)
     config.save_pretrained(folder)
     for file in folder.glob("*.safetensors"):  # safetensors makes its files private
         shutil.copymode(folder / "config.json", file)

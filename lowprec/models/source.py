@@ -15,6 +15,7 @@ from lowprec.models.adapter import Adapter, read_adapter, read_sidecar
 from lowprec.models.folder import FolderWeights, read_config, read_generation_config, read_tokenizer, reading
 from lowprec.models.quiet import quiet
 from lowprec.models.skeleton import Layout, build_skeleton
+from lowprec.paths import user_path
 from lowprec.quant import Blocks
 
 PROCESS_BYTES = 500_000_000  # Python with torch, transformers and a tokenizer
@@ -52,7 +53,7 @@ class ModelSource:
         """The block format of the base, if this is a QLoRA adapter or the merged model that was saved beside one."""
         if self.adapter:
             return self.adapter.base_format
-        with reading(folder := Path(self.name).expanduser() / "adapter"):
+        with reading(folder := user_path(self.name) / "adapter"):
             return read_sidecar(folder).get("base_format")
 
     def weight_files(self) -> list[Path]:
@@ -85,7 +86,7 @@ def open_model(name: str, adapter: str | None = None, trust_remote_code: bool = 
     adapter_folder = _adapter_in(path) if not (path / "config.json").is_file() else None
     if adapter_folder and adapter:
         raise ConfigError(f"{name} is itself an adapter. Leave adapter= out, or set model= to the base model.")
-    if adapter and not (adapter_folder := _adapter_in(Path(adapter).expanduser())):
+    if adapter and not (adapter_folder := _adapter_in(user_path(adapter))):
         raise ConfigError(f"adapter={adapter} is not a folder with an adapter_config.json. Check the path.")
     if adapter_folder is None:
         return _open(name, path, repo, trust_remote_code)
@@ -93,6 +94,8 @@ def open_model(name: str, adapter: str | None = None, trust_remote_code: bool = 
     if repo and not adapter:
         hub.fetch_files(repo, path, ["adapter_model.*"])
     loaded = read_adapter(adapter_folder)
+    if adapter and _is_merged_into(path, loaded):
+        raise ConfigError(f"{name} has this adapter merged in already, so it would count twice. Leave adapter= out.")
     if not adapter:
         try:
             path, repo = _locate(loaded.base_model, trust_remote_code)
@@ -111,7 +114,7 @@ def _locate(name: str, trust_remote_code: bool) -> tuple[Path, str | None]:
     """The file or folder for `name`, and its hub repository if it has one."""
     if not name.strip():
         raise ConfigError("model is empty. Give a hub name, a model folder or a .gguf file.")
-    path = Path(os.path.expanduser(name))  # noqa: PTH111, Path's raises on an unknown user
+    path = user_path(name)
     if os.path.exists(path):  # noqa: PTH110, Path's raises on a name that is too long
         found = [path / "model.gguf"] if (path / "model.gguf").is_file() else sorted(path.glob("*.gguf"))
         if len(found) == 1 and (found[0].name == "model.gguf" or not (path / "config.json").is_file()):
@@ -124,6 +127,13 @@ def _locate(name: str, trust_remote_code: bool) -> tuple[Path, str | None]:
 
 def _adapter_in(path: Path) -> Path | None:
     return next((folder for folder in (path, path / "adapter") if (folder / "adapter_config.json").is_file()), None)
+
+
+def _is_merged_into(model: Path, adapter: Adapter) -> bool:
+    """Whether `model` is what the LoRA run that wrote `adapter`, or a checkpoint on the way to it, merged."""
+    inside = adapter.folder is not None and adapter.folder.resolve().is_relative_to(model.resolve())
+    merged = (model / "recipe.yaml").is_file() and (model / "adapter").is_dir()
+    return inside and merged and Path(adapter.base_model).resolve() != model.resolve()
 
 
 def _open(name: str, path: Path, repo: str | None, trust_remote_code: bool) -> ModelSource:

@@ -196,3 +196,29 @@ def test_download_passes_its_options_and_never_shows_the_token(tune, monkeypatch
     assert "Free some disk space" in tune("download", "a/large")[2]
     token = "hf_" + "x" * 34
     assert all(token not in tune("run", "mine.py", word)[2] for word in (token, f"size={token}", f"--hf-token={token}"))
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("run generate output_dir=~no-such-user", "write ~/"),
+        ("run generate prompts_file=~no-such-user.jsonl", "write ~/"),
+        ("run generate model=~no-such-user", "write ~/"),
+        ("run ~no-such-user.py", "write ~/"),
+        ("cat ~no-such-user.yaml", "write ~/"),
+        ("validate --config full", "Name the config without it"),
+        ("run full_finetune_single_device --config llama3/8B_full", "not bundled"),
+        ("run --nproc_per_node 2 quantize", "runs in one process"),
+    ],
+)
+def test_a_slip_gets_its_remedy(tune, command, message):
+    code, _, err = tune(*command.split())
+    assert code == 2 and message in err
+
+
+def test_running_out_of_memory_is_one_message_and_a_bug_keeps_its_traceback(tune):
+    Path("greedy.py").write_text(RECIPE + "\ndef main(cfg):\n    import torch; torch.empty(cfg.size)")
+    code, _, err = tune("run", "greedy.py", f"size={2**58}")
+    assert code == 1 and err.startswith("tune: error: Out of memory.")
+    with pytest.raises(RuntimeError, match="negative"):
+        tune("run", "greedy.py", "size=-1")

@@ -131,3 +131,24 @@ def test_no_hub_token_is_saved(monkeypatch, token):
 def test_a_printed_command_survives_the_shell():
     words = ["generate", "model=my runs/a", "prompt=it's $(x); `y`", "~lora", "k=~"]
     assert shlex.split(command_line(*words)) == ["tune", "run", *words]
+
+
+@pytest.mark.parametrize("resume", [True, "other/checkpoints/step-1"])
+def test_a_resumed_runs_config_repeats_it_from_the_start(resume):
+    saved = finish(Config(output_dir="out", resume_from_checkpoint=resume), resume=True) / "recipe.yaml"
+    assert parse_config(Config, read_yaml(saved)) == Config(recipe="finetune")
+
+
+def test_leftovers_in_checkpoints_do_not_let_a_resume_replace_a_finished_run():
+    finish(Config(output_dir="out"), "model.safetensors", "checkpoints/.DS_Store")
+    with pytest.raises(ConfigError, match="already holds results"):
+        check_output(Config(output_dir="out", resume_from_checkpoint=True), resume=True)
+
+
+def test_overwrite_leaves_another_programs_checkpoints_and_logs():
+    theirs = {"checkpoints/best.pt", "wandb/run-1/log", "tensorboard/events"}
+    for path in (Path("project", name) for name in theirs):
+        path.parent.mkdir(parents=True)
+        path.write_text("x")
+    finish(Config(output_dir="project", overwrite=True))
+    assert contents("project").keys() == {*theirs, "recipe.yaml", "report.json"}

@@ -135,3 +135,10 @@ def test_the_bundled_data_has_one_style_and_a_disjoint_validation_set():
     for record in train + val:
         short, why = record["output"].split("\n")
         assert short.startswith("Short answer: ") and why.startswith("Why: ")
+
+
+def test_bare_messages_are_not_taken_for_plain_text(load):
+    for records in ([chat("Q", "A")], chat("Q", "A")):
+        with pytest.raises(ConfigError, match='single message.*"messages".*column_map.text=content'):
+            load(*records)
+    assert len(load(*chat("Q", "A"), column_map={"text": "content"})) == 2
