@@ -25,7 +25,7 @@ _HOMES = {
     "get_dtype": "precision",
     "run": "cli.runner",
 }
-_SUBMODULES = ("distributed", "nn", "optim", "testing")
+_SUBMODULES = ("distributed", "graph", "nn", "optim", "sparse", "testing")
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,22 @@
+"""Triton kernels for CUDA and ROCm. Their modules import Triton, so each is imported only once `serves` is true."""
+
+import functools
+import importlib.util
+
+from torch import Tensor
+
+from lowprec.kernels.cpu.library import DTYPE_CODES
+from lowprec.notices import notice_once
+
+
+@functools.cache
+def _installed() -> bool:
+    if importlib.util.find_spec("triton") is None:
+        notice_once("Triton is not installed, so sparse and graph operations use the slower plain-torch reference.")
+        return False
+    return True
+
+
+def serves(tensor: Tensor) -> bool:
+    """Whether there are Triton kernels for this tensor's device and dtype."""
+    return tensor.is_cuda and tensor.dtype in DTYPE_CODES and _installed()
