@@ -25,6 +25,8 @@ def prepare(cfg: Config, device: torch.device, dtype: torch.dtype) -> Run:
     check_output(cfg, resume=bool(cfg.resume_from_checkpoint))
     if cfg.dataset_val and cfg.val_fraction:
         raise ConfigError("dataset_val and val_fraction are both set. Choose one.")
+    if cfg.dataset_val and cfg.dataset_val.source == DatasetConfig.source != cfg.dataset.source:
+        raise ConfigError("dataset_val has no source of its own. Set dataset_val.source, or use val_fraction.")
     source = open_model(cfg.model, cfg.adapter, cfg.trust_remote_code)
     examples = load_examples(cfg.dataset, source.tokenizer, source.context_length)
     validation = None
@@ -56,5 +58,8 @@ def main(cfg: Config) -> dict[str, Any]:
     if is_main_process():
         print(f"{output.path}: {report['steps']:,} steps at {report['tokens_per_second']:,.0f} tokens/s{held_out}")
     notice(f"Curves and answers: {output.path / 'report.html'}")
-    notice(f"Next: {command_line('generate' if cfg.qat else 'quantize', f'model={output.path}')}")
+    words = ["generate" if cfg.qat else "quantize", f"model={output.path}"]
+    words += [f"system={cfg.dataset.system}"] if cfg.dataset.system else []
+    words += ["trust_remote_code=true"] if cfg.trust_remote_code else []
+    notice(f"Next: {command_line(*words)}")
     return report

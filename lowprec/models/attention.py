@@ -91,10 +91,6 @@ def use_our_attention(model: Any) -> bool:
     return model.config._attn_implementation == NAME
 
 
-def _class_of(module: nn.Module) -> Any:
-    return type(module)  # as Any, since mypy doubts that a module's class can be a cache's key
-
-
 def _stock_forward(kind: type[nn.Module]) -> Any:
     return inspect.unwrap(kind.forward)
 
@@ -131,9 +127,9 @@ def _with_fused_rotary(kind: Any) -> Forward | None:
 
 def _rotary_attention(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     # The copy lacks the class's decorators, which accept the cache under this older name.
-    fused_forward = None if "past_key_values" in kwargs else _with_fused_rotary(_class_of(module))
+    fused_forward = None if "past_key_values" in kwargs else _with_fused_rotary(type(module))  # type: ignore[arg-type]
     return (fused_forward or type(module).forward)(module, *args, **kwargs)
 
 
 def rotary_forward(module: nn.Module) -> Forward | None:
-    return functools.partial(_rotary_attention, module) if _with_fused_rotary(_class_of(module)) else None
+    return functools.partial(_rotary_attention, module) if _with_fused_rotary(type(module)) else None  # type: ignore[arg-type]

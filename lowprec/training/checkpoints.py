@@ -17,7 +17,7 @@ from lowprec.models.save import lend_weights, own_weights, save_adapter, save_fo
 from lowprec.notices import notice
 from lowprec.optim.shards import is_sharded
 from lowprec.training.optimizer_state import own_state, restore_state, state_file
-from lowprec.training.storage import flush_to_disk, remove, staging, writing
+from lowprec.training.storage import file_digest, flush_to_disk, remove, staging, writing
 from lowprec.training.updater import Updater
 
 FORMAT_VERSION = 1
@@ -41,11 +41,9 @@ class Checkpoint:
                 raise ConfigError(
                     f"The checkpoint {path} was written by a newer lowprec. Upgrade lowprec to resume it."
                 )
-            for name, size in state["files"].items():
-                if (found := (path / name).stat().st_size) != size:
-                    raise DamagedCheckpoint(
-                        f"The checkpoint {path} is damaged: {name} has {found:,} of {size:,} bytes."
-                    )
+            for name, digest in state["files"].items():
+                if file_digest(path / name) != digest:
+                    raise DamagedCheckpoint(f"The checkpoint {path} is damaged: {name} was cut short or changed.")
         except OSError as error:
             raise DamagedCheckpoint(f"{path} is not a whole checkpoint: {error.filename} cannot be read.") from None
         except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
@@ -124,7 +122,7 @@ def save_checkpoint(
         save_file(tensors, stage / state_file(0))
         writers.barrier()
         state = {"shards": writers.size, **state}
-        files = {path.relative_to(stage).as_posix(): path.stat().st_size for path in stage.rglob("*") if path.is_file()}
+        files = {path.relative_to(stage).as_posix(): file_digest(path) for path in stage.rglob("*") if path.is_file()}
         scaler = updater.scaler.state_dict() if updater.scaler else None
         state = {"format_version": FORMAT_VERSION, "files": files, "optimizer": numbers, "loss_scaler": scaler, **state}
         (stage / _STATE).write_text(json.dumps(state), encoding="utf-8")

@@ -1,6 +1,7 @@
 """Write a folder so that a crash or a full disk leaves either all of it or none."""
 
 import contextlib
+import hashlib
 import os
 import shutil
 from collections.abc import Iterator
@@ -39,6 +40,11 @@ def staging(parent: Path, what: str) -> Iterator[Path]:
             yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def flush_to_disk(folder: Path) -> None:

@@ -141,6 +141,7 @@ def test_schedules():
         ("lora.targets=[query]", "no linear layer 'query'.*q_proj"),
         ("lora.rank=4 qat.format=q4_0", "both set"),
         ("run_val_every_n_steps=2", "needs held-out data"),
+        ("dataset_val.max_examples=3", "no source of its own"),
         ("dtype=int8", "Unsupported dtype"),
         ("dataset.source=./absent.jsonl", "absent.jsonl"),
         ("model=./absent", "does not exist"),

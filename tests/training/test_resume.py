@@ -114,11 +114,14 @@ def test_a_nan_is_never_applied_or_saved(finetune, monkeypatch, what, extra):
 
 
 @pytest.mark.parametrize("file", ["model.safetensors", "state/optimizer.safetensors", "state/state.json"])
-def test_a_truncated_checkpoint_is_named_and_passed_over(finetune, tmp_path, capsys, file):
+@pytest.mark.parametrize("zeroed", [False, True])
+def test_a_damaged_checkpoint_is_named_and_passed_over(finetune, tmp_path, capsys, file, zeroed):
     folder = finetune("out", *RUN, "save_every_n_steps=2")
     assert sorted(path.name for path in (folder / "checkpoints").iterdir()) == ["step-000006", "step-000007"]
     unbroken = shutil.copytree(folder, tmp_path / "unbroken")
-    os.truncate(folder / "checkpoints/step-000007" / file, 100)
+    size = (path := folder / "checkpoints/step-000007" / file).stat().st_size
+    os.truncate(path, size // 2)
+    os.truncate(path, size if zeroed else size // 2)
     with pytest.raises(ConfigError, match=f"damaged: {file}"):
         finetune("other", *RUN, f"resume_from_checkpoint={folder / 'checkpoints/step-000007'}")
     assert same_weights(finetune("out", *RUN, RESUME), unbroken)
@@ -136,7 +139,7 @@ def test_moved_inputs_resume_and_changed_ones_are_named(finetune, models, data, 
             ("dataset.max_examples=10", "training data .* has changed"),
             (f"model={tmp_path / 'out/checkpoints/step-000003'}", "holds this run's input"),
             (f"model={with_one_bit_changed(model, tmp_path)}", "The model .* has changed"),
-            ("optimizer.lr=1e-3", "optimizer.lr was 0.003 and is now 0.001"),
+            ("optimizer.eps=1e-3", "optimizer.eps was None and is now 0.001"),
             ("dtype=fp32", "dtype was bf16"),
             ("max_steps=2", "at step 3 of 2"),
         ]:
@@ -160,6 +163,15 @@ def test_a_checkpoint_is_a_model_and_holds_no_pickle(finetune, data, kind):
     assert {path.suffix for path in checkpoint.rglob("*.*")} <= {".json", ".safetensors", ".jinja"}
     loss = lowprec.run("evaluate", overrides=[f"model={checkpoint}", f"dataset.source={data}", "device=cpu"])["loss"]
     assert loss == pytest.approx(report(folder)["val_loss"], abs=0.01)
+
+
+def test_an_update_that_overflows_is_not_saved_and_a_lower_lr_resumes(finetune, tmp_path, capsys):
+    finetune("out", "dtype=fp16", "max_steps=1")
+    with pytest.raises(RunError, match="update is not finite at step 2"):
+        finetune("out", "dtype=fp16", "max_steps=2", "optimizer.lr=1e6", RESUME)
+    assert [path.name for path in (tmp_path / "out/checkpoints").iterdir()] == ["step-000001"]
+    assert report(finetune("out", "dtype=fp16", "max_steps=2", "optimizer.lr=1e-4", RESUME))["steps"] == 2
+    assert "optimizer.lr was 0.003 and is now 0.0001" in capsys.readouterr().err
 
 
 def test_a_newer_format_is_refused(finetune):
