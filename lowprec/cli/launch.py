@@ -69,4 +69,5 @@ def hand_over(options: list[str], words: list[str]) -> NoReturn:
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // _ranks(options)[0])))
     sys.stdout.flush()
     sys.stderr.flush()
-    os.execv(sys.executable, [sys.executable, "-m", "torch.distributed.run", *options, "-m", "lowprec", "run", *words])
+    torchrun = [sys.executable, "-m", "lowprec.cli.supervisor"]
+    os.execv(sys.executable, [*torchrun, *options, "-m", "lowprec", "run", *words])

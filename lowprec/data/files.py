@@ -7,10 +7,10 @@ from collections.abc import Collection
 from importlib import resources
 from pathlib import Path
 
-from lowprec.data.columns import KNOWN
+from lowprec.data.columns import KNOWN, column_name
 from lowprec.data.json_files import read_json, read_json_lines
-from lowprec.data.tables import read_parquet, read_table
-from lowprec.data.text import Records, read_lines
+from lowprec.data.tables import HEADER_LINES, read_parquet, read_table
+from lowprec.data.text import Records, open_text, read_lines
 from lowprec.errors import ConfigError
 from lowprec.notices import notice
 from lowprec.paths import user_path
@@ -47,6 +47,19 @@ def read_records(path: str | Path, expected: Collection[str] = KNOWN) -> Records
         return ((f"{path}, line {n}", {"text": line.rstrip("\n")}) for n, line in lines if line.strip())
     remedy = 'Save the sheet as "CSV UTF-8"' if kind in (".xlsx", ".xls", ".ods") else f"Use {', '.join(SUFFIXES)}"
     raise ConfigError(f"Cannot read {path}: {kind or 'a name with no suffix'} is not a supported type. {remedy}.")
+
+
+def refuse_records(path: Path) -> None:
+    """A table or JSON Lines under a text suffix, as Excel's "Text (Tab delimited)" is, would train as one document."""
+    with open_text(path) as file:
+        lines = file.read(4096).lstrip().split("\n")
+    is_json = lines[0].startswith("{") and KNOWN.intersection(re.findall(r'"(\w+)"\s*:', lines[0].lower()))
+    is_table = any(len(KNOWN.intersection(map(column_name, line.split("\t")))) > 1 for line in lines[:HEADER_LINES])
+    if is_json or is_table:
+        raise ConfigError(
+            f"{path} holds records, but its suffix means plain text. Rename it to {'.jsonl' if is_json else '.tsv'}; "
+            "or, to train on it as it is, set column_map.text=text."
+        )
 
 
 def missing(source: str) -> ConfigError:

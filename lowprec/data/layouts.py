@@ -15,6 +15,7 @@ from lowprec.errors import ConfigError
 
 # Beside an instruction or a question, these hold the material that it is about, as in Alpaca, Dolly and SQuAD.
 _MATERIAL = ("input", "context")
+_MOST_NAMED = 20
 
 
 @dataclass
@@ -39,6 +40,7 @@ class Layouts:
         self.templates = cfg.templates
         self.expected = KNOWN.union(self.mapped.values(), *map(template_columns, self.templates.values()))
         self.used: dict[str, None] = {}  # descriptions of the layouts met, in order
+        self.ignored: dict[str, None] = {}  # the first few columns that no layout read
         self._last: tuple[tuple[str, ...], Layout] | None = None
 
     def read(self, record: Record, where: str) -> Iterator[Conversation | str]:
@@ -52,7 +54,7 @@ class Layouts:
     def _read(self, record: Record, where: str) -> Conversation | str:
         if self._last is None or self._last[0] != tuple(record):
             self._last = tuple(record), self._recognise(list(record), where)
-            self.used[", ".join(f"{role}={'+'.join(c) or 'template'}" for role, c in self._last[1].items())] = None
+            self._describe(self._last[1], record)
         layout = self._last[1]
 
         def text(role: str) -> str:
@@ -79,6 +81,12 @@ class Layouts:
         listed = as_list(tools, where, "tools") if isinstance(tools, list) or str(tools).startswith("[") else []
         schemas = [tool for tool in listed if isinstance(tool, dict)]
         return Conversation(with_system(messages, self.cfg.system or text("system")), schemas)
+
+    def _describe(self, layout: Layout, record: Record) -> None:
+        self.used[", ".join(f"{role}={'+'.join(columns) or 'template'}" for role, columns in layout.items())] = None
+        read = {"tools", "instances"}.union(*layout.values(), *map(template_columns, self.templates.values()))
+        if len(self.ignored) < _MOST_NAMED:
+            self.ignored |= dict.fromkeys(column for column in record if column not in read)
 
     def _recognise(self, columns: list[str], where: str) -> Layout:
         listing = f"{', '.join(columns):.300}" or "none"

@@ -12,7 +12,7 @@ from tqdm import tqdm
 from lowprec.data.chat import ChatFormat, check_text, ensure_template
 from lowprec.data.encode import Encoder, Labelled, Passage, Transcript
 from lowprec.data.examples import Examples, TokenFile
-from lowprec.data.files import TEXT_SUFFIXES, find_files, is_hub_name, missing, read_records, suffix
+from lowprec.data.files import TEXT_SUFFIXES, find_files, is_hub_name, missing, read_records, refuse_records, suffix
 from lowprec.data.hub import read_hub
 from lowprec.data.layouts import Conversation, Layouts
 from lowprec.data.messages import is_answer
@@ -50,6 +50,8 @@ class _Texts:
                     f"{path} is plain text, so column_map, template and system do not apply. "
                     "Remove them or, if it is a table, rename it to .tsv or .csv."
                 )
+            if not cfg.column_map:
+                refuse_records(path)
             self.layouts.used["plain text"] = None
             yield from self._document(read_chunks(path))
 
@@ -140,8 +142,10 @@ def load_examples(cfg: DatasetConfig, tokenizer: Any, context_length: int | None
         raise ConfigError(f"{cfg.source} gives no examples: {'; '.join(losses) or 'it holds no records'}.")
     examples = tokens.finish()
     total = int(examples.lengths.sum())
+    unread = f"; not using {', '.join(texts.layouts.ignored):.120}" if texts.layouts.ignored else ""
     notice(
-        f"Data: {cfg.source} ({'; '.join(texts.layouts.used)}): {len(examples):,} examples, {total:,} tokens, "
+        f"Data: {cfg.source} ({'; '.join(texts.layouts.used)}{unread}): "
+        f"{len(examples):,} examples, {total:,} tokens, "
         f"{examples.trained.sum() / total:.0%} trained; {'; '.join(losses) or 'none truncated or dropped'}."
     )
     return examples

@@ -142,3 +142,18 @@ def test_bare_messages_are_not_taken_for_plain_text(load):
         with pytest.raises(ConfigError, match='single message.*"messages".*column_map.text=content'):
             load(*records)
     assert len(load(*chat("Q", "A"), column_map={"text": "content"})) == 2
+
+
+def test_the_summary_names_columns_that_are_not_used(load, capsys):
+    load({"text": "A fine film", "label": "good"})
+    assert "(text=text; not using label)" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("text", "suffix"), [("Title\r\nInput\tOutput \r\nQ\tA\r\n", ".tsv"), ('{"input": "Q", "output": "A"}\n', ".jsonl")]
+)
+def test_records_in_a_txt_file_are_not_taken_for_prose(tmp_path, text, suffix):
+    (path := tmp_path / "data.txt").write_text(text, newline="")
+    with pytest.raises(ConfigError, match=f"Rename it to {suffix}"):
+        load_examples(DatasetConfig(str(path)), TOKENIZER)
+    assert len(load_examples(DatasetConfig(str(path), column_map={"text": "text"}), TOKENIZER)) == 1
