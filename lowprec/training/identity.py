@@ -11,13 +11,16 @@ import torch
 from lowprec.data import Examples
 from lowprec.errors import ConfigError
 from lowprec.models import ModelSource
+from lowprec.notices import notice
 from lowprec.precision import dtype_name
 from lowprec.training.settings import TrainingConfig
+from lowprec.training.storage import file_digest
 
 _FIXED_KEYS = (
     *("seed", "batch_size", "gradient_accumulation_steps", "max_steps_per_epoch", "shuffle", "clip_grad_norm"),
-    *("optimizer", "lr_scheduler", "lora", "qat"),
+    *("optimizer", "embedding_optimizer", "lr_scheduler", "lora", "qat"),
 )
+_REMEDIES = ("optimizer.lr", "clip_grad_norm")  # for a run that diverged, so they may change, with a notice
 _CONTENT = {
     "model": "The model (its weights, config or adapter)",
     "dataset": "The training data (its examples, their tokens or the validation split)",
@@ -29,11 +32,7 @@ def _model_digest(source: ModelSource) -> str:
     files += [path for path in [files[0].parent / "config.json"] if path.exists() and files[0].suffix != ".gguf"]
     if source.adapter and source.adapter.folder:
         files += sorted(source.adapter.folder.glob("adapter_*"))
-    digest = hashlib.sha256()
-    for path in files:
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()
+    return hashlib.sha256("".join(map(file_digest, files)).encode()).hexdigest()
 
 
 def identify(cfg: TrainingConfig, source: ModelSource, examples: Examples, dtype: torch.dtype) -> dict[str, Any]:
@@ -67,13 +66,17 @@ def require_agreement(identities: list[dict[str, Any]]) -> None:
 
 def require_same(now: dict[str, Any], saved: dict[str, Any], checkpoint: Path, same_step_size: bool) -> None:
     """With `same_step_size`, the examples of a step may be divided in another way."""
-    changes = [
-        f"{_CONTENT[key]} has changed" if key in _CONTENT else f"{key} was {saved.get(key)} and is now {now.get(key)}"
+    changes = {
+        key: f"{_CONTENT[key]} has changed"
+        if key in _CONTENT
+        else f"{key} was {saved.get(key)} and is now {now.get(key)}"
         for key in _changes(now, saved)
         if not (same_step_size and key in ("batch_size", "gradient_accumulation_steps"))
-    ]
-    if changes:
+    }
+    if refused := [text for key, text in changes.items() if key not in _REMEDIES]:
         raise ConfigError(
-            f"Cannot resume {checkpoint}. {'; '.join(changes)}. Restore that, or start a new run from its weights "
+            f"Cannot resume {checkpoint}. {'; '.join(refused)}. Restore that, or start a new run from its weights "
             f"with model={checkpoint} and another output_dir."
         )
+    for text in changes.values():
+        notice(f"Since the checkpoint, {text}.")

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from lowprec.config import Output, command_line
 from lowprec.distributed.world import SharedError
+from lowprec.distributed.world import World
 from lowprec.notices import is_main_process, notice
 
 
@@ -39,8 +40,10 @@ def stop_requests() -> Iterator[threading.Event]:
             signal.signal(number, handler)
 
 
-def offer_resume(output: Output) -> None:
+def offer_resume(output: Output, world: World) -> None:
     if any((output.path / "checkpoints").glob("step-*")):
         config = ("--config", output.path / "recipe.yaml")
         words = (output.config["recipe"], *config, f"output_dir={output.path}", "resume_from_checkpoint=true")
-        notice(f"To resume: {command_line(*words)}")
+        ranks = ("--nproc_per_node", world.local_size) if world.size > 1 else ()
+        machines = " (on each machine, with the same rendezvous options)" if world.size > world.local_size else ""
+        notice(f"To resume{machines}: {command_line(*ranks, *words)}")

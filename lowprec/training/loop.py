@@ -11,7 +11,6 @@ import torch
 from lowprec.config import Output
 from lowprec.distributed.ddp import replicate
 from lowprec.distributed.world import SharedError
-from lowprec.errors import RunError
 from lowprec.kernels.random import make_key
 from lowprec.models.assemble import stored_tensors
 from lowprec.models.causal_lm import CausalLM
@@ -21,6 +20,7 @@ from lowprec.training.checkpoints import save_checkpoint
 from lowprec.training.evaluation import mean_loss
 from lowprec.training.interrupts import offer_resume, stop_requests
 from lowprec.training.metrics import Line, Metrics, open_metrics
+from lowprec.training.optimizers import own_embedding
 from lowprec.training.plan import deal, in_lockstep, pack, split_passes
 from lowprec.training.run import Run
 from lowprec.training.updater import Updater, not_finite
@@ -39,7 +39,7 @@ def make_updater(model: CausalLM, run: Run) -> Updater:
         replica = replicate(
             model, run.wire_dtype, model(pack(model, run.examples, [int(run.examples.lengths.argmin())]))
         )
-    return Updater(run.cfg, trained, run.dtype, replica)
+    return Updater(run.cfg, trained, run.dtype, replica, own_embedding(run.cfg, model.model))
 
 
 def train_step(model: CausalLM, updater: Updater, run: Run, step: int) -> dict[str, Any]:
@@ -92,8 +92,8 @@ def train(model: CausalLM, run: Run, output: Output) -> History:
             contextlib.closing(make_updater(model, run)) as updater,
         ):
             return _train(model, updater, run, output)
-    except (KeyboardInterrupt, RunError, OSError, MemoryError):
-        offer_resume(output)
+    except BaseException:
+        offer_resume(output, run.world)
         raise
 
 
@@ -125,7 +125,10 @@ def _train(model: CausalLM, updater: Updater, run: Run, output: Output) -> Histo
             stopping, overdue = run.world.any(stop.is_set(), overdue)
             if due(cfg.run_val_every_n_steps, step) and not stopping:
                 _validate(model, run, metrics, step)
-            if stopping or (cfg.keep_last_n_checkpoints and (overdue or due(cfg.save_every_n_steps, step))):
+            saving = stopping or (cfg.keep_last_n_checkpoints and (overdue or due(cfg.save_every_n_steps, step)))
+            if saving or step == last:
+                updater.check_weights()
+            if saving:
                 state |= {"step": step, "metrics": metrics.lines}
                 folder, keep = output.path / "checkpoints", cfg.keep_last_n_checkpoints
                 save_checkpoint(folder, model, run.blueprint, updater, run.dtype, state, keep, run.world)

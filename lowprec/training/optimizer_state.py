@@ -28,7 +28,7 @@ def own_state(updater: Updater, rank: int) -> tuple[dict[str, Tensor], Numbers]:
     tensors: dict[str, Tensor] = {}
     numbers: Numbers = {}
     for name, parameter in updater.parameters.items():
-        for key, value in updater.optimizer.state.get(parameter, {}).items():
+        for key, value in updater.optimizer_of(parameter).state.get(parameter, {}).items():
             if not isinstance(value, Tensor):
                 numbers.setdefault(name, {})[key] = value
                 continue
@@ -41,7 +41,6 @@ def own_state(updater: Updater, rank: int) -> tuple[dict[str, Tensor], Numbers]:
 
 def restore_state(updater: Updater, paths: Sequence[Path], numbers: Numbers) -> None:
     """Load one parameter's state at a time, and of a sharded one only this rank's rows."""
-    optimizer = updater.optimizer
     with contextlib.ExitStack() as stack:
         holders: dict[str, dict[str, list[Any]]] = {}
         for path in paths:
@@ -51,6 +50,7 @@ def restore_state(updater: Updater, paths: Sequence[Path], numbers: Numbers) -> 
         for name, parameter in updater.parameters.items():
             saved = {key: _read(files, f"{name}/{key}", parameter) for key, files in holders.get(name, {}).items()}
             saved |= numbers.get(name, {})
+            optimizer = updater.optimizer_of(parameter)
             if saved and isinstance(optimizer, RoundingOptimizer):
                 optimizer.state[parameter] = optimizer.adopt(parameter, optimizer.param_groups[0], saved)
             elif saved:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from lowprec.errors import ConfigError
-from lowprec.optim import AdamW
-from lowprec.training.settings import OptimizerConfig
+from lowprec.optim import AdamW, RowwiseAdagrad
+from lowprec.training.settings import OptimizerConfig, TrainingConfig
 
 
 def _component(path: str) -> type[torch.optim.Optimizer]:
@@ -32,6 +32,27 @@ def build_optimizer(cfg: OptimizerConfig, parameters: Iterable[Tensor], seed: in
         return kind(parameters, **({"seed": seed} | given if kind is AdamW else given))
     except (TypeError, ValueError, RuntimeError) as error:
         raise ConfigError(f"optimizer: {error}. Correct that key.") from None
+
+
+def own_embedding(cfg: TrainingConfig, model: Any) -> Tensor | None:
+    """The weight of a transformers model that `embedding_optimizer` trains, if that is set."""
+    if cfg.embedding_optimizer is None:
+        return None
+    trained = [weight for weight in model.get_input_embeddings().parameters() if weight.requires_grad]
+    if len(trained) != 1 or trained[0].ndim != 2:
+        raise ConfigError("This model's token embedding is not one trained table. Remove embedding_optimizer.")
+    return trained[0]
+
+
+def build_optimizers(
+    cfg: TrainingConfig, parameters: Iterable[Tensor], embedding: Tensor | None
+) -> list[torch.optim.Optimizer]:
+    """The main optimizer, then the embedding's if it has its own."""
+    optimizers = [build_optimizer(cfg.optimizer, [p for p in parameters if p is not embedding], cfg.seed)]
+    if cfg.embedding_optimizer and embedding is not None:
+        # Another seed, or it would share its random bits with the main optimizer's first parameter.
+        optimizers.append(RowwiseAdagrad([embedding], cfg.embedding_optimizer.lr, seed=~cfg.seed))
+    return optimizers
 
 
 def state_bytes_per_weight(cfg: OptimizerConfig, dtype: torch.dtype) -> float:

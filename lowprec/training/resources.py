@@ -13,7 +13,7 @@ from lowprec.models.assemble import Blueprint, blocks_of
 from lowprec.models.source import PROCESS_BYTES
 from lowprec.models.transforms import LoraConfig
 from lowprec.nn.loss import CHUNK_LOGITS
-from lowprec.training.optimizers import state_bytes_per_weight
+from lowprec.training.optimizers import own_embedding, state_bytes_per_weight
 from lowprec.training.plan import token_budget
 from lowprec.training.settings import TrainingConfig
 
@@ -33,7 +33,10 @@ class Footprint:
         trained = [parameter.nbytes for parameter in parameters if parameter.requires_grad]
         self.weights, self.gradients = sum(parameter.nbytes for parameter in parameters), sum(trained)
         self._largest_gradient = max(trained)
-        self.state = int(self.gradients / dtype.itemsize * state_bytes_per_weight(cfg.optimizer, dtype))
+        embedding = own_embedding(cfg, self._empty)
+        rows, width = (0, 0) if embedding is None else embedding.shape
+        others = self.gradients / dtype.itemsize - rows * width
+        self.state = int(others * state_bytes_per_weight(cfg.optimizer, dtype)) + 4 * rows
 
     def peak_memory(self, work: Workload) -> int:
         """The most that the process holds on a CPU, or its tensors take on a GPU."""

@@ -22,7 +22,7 @@ def choose(key: str, value: str, choices: tuple[str, ...]) -> str:
 class OptimizerConfig:
     """A key left at None takes the optimizer's own default."""
 
-    lr: float = 2e-5
+    lr: float = 5e-5
     betas: list[float] | None = None
     eps: float | None = None
     weight_decay: float | None = None
@@ -33,6 +33,19 @@ class OptimizerConfig:
 
     def __post_init__(self) -> None:
         self.rounding = self.rounding and self.rounding.strip().lower()
+
+
+@dataclass
+class EmbeddingOptimizerConfig:
+    """Trains the token embedding, and a head that is tied to it, in place of `optimizer`."""
+
+    name: str = "rowwise_adagrad"
+    lr: float = 1e-3
+
+    def __post_init__(self) -> None:
+        self.name = choose("embedding_optimizer.name", self.name, ("rowwise_adagrad",))
+        if not 0 <= self.lr < math.inf:
+            raise ConfigError(f"embedding_optimizer.lr must be a finite number, at least 0, not {self.lr}.")
 
 
 @dataclass
@@ -85,6 +98,7 @@ class TrainingConfig(RecipeConfig):
     shuffle: bool = True
     clip_grad_norm: float | None = None
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    embedding_optimizer: EmbeddingOptimizerConfig | None = None
     lr_scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
     lora: LoraConfig | None = None
     save_adapter_weights_only: bool = False
@@ -112,6 +126,8 @@ class TrainingConfig(RecipeConfig):
             self.metric_logger = choose("metric_logger", self.metric_logger, ("tensorboard", "wandb"))
         if self.lora and self.qat:
             raise ConfigError("lora and qat are both set. For LoRA on quantized weights, use lora.base_format alone.")
+        if self.lora and self.embedding_optimizer:
+            raise ConfigError("embedding_optimizer has nothing to train, since lora freezes the embedding. Remove one.")
         if self.save_adapter_weights_only and not self.lora:
             raise ConfigError("save_adapter_weights_only needs an adapter. Use --config lora, or set lora.rank.")
         if self.optimizer_in_bwd:

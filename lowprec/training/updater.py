@@ -17,13 +17,15 @@ from lowprec.optim import LossScaler
 from lowprec.optim.base import RoundingOptimizer
 from lowprec.optim.gradients import clip_factor, gradients, scaled_step, total_norm
 from lowprec.optim.shards import first_element, local
-from lowprec.training.optimizers import build_optimizer
+from lowprec.training.optimizers import build_optimizers
 from lowprec.training.settings import TrainingConfig
 
 
 def not_finite(what: str, step: int, dtype: torch.dtype) -> RunError:
     advice = (
-        "The model overflows fp16: use dtype=bf16 or fp32" if dtype == torch.float16 else "Try a lower optimizer.lr"
+        "The model overflows fp16: use dtype=bf16 or fp32, or a lower optimizer.lr"
+        if dtype == torch.float16
+        else "Try a lower optimizer.lr"
     )
     return SharedError(
         f"The {what} is not finite at step {step}, so the run stopped without saving that step. {advice}."
@@ -39,9 +41,11 @@ class Updater:
         parameters: dict[str, Tensor],
         dtype: torch.dtype,
         replica: DistributedDataParallel | None = None,
+        embedding: Tensor | None = None,
     ) -> None:
         self.parameters, self._cfg, self._dtype, self._replica = parameters, cfg, dtype, replica
-        self.optimizer = build_optimizer(cfg.optimizer, list(parameters.values()), cfg.seed)
+        self.optimizers, self._embedding = build_optimizers(cfg, parameters.values(), embedding), embedding
+        self._rates = [section.lr for section in (cfg.optimizer, cfg.embedding_optimizer) if section]
         self.scaler = LossScaler() if dtype == torch.float16 else None
         self._step = self._passes = 0
         self._last_pass, self._squares = True, 0.0
@@ -51,16 +55,21 @@ class Updater:
             p.register_post_accumulate_grad_hook(partial(hook, n)) for n, p in enumerate(parameters.values())
         ]
 
+    def optimizer_of(self, parameter: Tensor) -> torch.optim.Optimizer:
+        return self.optimizers[parameter is self._embedding]
+
     def close(self) -> None:
         """Free the optimizer's state, which the hooks would keep alive."""
         for hook in self._hooks:
             hook.remove()
-        self.optimizer.state.clear()
+        for optimizer in self.optimizers:
+            optimizer.state.clear()
         self._replica = None
 
     def begin(self, step: int, lr_factor: float) -> None:
         self._step, self._passes, self._squares = step, 0, 0.0
-        self.optimizer.param_groups[0]["lr"] = self._cfg.optimizer.lr * lr_factor
+        for optimizer, lr in zip(self.optimizers, self._rates, strict=True):
+            optimizer.param_groups[0]["lr"] = lr * lr_factor
 
     def forward(self, model: nn.Module, batch: Any, last: bool) -> Tensor:
         """Replicas exchange their gradients once a step, in the backward pass that follows the `last` forward."""
@@ -87,13 +96,19 @@ class Updater:
 
     def _apply_now(self, number: int, parameter: Any) -> None:
         """Update one parameter as soon as its gradient is whole, so that only one gradient exists at a time."""
-        assert isinstance(self.optimizer, RoundingOptimizer)
+        optimizer = self.optimizer_of(parameter)
+        assert isinstance(optimizer, RoundingOptimizer)
         self._squares += total_norm([parameter.grad]) ** 2
         if not math.isfinite(self._squares):
             raise not_finite("gradient", self._step, self._dtype)
         with torch.no_grad():
-            self.optimizer.update(parameter, self.optimizer.param_groups[0], number, 1.0)
+            optimizer.update(parameter, optimizer.param_groups[0], number, 1.0)
         parameter.grad = None
+
+    def check_weights(self) -> None:
+        """Before a save. Otherwise only the next step's loss would show that an update overflowed."""
+        if not math.isfinite(total_norm([parameter.detach() for parameter in self.parameters.values()])):
+            raise not_finite("update", self._step, self._dtype)
 
     def finish(self) -> float | None:
         """The gradient's norm before clipping, or None if fp16 overflowed and the step was skipped."""
@@ -105,12 +120,14 @@ class Updater:
         norm: float | None
         if self.scaler:
             try:
-                norm = self.scaler.step(self.optimizer, max_norm=self._cfg.clip_grad_norm)
+                norm = self.scaler.step(*self.optimizers, max_norm=self._cfg.clip_grad_norm)
             except RunError as error:
                 raise SharedError(f"Stopped at step {self._step}. {error}") from None
         else:
-            if not math.isfinite(norm := total_norm(gradients([self.optimizer]))):
+            if not math.isfinite(norm := total_norm(gradients(self.optimizers))):
                 raise not_finite("gradient", self._step, self._dtype)
-            scaled_step(self.optimizer, clip_factor(norm, self._cfg.clip_grad_norm))
-        self.optimizer.zero_grad()
+            for optimizer in self.optimizers:
+                scaled_step(optimizer, clip_factor(norm, self._cfg.clip_grad_norm))
+        for optimizer in self.optimizers:
+            optimizer.zero_grad()
         return norm

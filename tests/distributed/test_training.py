@@ -45,7 +45,7 @@ def _finetune(overrides, event=None):
                 stack.enter_context(model.register_forward_hook(lambda *call: call[2] * torch.nan))
             line = step_of(model, updater, run, step)
         parts = [local(parameter).detach() for parameter in model.parameters()]
-        state = [value for each in updater.optimizer.state.values() for value in each.values()]
+        state = [value for each in updater.optimizers[0].state.values() for value in each.values()]
         seen["bits"] = hashlib.sha256(b"".join(x.flatten().view(torch.uint8).numpy().tobytes() for x in parts)).digest()
         seen["weights"] = sum(part.untyped_storage().nbytes() for part in parts)
         seen["state"] = sum(local(x).untyped_storage().nbytes() for x in state if isinstance(x, torch.Tensor))
@@ -220,6 +220,6 @@ def test_when_a_rank_is_killed_the_other_stops_and_one_process_resumes(spread, s
     _, (survivor, victim) = spread(2, "out", *run, event=(3, 1, signal.SIGKILL), fails=True)
     assert time.monotonic() - began < 60  # which is when the group itself would time out
     assert victim == "killed" and "Lost contact with another rank" in survivor["error"]
-    assert "To resume: tune run" in survivor["said"]
+    assert "To resume: tune run --nproc_per_node" in survivor["said"]
     resumed, alone = spread(1, "out", *run, "batch_size=3", RESUME)[0], spread(1, "alone", *run)[0]
     assert metrics(resumed, "loss") == pytest.approx(metrics(alone, "loss"), rel=1e-4)
