@@ -28,9 +28,9 @@ def send(
 ) -> tuple[Tensor, Tensor]:
     """`op(a, b)` on each edge, reduced onto its "u" or "v", or kept for its "e"."""
     offsets, rows = walks("u" if into == "u" else "v")  # even for edges, since a destination's row then stays cached
-    second = (None, None) if b is None else (b[0], rows[b[1]])
-    layout = (None, rows["e"]) if into == "e" else (offsets, None)
-    return aggregate(a[0], rows[a[1]], *second, op, reducer, *layout, shape, dtype)
+    other, other_index = (None, None) if b is None else (b[0], rows[b[1]])
+    segments, out_index = (None, rows["e"]) if into == "e" else (offsets, None)
+    return aggregate(a[0], rows[a[1]], other, other_index, op, reducer, segments, out_index, shape, dtype)
 
 
 class Route(NamedTuple):

@@ -1,7 +1,7 @@
 """The one kernel behind every graph operation, their gradients and embedding lookups."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -14,7 +14,12 @@ from lowprec.kernels.rounding import REFERENCE_CHUNK
 # In the order of the enums in cpu/src/graph.cpp.
 OPS = ("add", "sub", "mul", "div", "copy")
 REDUCERS = ("sum", "mean", "max", "min")
-ARITHMETIC = {"add": torch.add, "sub": torch.sub, "mul": torch.mul, "div": torch.div}
+ARITHMETIC: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "add": torch.add,
+    "sub": torch.sub,
+    "mul": torch.mul,
+    "div": torch.div,
+}
 
 
 def _outputs(a: Tensor, shape: Sequence[int], dtype: torch.dtype, reducer: str) -> tuple[Tensor, Tensor]:

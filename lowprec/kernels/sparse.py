@@ -1,6 +1,7 @@
 """Fused rowwise sparse Adagrad, and the rules for indices and lengths."""
 
 import math
+import threading
 
 import torch
 from torch import Tensor
@@ -12,6 +13,17 @@ from lowprec.kernels.random import random_bits
 from lowprec.kernels.rounding import REFERENCE_CHUNK, round_to
 
 _INTEGERS = (torch.int64, torch.int32)
+
+
+class _Refusal(threading.local):
+    """The native kernel's verdict. Making and reading a tensor for each call would slow a small batch."""
+
+    def __init__(self) -> None:
+        self.flag = torch.zeros(1, dtype=torch.bool, device="cpu")
+        self.value = self.flag.numpy().data
+
+
+_REFUSAL = _Refusal()
 
 
 def check_settings(lr: float, eps: float, rounding: str) -> None:
@@ -72,12 +84,11 @@ def rowwise_adagrad(
         raise ValueError(f"grad needs a row for each bag, but has {bags}")
     grad, triton = grad.contiguous(), gpu.serves(weight)
     if not triton and (library := native(weight)):
-        refused = weight.new_empty((), dtype=torch.bool)
         table, batch = (weight, weight.dtype, rows, width, state), (grad, grad.dtype, bags, indices, count, lengths)
         library.call(
-            "rowwise_adagrad", *table, *batch, scales, stochastic, key, first_row, refused, lr, eps, grad_scale
+            "rowwise_adagrad", *table, *batch, scales, stochastic, key, first_row, _REFUSAL.flag, lr, eps, grad_scale
         )
-        if not refused:  # else the checks below name the cause
+        if not _REFUSAL.value[0]:  # else the checks below name the cause
             torch.autograd.graph.increment_version((weight, state))
             return
     positions = torch.arange(count, device=device)
