@@ -1,6 +1,6 @@
 """Training speed and peak memory beside the peers, which need the `bench` extra.
 
-    python -m benchmarks.train GSM8K_FOLDER [--only full dropin lora qlora trl large-speed large-memory]
+    python -m benchmarks.train GSM8K_FOLDER [--only full lora ...]
 
 The contenders of a race take turns, a step at a time, on the same examples. The first step is not counted.
 """
@@ -22,14 +22,11 @@ SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LEANEST = ("optimizer.state_bits=8", "enable_activation_checkpointing=true", "optimizer_in_bwd=true")
 # The first of each race is the peer that the others are compared with.
 RACES = {
-    "full": {
-        "plain loop, fp32": (plain,),
-        "plain loop, fp32, four examples a pass": (plain, 4),
-        "plain loop, two lines changed": (plain, 1, True),
-        "lowprec full": (recipe, "full"),
-        "lowprec full, leanest": (recipe, "full", *LEANEST),
-    },
-    "dropin": {"Trainer, fp32": (trainer,), "Trainer, two lines changed": (trainer, True)},
+    "full": {"plain loop, fp32": (plain,), "lowprec full": (recipe, "full")},
+    "packed": {"plain loop, fp32, four examples a pass": (plain, 4), "lowprec full": (recipe, "full")},
+    "lean": {"lowprec full": (recipe, "full"), "lowprec full, leanest": (recipe, "full", *LEANEST)},
+    "own-loop": {"plain loop, fp32": (plain,), "plain loop, two lines changed": (plain, 1, True)},
+    "trainer": {"Trainer, fp32": (trainer,), "Trainer, two lines changed": (trainer, True)},
     "trl": {"TRL, fp32": (sft,), "lowprec full": (recipe, "full")},
     "lora": {"TRL with PEFT": (sft, True), "lowprec lora": (recipe, "lora")},
     "qlora": {"TRL with bitsandbytes": (sft, True, True), "lowprec qlora": (recipe, "qlora")},

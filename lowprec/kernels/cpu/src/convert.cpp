@@ -7,6 +7,7 @@ static void convert(const From* x, To* out, i64 size, uint64_t key, i64 offset) 
   parallel_ranges(size, ELEMENT_GRAIN, [&](i64 begin, i64 end) {
     Counter counter(offset + begin);
     for_vectors(begin, end, [&counter, x, out, key](i64 i, i64 count) LAMBDA_INLINE {
+      __builtin_prefetch((const char*)(x + i) + 1024);
       store<R>(out + i, load(x + i, count), count, counter.bits(key));
       counter.advance();
     });

@@ -35,6 +35,10 @@ INLINE F uniform(U random) { return to_float((I)(random >> 8)) * 0x1p-24f; }
 
 template <Rounding R> INLINE U16 encode(fp16*, F x, U random) {
   if (R == NEAREST) return to_half(x);
+  // Where every lane is normal in fp16, the rule below comes to one addition.
+  const I size = (I)vabs(x);
+  if (R == STOCHASTIC && __builtin_expect(!any_lane((size < 113 << 23) | (size > 0x477FE000)), 1))
+    return to_half((F)(((U)x + (~random >> 19)) & ~0x1FFFu));
   // Count in units of fp16's last place, which is fixed below 2^-14, so subnormals round like the rest.
   F magnitude = lesser(splat(65504.0f), vabs(x));
   U unit = (U)greater((I)magnitude & 0x7F800000, I{} + (113 << 23)) - (10u << 23);

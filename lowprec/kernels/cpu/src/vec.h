@@ -172,6 +172,9 @@ INLINE float max_lane(F x) {
   return best;
 }
 INLINE bool any_lane(I mask) {
+#if defined(LOWPREC_AVX2)
+  return _mm256_movemask_ps((F)mask) != 0;
+#endif
   int32_t any = 0;
   UNROLL for (int i = 0; i < W; i++) any |= mask[i];
   return any != 0;
