@@ -6,12 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import lowprec
 from lowprec import ConfigError, get_device, get_dtype
 from lowprec.config import RecipeConfig, announce, check_output, command_line, open_output
 from lowprec.data import prompt_ids, read_records
 from lowprec.decoding import Chat, Decoder, Sampling, check_prompt
-from lowprec.models import ModelSource, load_model, open_model
+from lowprec.models import ModelSource, load_for_decoding, open_model
 from lowprec.notices import notice
 
 
@@ -109,7 +108,7 @@ def main(cfg: Config) -> dict[str, Any]:
     source.weight_files()  # a failed download should not cost the results that overwrite=true removes
 
     with open_output(cfg, "generate", optional=True) as output:
-        decoder = Decoder(lowprec.accelerate(load_model(source, device, dtype)), source.tokenizer, sampling)
+        decoder = Decoder(load_for_decoding(source, device, dtype), source.tokenizer, sampling)
         report: dict[str, Any]
         if cfg.interactive:
             converse(chat := Chat(decoder, cfg.system, cfg.chat))

@@ -5,19 +5,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from tqdm import tqdm
 
-from lowprec.compression.windows import CALIBRATION_TOKENS, written_windows
+from lowprec.compression.distill import distill, distill_bytes
+from lowprec.compression.layers import round_layers
+from lowprec.compression.windows import CALIBRATION_TOKENS, WINDOW, written_windows
 from lowprec.errors import ConfigError
 from lowprec.models.gguf.write import stored_formats
-from lowprec.models.layerwise import Layerwise
 from lowprec.models.source import PROCESS_BYTES, ModelSource
 from lowprec.models.weights import read_weights, weight_reader
 from lowprec.notices import notice
 from lowprec.quant import Blocks, parse_format
 from lowprec.quant.blocks import BLOCK_FORMATS
-from lowprec.quant.gptq import gptq
 
 Weights = Iterator[tuple[str, Tensor | Blocks]]
 
@@ -26,16 +26,19 @@ Weights = Iterator[tuple[str, Tensor | Blocks]]
 class QuantizerConfig:
     format: str = "q8_0"
     method: str | None = None
+    distill_tokens: int = 128 * WINDOW
 
     def __post_init__(self) -> None:
         self.format = parse_format(self.format)
         self.method = self.method and self.method.strip().lower()
-        if self.method not in (None, "rtn", "gptq"):
-            raise ConfigError(f"Unsupported quantizer.method {self.method!r}. Use rtn or gptq.")
-        if self.method == "gptq" and self.format not in BLOCK_FORMATS:
+        if self.method not in (None, "rtn", "gptq", "distill"):
+            raise ConfigError(f"Unsupported quantizer.method {self.method!r}. Use rtn, gptq or distill.")
+        if self.chosen_method != "rtn" and self.format not in BLOCK_FORMATS:
             raise ConfigError(
-                f"gptq rounds onto {', '.join(BLOCK_FORMATS)}. For {self.format}, use quantizer.method=rtn."
+                f"{self.method} rounds onto {', '.join(BLOCK_FORMATS)}. For {self.format}, use quantizer.method=rtn."
             )
+        if not WINDOW <= self.distill_tokens <= 2**30:
+            raise ConfigError(f"quantizer.distill_tokens must be from {WINDOW} to 2^30, not {self.distill_tokens}.")
 
     @property
     def chosen_method(self) -> str:
@@ -64,66 +67,27 @@ def quantized_weights(
 ) -> Weights:
     """The weights for `write_gguf`, which rounds to nearest whatever is still a tensor.
 
-    Without `calibration` windows, gptq first has the model write some, computing in `dtype`.
+    The model itself, computing in `dtype`, writes whatever text `calibration` does not supply.
     """
     if quantizer.chosen_method == "rtn":
         yield from tqdm(read_weights(source), "Quantizing", len(source.layout.shapes), leave=False, disable=None)
         return
-    if calibration is None:
-        calibration = written_windows(source, device, dtype, seed)
-    pending = stored_formats(source, quantizer.format)
-    model = Layerwise(source, calibration, device)
-    for index in tqdm(range(len(model)), "Quantizing", unit="layer", leave=False, mininterval=5):
-        for name, blocks in _gptq_layer(source, model, index, pending):
-            del pending[name]
-            yield name, blocks
+    formats, distils = stored_formats(source, quantizer.format), quantizer.chosen_method == "distill"
+    given = calibration.numel() if calibration is not None else 0
+    wanted = max(0 if given else CALIBRATION_TOKENS, quantizer.distill_tokens - given if distils else 0)
+    texts = [calibration] if calibration is not None else []
+    texts += [written_windows(source, device, dtype, seed, wanted)] if wanted else []
+    first = texts[0] if given else texts[0][: -(-CALIBRATION_TOKENS // texts[0].shape[1])]
+    rounded = round_layers(source, formats, first, device)
+    if distils:
+        windows = [window for text in texts for window in text]
+        rounded = iter(distill(source, dict(rounded), windows, quantizer.distill_tokens, device, dtype, seed).items())
+    pending = dict(formats)
+    for name, blocks in rounded:
+        del pending[name]
+        yield name, blocks
     read = weight_reader(source)
     yield from ((name, read(name)) for name in pending)
-
-
-def _gptq_layer(source: ModelSource, model: Layerwise, index: int, formats: dict[str, str]) -> Weights:
-    with model.layer(index) as modules:
-        matrices = {f"{name}.weight": module for name, module in modules.items()}
-        matrices = {name: module for name, module in matrices.items() if formats.get(name) in BLOCK_FORMATS}
-        inputs = _Inputs(matrices)
-        model.advance(index)
-        for names, hessian in inputs.groups():
-            weights = [matrices[name].get_parameter("weight").detach() for name in names]
-            weights = [w.T if name in source.layout.transposed else w for name, w in zip(names, weights, strict=True)]
-            blocks = gptq(torch.cat(weights), hessian, formats[names[0]])
-            for name, data in zip(names, blocks.data.split([len(weight) for weight in weights]), strict=True):
-                yield name, Blocks(blocks.format, data)
-
-
-class _Inputs:
-    """Sums XᵀX over the inputs of linear modules, once for those that share theirs, as Q, K and V do."""
-
-    def __init__(self, modules: dict[str, nn.Module]) -> None:
-        self._names = {module: name for name, module in modules.items()}
-        self._hooks = [module.register_forward_pre_hook(self._add) for module in modules.values()]
-        self._hessians: dict[str, Tensor] = {}
-        self._leaders: dict[str, str] = {}
-        self._last: tuple[Tensor | None, str] = None, ""
-
-    def _add(self, module: nn.Module, args: tuple[Tensor, ...]) -> None:
-        name = self._names[module]
-        if args[0] is not self._last[0]:
-            self._last = args[0], name
-            rows = args[0].flatten(0, -2)
-            if name not in self._hessians:
-                self._hessians[name] = rows.new_zeros(rows.shape[1], rows.shape[1])
-            for start in range(0, rows.shape[1], 256):  # the upper triangle only, which halves the work
-                self._hessians[name][start : start + 256, start:].addmm_(
-                    rows[:, start : start + 256].T, rows[:, start:]
-                )
-        self._leaders[name] = self._last[1]
-
-    def groups(self) -> Iterator[tuple[list[str], Tensor]]:
-        for hook in self._hooks:
-            hook.remove()
-        for leader in list(self._hessians):
-            upper = self._hessians.pop(leader).triu_()
-            yield [name for name, its in self._leaders.items() if its == leader], upper + upper.triu(1).T
 
 
 def peak_memory(source: ModelSource, quantizer: QuantizerConfig, calibration: Tensor | None, dtype: torch.dtype) -> int:
@@ -137,4 +101,6 @@ def peak_memory(source: ModelSource, quantizer: QuantizerConfig, calibration: Te
     inner = getattr(source.config, "intermediate_size", 4 * width)
     tokens = CALIBRATION_TOKENS if calibration is None else calibration.numel()
     peak = max(peak, PROCESS_BYTES + 4 * layer + 32 * inner**2 + 4 * width * tokens)
+    if quantizer.chosen_method == "distill":
+        peak = max(peak, distill_bytes(source, dtype))
     return max(peak, source.inference_bytes(dtype, tokens)) if calibration is None else peak

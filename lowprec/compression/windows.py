@@ -1,6 +1,7 @@
 """The token windows that a model is calibrated and measured on."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterable
 
 import numpy as np
@@ -8,12 +9,11 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-import lowprec
 from lowprec.compression.texts import MEASURING_TEXT, OPENINGS, QUESTIONS
 from lowprec.data import DatasetConfig, load_examples, prompt_ids
 from lowprec.data.chat import leading_ids, with_bos
 from lowprec.decoding import Decoder, Sampling
-from lowprec.models import ModelSource, load_model
+from lowprec.models import ModelSource, load_for_decoding
 from lowprec.notices import notice
 
 WINDOW = 512
@@ -62,23 +62,25 @@ def measuring_windows(source: ModelSource, dataset: DatasetConfig | None) -> Ten
     return _cut(source, [prompt_ids(source.tokenizer, MEASURING_TEXT, chat=False)], WINDOW // 2)
 
 
-def written_windows(source: ModelSource, device: torch.device, dtype: torch.dtype, seed: int) -> Tensor:
-    """Varied text and chat that the model writes itself."""
-    tokenizer = source.tokenizer
-    context = source.context_length or WINDOW
+def written_windows(source: ModelSource, device: torch.device, dtype: torch.dtype, seed: int, tokens: int) -> Tensor:
+    """At least `tokens` of varied text and chat, which the model writes itself."""
+    tokenizer, context = source.tokenizer, source.context_length or WINDOW
     groups = [[prompt_ids(tokenizer, text, chat=False) for text in OPENINGS]]
     groups.append([prompt_ids(tokenizer, text) for text in QUESTIONS])
-    model = lowprec.accelerate(load_model(source, device, dtype))
+    model = load_for_decoding(source, device, dtype, "q8_0")
     generator = torch.Generator().manual_seed(seed)
-    texts = []
-    total = WRITTEN_TOKENS * sum(map(len, groups))
-    with tqdm(desc="Writing calibration text", total=total, unit="token", leave=False, mininterval=5) as progress:
-        for group, least in zip(groups, (WRITTEN_TOKENS, 0), strict=True):  # answers may end; documents run on
-            prompts = [ids[: context // 2] for ids in group]
-            decoder = Decoder(model, tokenizer, Sampling(WRITTEN_TOKENS, least, temperature=1.0))
+    texts: list[list[int]] = []
+    with tqdm(desc="Writing text", total=tokens, unit="token", leave=False, mininterval=5) as progress:
+        for turn in itertools.count():
+            if (done := sum(map(len, texts))) >= tokens + WINDOW:
+                break
+            prompts = [ids[: context // 2] for ids in groups[turn % 2]]
+            length = min(WRITTEN_TOKENS, max(32, -(-(tokens + WINDOW - done) // len(prompts))))
+            # Answers may end; documents run on.
+            decoder = Decoder(model, tokenizer, Sampling(length, 0 if turn % 2 else length, temperature=1.0))
             written = [list(ids) for ids in prompts]
             for row, token in decoder.tokens(prompts, [generator] * len(prompts)):
                 written[row].append(token)
                 progress.update()
             texts += [ids + decoder.stops[:1] for ids in written]
-    return _cut(source, texts)
+    return _cut(source, (texts[index] for index in torch.randperm(len(texts), generator=generator)))

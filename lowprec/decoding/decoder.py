@@ -11,6 +11,7 @@ from lowprec.decoding.sampling import Sampling, pick
 from lowprec.decoding.text import whole_characters
 from lowprec.errors import ConfigError, RunError
 from lowprec.models.cache import CachedModel
+from lowprec.models.native import NativeModel
 from lowprec.models.source import context_length
 from lowprec.models.stops import stop_tokens
 
@@ -34,7 +35,7 @@ class Decoder:
         self.context = context_length(model.config)
         self.stops = stop_tokens(tokenizer, getattr(model, "generation_config", None))
         self.cut_short = 0  # answers that a length limit ended
-        self._model, self._dtype = CachedModel(model), model.dtype
+        self._model, self._dtype = model if isinstance(model, NativeModel) else CachedModel(model), model.dtype
         self._generator = torch.Generator().manual_seed(sampling.seed)
         self._vocabulary = max(tokenizer.get_vocab().values()) + 1  # rows beyond it are spare, and have no text
         self._tokens = {"prompt": 0, "decode": 0}
@@ -63,18 +64,18 @@ class Decoder:
         self, prompts: Sequence[Sequence[int]], generators: Sequence[torch.Generator]
     ) -> Iterator[tuple[int, int]]:
         """(row, token) for each token that follows a batch of prompts, up to but not including its stop token."""
-        width = max(map(len, prompts))
-        padding = torch.tensor([width - len(prompt) for prompt in prompts])
-        ids = torch.tensor([[0] * (width - len(prompt)) + list(prompt) for prompt in prompts])
+        rows = [list(prompt) for prompt in prompts]
+        if len(rows) > 1:
+            self._model.reset()
         limits = [min(self.sampling.max_new_tokens, (self.context or math.inf) - len(prompt)) for prompt in prompts]
         live, step = list(range(len(prompts))), 0
         while live:
             began, computed = time.perf_counter(), self._model.computed
-            logits = self._model(ids, padding)[:, : self._vocabulary]
-            self._check_finite(logits[live])
+            logits = self._model(rows, live)[:, : self._vocabulary]
+            self._check_finite(logits)
             if step < self.sampling.min_new_tokens:
                 logits[:, [stop for stop in self.stops if stop < logits.shape[1]]] = -math.inf
-            chosen = {row: pick(logits[row], self.sampling, generators[row]) for row in live}
+            chosen = {row: pick(its, self.sampling, generators[row]) for row, its in zip(live, logits, strict=True)}
             phase = "decode" if step else "prompt"
             self._seconds[phase] += time.perf_counter() - began
             self._tokens[phase] += len(live) if step else self._model.computed - computed
@@ -85,12 +86,11 @@ class Decoder:
                     self.cut_short += step >= limits[row]
                     yield row, token
             live = [row for row, token in chosen.items() if token not in self.stops and step < limits[row]]
-            ids = torch.cat([ids, torch.tensor([[chosen.get(row, 0)] for row in range(len(prompts))])], dim=1)
-            # A finished row idles along. Counting its new places as padding keeps its positions within the context.
-            padding = padding + torch.tensor([row not in live for row in range(len(prompts))])
+            for row in live:
+                rows[row].append(chosen[row])
 
     def _check_finite(self, logits: torch.Tensor) -> None:
-        if not logits.amax(-1).isfinite().all():
+        if not all(map(math.isfinite, logits.amax(-1).tolist())):
             remedy = (
                 "It overflows fp16: use dtype=bf16 or fp32." if self._dtype == torch.float16 else "Check its weights."
             )

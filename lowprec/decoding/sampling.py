@@ -50,7 +50,7 @@ def probabilities(logits: Tensor, sampling: Sampling) -> Tensor:
 def pick(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> int:
     """The next token. One draw from a CPU generator a token, so that a seed means the same on every device."""
     if sampling.temperature == 0:
-        return int(logits.argmax())
+        return int(logits.cpu().numpy().argmax())  # many times faster than torch's
     running = probabilities(logits, sampling).cumsum(0)
     draw = torch.rand((), dtype=torch.float64, generator=generator) * running[-1]
     return int(torch.searchsorted(running, draw, right=True))

@@ -95,9 +95,7 @@ def adamw(
             return tensor.view(rows, -1)[start : start + chunk]
 
         w, g = wide(part(weight)), wide(part(grad)) * grad_scale
-        bits = [
-            bits_like(w, key, offset + start * width) * f & 0xFFFFFFFF if stochastic else None for f in _STREAMS
-        ]
+        bits = [bits_like(w, key, offset + start * width) * f & 0xFFFFFFFF if stochastic else None for f in _STREAMS]
         moments = []
         for stored, scales, target, beta, noise in (
             (first, first_scale, g, beta1, bits[1]),

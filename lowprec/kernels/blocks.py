@@ -3,6 +3,9 @@
 import torch
 from torch import Tensor
 
+from lowprec.kernels.cpu.library import FORMAT_CODES
+from lowprec.kernels.dispatch import native, require
+
 BLOCK = 32
 BLOCK_BYTES = {"q8_0": 34, "q4_0": 18, "iq4_nl": 18}
 IQ4_NL_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
@@ -31,6 +34,23 @@ def _split(data: Tensor, format: str) -> Tensor:
 def block_scales(data: Tensor, format: str) -> Tensor:
     """The fp16 scales [rows, blocks, 1] of uint8 [rows, row_bytes]."""
     return _split(data, format)[..., :2].contiguous().view(torch.float16)
+
+
+def with_scales(data: Tensor, scales: Tensor, format: str) -> Tensor:
+    """`data`, after rounding `scales` [rows, blocks] into it in place."""
+    _split(data, format).view(torch.float16)[..., 0] = scales
+    return data
+
+
+def block_dots(data: Tensor, x: Tensor, format: str) -> Tensor:
+    """Each block's dot product with the same place of `x` [rows, columns], as fp32 [rows, blocks]."""
+    rows, blocks, _ = _split(data, format).shape
+    require(x.shape == (rows, blocks * BLOCK) and x.device == data.device, "x must have the matrix's shape")
+    if library := native(x):
+        out = x.new_empty(rows, blocks, dtype=torch.float32)
+        library.call("block_dots", data.contiguous(), FORMAT_CODES[format], x.contiguous(), x.dtype, out.numel(), out)
+        return out
+    return decode(data, format).mul_(x).unflatten(1, (blocks, BLOCK)).sum(-1)
 
 
 def decode(data: Tensor, format: str, dtype: torch.dtype = torch.float32) -> Tensor:

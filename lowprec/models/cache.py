@@ -1,12 +1,20 @@
 """Run any causal language model a few tokens at a time, keeping what it has computed."""
 
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.generation.utils import ALL_CACHE_NAMES
+
+
+def longrope_switch(config: Any) -> int | None:
+    """The length past which longrope turns every position differently, so that the keys cached before are stale."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    switch = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
+    return switch if switch is not None and switch < config.max_position_embeddings else None
 
 
 class CachedModel:
@@ -16,18 +24,16 @@ class CachedModel:
         self._model = model
         self._arguments = inspect.signature(type(model).forward).parameters
         self._key = next((key for key in ALL_CACHE_NAMES if key in self._arguments), None)
-        rope = getattr(model.config, "rope_parameters", None) or {}
-        # Past this length longrope turns every position differently, so the keys cached before it are stale.
-        self._switch = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
+        self._switch = longrope_switch(model.config)
         self.computed = 0  # token positions, in all
         self.reset()
 
     @property
     def can_batch(self) -> bool:
         """Whether padding leaves each row's result unchanged."""
-        switches = self._switch is not None and self._switch < self._model.config.max_position_embeddings
         kinds = set(getattr(self._model.config.get_text_config(), "layer_types", None) or ())
-        return "position_ids" in self._arguments and kinds <= {"full_attention", "sliding_attention"} and not switches
+        plain = kinds <= {"full_attention", "sliding_attention"} and self._switch is None
+        return plain and "position_ids" in self._arguments
 
     def reset(self) -> None:
         self._cache: Any = None
@@ -51,8 +57,16 @@ class CachedModel:
         return 0
 
     @torch.no_grad()
-    def __call__(self, ids: Tensor, padding: Tensor) -> Tensor:
-        """The fp32 logits [rows, vocabulary] after CPU `ids` [rows, length]; row i opens with `padding[i]` fillers."""
+    def __call__(self, rows: Sequence[list[int]], live: Sequence[int]) -> Tensor:
+        """The fp32 logits that follow each of the `live` ones among `rows`."""
+        width = max(len(rows[row]) for row in live)
+        if len(rows) > 1 and len(self._seen) == len(rows):
+            width = max(width, self._seen.shape[1] + 1)  # the longest row may have finished
+        ids = torch.tensor([[0] * (width - len(row)) + row[-width:] for row in rows])
+        padding = torch.tensor([width - len(row) for row in rows])
+        if done := [row for row in range(len(rows)) if row not in live]:
+            # A finished row idles along, as padding but for its last place, which keeps it within the context.
+            ids[done, :-1], padding[done] = self._seen[done], width - 1
         start = self._reuse(ids)
         cache, device = self._cache if start else None, self._model.device
         self.reset()  # an interrupted call leaves some layers ahead of the others
@@ -66,5 +80,5 @@ class CachedModel:
             inputs["logits_to_keep"] = 1
         output = self._model(**inputs, return_dict=True)
         self._cache, self._seen = output.get(self._key), ids
-        self.computed += int((ids.shape[1] - padding.clamp(min=start)).sum())
-        return output.logits[:, -1].float()
+        self.computed += int((width - padding[live].clamp(min=start)).sum())
+        return output.logits[live, -1].float()

@@ -71,6 +71,12 @@ class CausalLM(nn.Module):
         states, _ = self._states(batch)
         return map(self._head(*self._shaping).logits if self._shaping else wide, states.split(rows))
 
+    def head_and_states(self, batch: Batch) -> tuple[Head, Tensor]:
+        """The head, and what it is given at each trained position."""
+        if not self._shaping:
+            raise ValueError(f"{type(self.model).__name__}'s output layer cannot be run apart from it")
+        return self._head(*self._shaping), self._states(batch)[0]
+
     def weights_changed(self) -> None:
         for module in self.modules():
             if isinstance(module, OnGrid):

@@ -1,5 +1,6 @@
 """The output projection and its cross-entropy together, so that fp32 logits exist only a chunk at a time."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +11,13 @@ from torch.autograd.function import once_differentiable
 from lowprec.kernels.layers import cross_entropy, soft_cap
 from lowprec.kernels.matmul import matmul
 from lowprec.nn.matrix import Matrix
+from lowprec.quant.blocks import row_chunks
 
 CHUNK_LOGITS = 1 << 24
 # A softmax's gradient lies in [-1, 1] and is mostly tiny. It is kept this many times larger, clear of fp16's underflow.
 _HEADROOM = 2.0**14
+# From some rows' uncapped logits to their losses. A tensor, if given, receives their gradient times _HEADROOM.
+_Score = Callable[[Tensor, slice, Tensor | None], Tensor]
 
 
 @dataclass(frozen=True)
@@ -37,13 +41,33 @@ class Head:
 
     def loss(self, hidden: Tensor, labels: Tensor) -> Tensor:
         """The fp32 sum of the rows' cross-entropies."""
-        return _HeadLoss.apply(hidden, self.matrix.trained, self.bias, self, labels, torch.is_grad_enabled())
+        return self._total(hidden, lambda x, rows, slope: cross_entropy(x, labels[rows], self.cap, slope, _HEADROOM))
+
+    def divergence(self, hidden: Tensor, teacher: "Head", its_hidden: Tensor) -> Tensor:
+        """The fp32 sum of the rows' KL(teacher ‖ this)."""
+
+        def score(logits: Tensor, rows: slice, slope: Tensor | None) -> Tensor:
+            losses, wanted = logits.new_empty(len(logits)), teacher.logits(its_hidden[rows])
+            for part in row_chunks(*logits.shape, 1 << 17):  # temporaries that stay in cache
+                capped = soft_cap(logits[part], self.cap)
+                ours, theirs = capped.log_softmax(-1), wanted[part].log_softmax(-1)
+                chances = theirs.exp()
+                losses[part] = theirs.sub_(ours).mul_(chances).sum(-1)
+                if slope is not None:
+                    bend = 1 - (capped / self.cap).square() if self.cap else 1
+                    slope[part] = ours.exp_().sub_(chances).mul_(bend * _HEADROOM)
+            return losses
+
+        return self._total(hidden, score)
+
+    def _total(self, hidden: Tensor, score: _Score) -> Tensor:
+        return _HeadLoss.apply(hidden, self.matrix.trained, self.bias, self, score, torch.is_grad_enabled())
 
 
 class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor | None, bias: Tensor | None, head: Head, labels: Tensor, train: bool
+        ctx: Any, hidden: Tensor, weight: Tensor | None, bias: Tensor | None, head: Head, score: _Score, train: bool
     ) -> Tensor:
         slopes = hidden.new_empty(len(hidden), len(head.matrix.data)) if train else None
         total = hidden.new_zeros((), dtype=torch.promote_types(hidden.dtype, torch.float32))
@@ -51,7 +75,7 @@ class _HeadLoss(torch.autograd.Function):
         size = max(1, -(-len(hidden) // chunks))  # even, since each pays for packing the whole weight
         for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
             kept = None if slopes is None else slopes[rows]
-            total += cross_entropy(head._uncapped(hidden[rows]), labels[rows], head.cap, kept, _HEADROOM).sum()
+            total += score(head._uncapped(hidden[rows]), rows, kept).sum()
         ctx.save_for_backward(hidden, head.matrix.data, slopes)
         ctx.format, ctx.scale = head.matrix.format, head.scale
         return total

@@ -1,8 +1,11 @@
 """Layers that compute with a weight on a block format's grid: frozen (QLoRA) or trained through it (QAT)."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
+from lowprec.kernels.blocks import BLOCK, block_dots, block_scales, with_scales
 from lowprec.nn.matrix import Matrix
 from lowprec.quant import quantize
 
@@ -34,6 +37,33 @@ class QuantizedLinear(OnGrid):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.matrix().project(x, self.bias)
+
+
+class RescaledLinear(QuantizedLinear):
+    """Frozen codes whose scales are trained: each is multiplied by `exp(gain)`."""
+
+    def __init__(self, frozen: QuantizedLinear, dtype: torch.dtype) -> None:
+        super().__init__(frozen.weight, frozen.bias, frozen.format, frozen.transposed)
+        self.dtype, self._scales = dtype, block_scales(self.weight, self.format)[..., 0].clone()
+        self.gain = nn.Parameter(torch.zeros_like(self._scales, dtype=torch.float32))
+
+    def matrix(self) -> Matrix:
+        if self.rounded is None:
+            self.rounded = with_scales(self.weight.data, self._scales * self.gain.detach().exp(), self.format)
+        return Matrix(self.rounded, self.format, _ThroughScales.apply(self.gain, self.rounded, self.format, self.dtype))
+
+
+class _ThroughScales(torch.autograd.Function):
+    """Stands for the blocks' values without holding them, and passes their gradient on to the gains."""
+
+    @staticmethod
+    def forward(ctx: Any, gain: Tensor, blocks: Tensor, format: str, dtype: torch.dtype) -> Tensor:
+        ctx.blocks, ctx.format = blocks, format
+        return gain.new_zeros((), dtype=dtype).expand(len(gain), gain.shape[1] * BLOCK)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return block_dots(ctx.blocks, grad, ctx.format), None, None, None
 
 
 class QuantizedEmbedding(OnGrid):

@@ -8,8 +8,7 @@ import threading
 from collections.abc import Iterator
 
 from lowprec.config import Output, command_line
-from lowprec.distributed.world import SharedError
-from lowprec.distributed.world import World
+from lowprec.distributed.world import SharedError, World
 from lowprec.notices import is_main_process, notice
 
 

@@ -22,7 +22,7 @@ from lowprec.training.interrupts import offer_resume, stop_requests
 from lowprec.training.metrics import Line, Metrics, open_metrics
 from lowprec.training.optimizers import own_embedding
 from lowprec.training.plan import deal, in_lockstep, pack, split_passes
-from lowprec.training.run import Run
+from lowprec.training.run import Course, Run
 from lowprec.training.updater import Updater, not_finite
 
 
@@ -42,7 +42,7 @@ def make_updater(model: CausalLM, run: Run) -> Updater:
     return Updater(run.cfg, trained, run.dtype, replica, own_embedding(run.cfg, model.model))
 
 
-def train_step(model: CausalLM, updater: Updater, run: Run, step: int) -> dict[str, Any]:
+def train_step(model: CausalLM, updater: Updater, run: Course, step: int) -> dict[str, Any]:
     """One update, on the mean loss of all the step's trained tokens however they fall into ranks and passes."""
     began, cfg, examples, world = time.perf_counter(), run.cfg, run.examples, run.world
     indices = run.plan.indices(step)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,19 @@ from lowprec.training.resources import Footprint, Workload, available_memory, re
 from lowprec.training.settings import TrainingConfig
 
 
-class Run:
+@dataclass(eq=False)
+class Course:
+    """All that a step needs to know."""
+
+    cfg: TrainingConfig
+    examples: Examples
+    plan: Plan
+    budget: int
+    dtype: torch.dtype
+    world: World
+
+
+class Run(Course):
     """Making one raises ConfigError for anything that would stop the run and can be known without weights.
 
     `system` is the system prompt for the Modelfile that QAT writes.

@@ -5,6 +5,10 @@ from lowprec.compression import QuantizerConfig, calibration_windows, compare, m
 from lowprec.data import DatasetConfig
 from lowprec.models import load_model, open_model
 from lowprec.models.gguf import write_gguf
+from lowprec.nn.loss import Head
+from lowprec.nn.matrix import Matrix
+from lowprec.nn.quantized import QuantizedLinear, RescaledLinear
+from lowprec.quant import Blocks, dequantize, quantize
 from tests import llama_cpp, tiny_models
 
 CPU = torch.device("cpu")
@@ -35,6 +39,35 @@ def test_gptq_loses_less_than_rtn_on_text_that_it_never_saw(arch, tmp_path):
         write_gguf(path := tmp_path / f"{method}.gguf", source, weights, "q4_0")
         lost[method] = compare(source, open_model(path), windows(12, 1), CPU)["kl_divergence"]
     assert lost["gptq"] < 0.9 * lost["rtn"]
+
+
+@pytest.mark.parametrize(("arch", "format"), [("gemma2", "q4_0"), ("gpt2", "iq4_nl")])
+def test_distilling_moves_only_scales_and_loses_less_than_gptq(arch, format, tmp_path):
+    source, lost, layers = open_model(tiny_models.build(arch, tmp_path / "model")), {}, {}
+    for method in ("gptq", "distill"):
+        settings = QuantizerConfig(format, method, 480 * 48)
+        weights = dict(quantized_weights(source, settings, windows(480, 0), CPU, torch.bfloat16))
+        write_gguf(path := tmp_path / f"{method}.gguf", source, weights.items(), format)
+        lost[method] = compare(source, open_model(path), windows(24, 1), CPU)["kl_divergence"]
+        layers[method] = torch.cat([w.data.view(-1, 18) for w in weights.values() if isinstance(w, Blocks)])
+    assert lost["distill"] < 0.97 * lost["gptq"]
+    assert torch.equal(layers["distill"][:, 2:], layers["gptq"][:, 2:])
+
+
+@pytest.mark.parametrize("format", ["q4_0", "iq4_nl", "q8_0"])
+def test_the_divergence_and_its_gradient_by_the_scales_equal_float64(format, kernels):
+    generator = torch.Generator().manual_seed(0)
+    x, weight, head, wanted = (torch.randn(rows, 64, generator=generator) for rows in (9, 64, 50, 9))
+    blocks = quantize(weight / 8, format)
+    layer = RescaledLinear(QuantizedLinear(torch.nn.Parameter(blocks.data, False), None, format, False), x.dtype)
+    capped = Head(Matrix(head), cap=5.0)
+    (loss := capped.divergence(layer(x), capped, wanted)).backward()
+    gain = torch.zeros(64, 2, dtype=torch.float64, requires_grad=True)
+    states = x.double() @ (dequantize(blocks).double() * gain.exp().repeat_interleave(32, 1)).T
+    ours, theirs = ((h.double() @ head.double().T / 5).tanh().mul(5).log_softmax(-1) for h in (states, wanted))
+    (exact := (theirs.exp() * (theirs - ours)).sum()).backward()
+    assert loss.item() == pytest.approx(exact.item(), rel=1e-5)
+    assert (layer.gain.grad - gain.grad).norm() < 1e-4 * gain.grad.norm()
 
 
 def test_windows_fit_the_context_start_with_bos_and_lose_no_token(tmp_path):

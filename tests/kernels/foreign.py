@@ -15,7 +15,7 @@ import torch
 from filelock import FileLock
 
 from lowprec.kernels.cpu import build
-from lowprec.kernels.cpu.library import DTYPE_CODES, Library
+from lowprec.kernels.cpu.library import DTYPE_CODES, Addresses, Library
 
 FLAGS = build.ISA_FLAGS
 # The compiler, its flags, and the emulator if one is needed.
@@ -36,19 +36,24 @@ class EmulatedLibrary:
         atexit.register(self.process.communicate)
 
     def call(self, function, *arguments):
-        storages = {a.untyped_storage().data_ptr(): a.untyped_storage() for a in arguments if torch.is_tensor(a)}
+        listed = [tensor for a in arguments if isinstance(a, Addresses) for tensor in a.tensors]
+        tensors = filter(torch.is_tensor, (*arguments, *listed))
+        storages = {a.untyped_storage().data_ptr(): a.untyped_storage() for a in tensors}
         buffers = [torch.empty(0, dtype=torch.uint8).set_(storage).numpy() for storage in storages.values()]
         message = [struct.pack("<64sqq", f"lowprec_{function}".encode(), len(buffers), len(arguments))]
         message += [struct.pack("<q", len(buffer)) + buffer.tobytes() for buffer in buffers]
-        for a in arguments:
+
+        def encode(a):
             if torch.is_tensor(a):
                 index = list(storages).index(a.untyped_storage().data_ptr())
-                message.append(struct.pack("<qq", index, a.storage_offset() * a.element_size()))
-            elif isinstance(a, float):
-                message.append(struct.pack("<qd", -2, a))
-            else:
-                message.append(struct.pack("<qq", -1, DTYPE_CODES[a] if isinstance(a, torch.dtype) else a or 0))
-        self.process.stdin.write(b"".join(message))
+                return struct.pack("<qq", index, a.storage_offset() * a.element_size())
+            if isinstance(a, Addresses):
+                return struct.pack("<qq", -3, len(a.tensors)) + b"".join(map(encode, a.tensors))
+            if isinstance(a, float):
+                return struct.pack("<qd", -2, a)
+            return struct.pack("<qq", -1, DTYPE_CODES[a] if isinstance(a, torch.dtype) else a or 0)
+
+        self.process.stdin.write(b"".join([*message, *map(encode, arguments)]))
         self.process.stdin.flush()
         assert self.process.stdout.read(8) == bytes(8), f"{function} failed or crashed in {self.name}"
         for buffer in buffers:

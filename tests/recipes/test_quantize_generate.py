@@ -10,7 +10,7 @@ import torch
 
 import lowprec
 from lowprec.cli import main
-from lowprec.compression import windows
+from lowprec.compression import quantizer
 from lowprec.models import load_model, open_model
 from lowprec.models.folder import FolderWeights
 from tests import tiny_models
@@ -52,7 +52,8 @@ def test_the_resolved_device_goes_to_get_dtype_first_and_bf16_works_on_a_cpu(rec
         *((recipe, ["output_dir=used"], "already holds results") for recipe in SHORT),
         ("quantize", ["quantizer.fromat=q4_0"], "quantizer.format"),
         ("quantize", ["quantizer.format=q4_k_m"], "q4_0, iq4_nl, q8_0"),
-        ("quantize", ["quantizer.method=distill"], "rtn or gptq"),
+        ("quantize", ["quantizer.method=awq"], "rtn, gptq or distill"),
+        ("quantize", ["quantizer.method=distill", "quantizer.distill_tokens=0"], "distill_tokens"),
         ("quantize", ["quantizer.method=gptq", "quantizer.format=bf16"], "method=rtn"),
         ("quantize", ["calibration.source=./absent.txt"], "absent.txt"),
         ("quantize", ['system=a"""\nFROM other'], "Modelfile cannot carry"),
@@ -109,7 +110,7 @@ def test_a_quantized_folder_can_be_moved_and_answers_as_its_weights_do(model, tm
 
 
 def test_four_bits_default_to_gptq_on_text_that_the_model_writes(model, monkeypatch):
-    monkeypatch.setattr(windows, "WRITTEN_TOKENS", 16)
+    monkeypatch.setattr(quantizer, "CALIBRATION_TOKENS", 1024)
     chosen = [f"model={model}", "quantizer.format=iq4_nl"]
     default, rtn = (lowprec.run("quantize", overrides=chosen + more) for more in ([], ["quantizer.method=rtn"]))
     assert default["method"] == "gptq" and default["bytes"] == rtn["bytes"]

@@ -2,12 +2,22 @@
 
 import ctypes
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-Argument = Tensor | torch.dtype | int | float | None
+
+class Addresses:
+    """Tensors that pass as an array of pointers."""
+
+    def __init__(self, tensors: Sequence[Tensor | None]) -> None:
+        self.tensors = list(tensors)
+        self.array = (ctypes.c_int64 * len(tensors))(*map(_marshal, tensors))
+
+
+Argument = Tensor | Addresses | torch.dtype | int | float | None
 
 # The Type enum of src/dtypes.h.
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
@@ -19,6 +29,8 @@ def _marshal(argument: Argument) -> ctypes.c_int64 | ctypes.c_double:
         return ctypes.c_int64(argument.data_ptr())
     if isinstance(argument, float):
         return ctypes.c_double(argument)
+    if isinstance(argument, Addresses):
+        return ctypes.c_int64(ctypes.addressof(argument.array))
     return ctypes.c_int64(DTYPE_CODES[argument] if isinstance(argument, torch.dtype) else argument or 0)
 
 

@@ -1,6 +1,6 @@
 // Attention in which each query sees one interval of the keys. That covers causal masks, sliding windows, padding
 // and examples packed into one row, and only the visible part is computed.
-#include "dtypes.h"
+#include "activations.h"
 #include "runtime.h"
 
 namespace {
@@ -105,33 +105,10 @@ struct Head {
     product<false>(query, width, 1, key_columns + first, stride, weights, stride, rows, columns, p.width);
     for (i64 r = 0; r < rows; r++) {
       const int32_t *span = p.spans + 2 * lesser(begin + r, end - 1), origin = segment[2] + first;
-      softmax(weights + r * stride, slopes ? slopes + r * stride : nullptr, span[0] - origin, span[1] - origin);
+      float* row = weights + r * stride;
+      const float inverse = exponentiate(row, slopes ? slopes + r * stride : nullptr, columns, span[0] - origin, span[1] - origin, p.scale, p.cap);
+      for (const float* end = row + columns; row < end; row += W) store(row, load(row) * inverse);
     }
-  }
-  void softmax(float* row, float* slopes, int32_t low, int32_t high) const {
-    const float scale = p.scale, cap = p.cap;
-    const i64 size = columns;
-    const F hidden = splat(-__builtin_inff());
-    F peak = splat(-3e38f), sum = {};
-    for (i64 i = 0; i < size; i += W) {
-      F x = load(row + i) * scale;
-      if (cap > 0) {
-        x = vtanh(x * (1 / cap));
-        if (slopes) store(slopes + i, 1.0f - x * x);
-        x *= cap;
-      }
-      const I index = lane_index() + (int32_t)i;
-      store(row + i, x = (index >= low) & (index < high) ? x : hidden);
-      peak = greater(peak, x);
-    }
-    const float top = max_lane(peak);
-    for (i64 i = 0; i < size; i += W) {
-      const F power = vexp(load(row + i) - top);
-      store(row + i, power);
-      sum += power;
-    }
-    const float inverse = low < high ? 1 / sum_lanes(sum) : 0;
-    for (i64 i = 0; i < size; i += W) store(row + i, load(row + i) * inverse);
   }
 
   void forward(void* out) {

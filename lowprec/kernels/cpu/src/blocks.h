@@ -9,12 +9,12 @@ struct BlockIQ4 { uint16_t scale; int8_t codes[BLOCK / 2]; };
 
 constexpr int8_t IQ4_LEVELS[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
 
-template <class Body> INLINE void with_storage(i64 type, Body body) {
+template <class Body> INLINE void with_format(i64 type, Body body) {
   if (type == Q8_0) body(BlockQ8{});
   else if (type == Q4_0) body(BlockQ4{});
-  else if (type == IQ4_NL) body(BlockIQ4{});
-  else with_type(type, body);
+  else body(BlockIQ4{});
 }
+template <class Body> INLINE void with_storage(i64 type, Body body) { type < Q8_0 ? with_type(type, body) : with_format(type, body); }
 
 template <class Block> INLINE F block_scale(const Block& block) { return from_half(U16{} + block.scale); }
 

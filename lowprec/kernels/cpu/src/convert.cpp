@@ -1,5 +1,5 @@
-// Elementwise passes: conversion, gradient accumulation and the gradient's norm.
-#include "dtypes.h"
+// Elementwise passes: conversion, gradient accumulation, and sums of products.
+#include "blocks.h"
 #include "runtime.h"
 
 template <Rounding R, class From, class To>
@@ -54,6 +54,23 @@ EXPORT int lowprec_sum_squares(const void* x, i64 type, i64 size, i64 grain, flo
         sum = next;
       });
       sums[begin / grain] = sum_lanes(sum + other);
+    });
+  });
+  return OK;
+}
+
+// The dot product of each block with the same 32 places of x.
+EXPORT int lowprec_block_dots(const void* data, i64 format, const void* x, i64 type, i64 blocks, float* out) {
+  with_format(format, [&](auto b) {
+    with_type(type, [&](auto t) {
+      parallel_ranges(blocks, ELEMENT_GRAIN / BLOCK, [=](i64 begin, i64 end) {
+        for (i64 block = begin; block < end; block++) {
+          F sum = {};
+          UNROLL for (i64 i = 0; i < BLOCK; i += W)
+            sum = fmadd(load_at((const decltype(b)*)data + block, i, W), load((const decltype(t)*)x + block * BLOCK + i), sum);
+          out[block] = sum_lanes(sum);
+        }
+      });
     });
   });
   return OK;

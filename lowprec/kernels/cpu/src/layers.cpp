@@ -1,5 +1,5 @@
 // The layers between the matmuls. Each reads and writes its storage type once and computes in fp32.
-#include "dtypes.h"
+#include "activations.h"
 #include "runtime.h"
 
 namespace {
@@ -8,17 +8,6 @@ template <class T> INLINE float inverse_rms(const T* x, i64 width, float eps) {
   F sum = {};
   for_vectors(0, width, VECTOR_BODY(i, count) { sum = fmadd(load(x + i, count), load(x + i, count), sum); });
   return 1 / __builtin_sqrtf(sum_lanes(sum) / width + eps);
-}
-
-// Both activations are x * sigmoid(s(x)): s = x for SiLU, and a cubic for GELU's tanh form.
-INLINE F activate(F x, bool gelu, F* slope = nullptr) {
-  constexpr float LINEAR = 1.5957691216f, CUBIC = LINEAR * 0.044715f;
-  const F sigmoid = vsigmoid(gelu ? x * fmadd(x * x, splat(CUBIC), splat(LINEAR)) : x), y = x * sigmoid;
-  if (slope) {
-    const F bounded = lesser(x * x, splat(1e4f)), inner = gelu ? fmadd(bounded, splat(3 * CUBIC), splat(LINEAR)) : splat(1.0f);
-    *slope = fmadd(y * (1.0f - sigmoid), inner, sigmoid);
-  }
-  return y;
 }
 
 }  // namespace

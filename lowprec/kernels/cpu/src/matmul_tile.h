@@ -2,6 +2,7 @@
 // in tiles whose sums stay in registers, and adds the result to totals[row][vector].
 #pragma once
 #include "dtypes.h"
+#include "integers.h"
 
 // NEON and portable code multiply int16 no faster than fp32, so they always take the exact path.
 #if defined(LOWPREC_AVX512)
@@ -55,9 +56,6 @@ INLINE const char* fetch_ahead(const Piece& block, i64 row) {
 
 #if defined(LOWPREC_AVX2)
 
-// a.low * b.low + a.high * b.high, of the two int16 in each lane.
-INLINE I pair_products(U a, U b) { return (I)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
-
 // Winograd's inner product: a0 b0 + a1 b1 = (a0 + b1)(a1 + b0) - a0 a1 - b0 b1, where packing has summed the last
 // two terms. It trades half of the multiplications for additions, which more of a core's ports can do. The sums may
 // wrap on the way, since the final one fits. Written as intrinsics, gcc reorders this and spills the sums.
@@ -67,14 +65,12 @@ template <i64 Vectors> static void paired_block(const Piece block) {
     const char* ahead = fetch_ahead(block, row);
     U sums[2][Vectors];
     UNROLL for (i64 r = 0; r < 2; r++) UNROLL for (i64 c = 0; c < Vectors; c++)
-      sums[r][c] = (U)_mm256_broadcast_ss(block.a_scales + GROUP_ROWS + row + r) + (U)block.b_scales[PANEL_VECTORS + c];
+      sums[r][c] = broadcast(block.a_scales + GROUP_ROWS + row + r) + (U)block.b_scales[PANEL_VECTORS + c];
     const F *b = block.b, *end = b + block.steps * PANEL_VECTORS;
     do {
       __builtin_prefetch(ahead, 0, 2);
       UNROLL for (int twice = 0; twice < 2; twice++, a += 2 * GROUP_ROWS, b += 2 * PANEL_VECTORS, ahead += 32) {
-        // The float broadcast, unlike the integer one, needs no arithmetic port on AMD.
-        const F top0 = _mm256_broadcast_ss(a), top1 = _mm256_broadcast_ss(a + GROUP_ROWS);
-        const F low0 = _mm256_broadcast_ss(a + 1), low1 = _mm256_broadcast_ss(a + GROUP_ROWS + 1);
+        const U top0 = broadcast(a), top1 = broadcast(a + GROUP_ROWS), low0 = broadcast(a + 1), low1 = broadcast(a + GROUP_ROWS + 1);
         UNROLL for (i64 c = 0; c < Vectors; c++) {
           F w, x, y, z;
           asm volatile(
@@ -121,7 +117,7 @@ template <bool Vnni> static void plain_block(const Piece block) {
       const F left = b[0], right = b[1];
       __builtin_prefetch(ahead, 0, 2);
       UNROLL for (i64 r = 0; r < TILE_ROWS; r++) {
-        const F pair = (F)(read_bytes<uint32_t>(a + r) + U{});
+        const F pair = (F)broadcast(a + r);
         add_pair_products<Vnni>(sums[r][0], pair, left);
         add_pair_products<Vnni>(sums[r][1], pair, right);
       }

@@ -79,13 +79,16 @@ INLINE U soft_to_half(F x) {
 
 INLINE F fmadd(F a, F b, F c) { return (F)_mm512_fmadd_ps((__m512)a, (__m512)b, (__m512)c); }
 INLINE F vsqrt(F x) { return (F)_mm512_sqrt_ps((__m512)x); }
+#if defined(LOWPREC_SIMDE)  // which lacks these
 INLINE I widen(I8 x) { return __builtin_convertvector(x, I); }
 INLINE U widen(U16 x) { return __builtin_convertvector(x, U); }
 INLINE U16 narrow(U x) { return __builtin_convertvector(x, U16); }
-#if defined(LOWPREC_SIMDE)  // which lacks these two
 INLINE F from_half(U16 h) { return soft_from_half(widen(h)); }
 INLINE U16 to_half(F x) { return narrow(soft_to_half(x)); }
 #else
+INLINE I widen(I8 x) { return (I)_mm512_cvtepi8_epi32((__m128i)x); }
+INLINE U widen(U16 x) { return (U)_mm512_cvtepu16_epi32((__m256i)x); }
+INLINE U16 narrow(U x) { return (U16)_mm512_cvtepi32_epi16((__m512i)x); }
 INLINE F from_half(U16 h) { return (F)_mm512_cvtph_ps((__m256i)h); }
 INLINE U16 to_half(F x) { return (U16)_mm512_cvtps_ph((__m512)x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC); }
 #endif
@@ -162,22 +165,27 @@ INLINE U16 to_half(F x) { return narrow(soft_to_half(x)); }
 
 #endif
 
-INLINE float sum_lanes(F x) {
-  UNROLL for (int half = W / 2; half; half /= 2) UNROLL for (int i = 0; i < half; i++) x[i] += x[i + half];
-  return x[0];
+// Combines the lanes pairwise: each half with the other.
+template <class Quad, class V, class Combine> INLINE auto fold(V x, Combine combine) {
+  Quad parts[W / 4];
+  memcpy(parts, &x, sizeof x);
+  UNROLL for (int half = W / 8; half; half /= 2) UNROLL for (int i = 0; i < half; i++) parts[i] = combine(parts[i], parts[i + half]);
+  const Quad four = parts[0], two = combine(four, Quad{four[2], four[3], four[2], four[3]});
+  return combine(two, Quad{two[1], two[1], two[3], two[3]})[0];
 }
-INLINE float max_lane(F x) {
-  float best = x[0];
-  UNROLL for (int i = 1; i < W; i++) best = greater<float>(best, x[i]);
-  return best;
-}
+typedef float F4 __attribute__((vector_size(16)));
+typedef int32_t I4 __attribute__((vector_size(16)));
+INLINE float sum_lanes(F x) { return fold<F4>(x, [](F4 a, F4 b) LAMBDA_INLINE { return a + b; }); }
+INLINE float max_lane(F x) { return fold<F4>(x, [](F4 a, F4 b) LAMBDA_INLINE { return greater(a, b); }); }
+INLINE int32_t max_lane(I x) { return fold<I4>(x, [](I4 a, I4 b) LAMBDA_INLINE { return greater(a, b); }); }
 INLINE bool any_lane(I mask) {
 #if defined(LOWPREC_AVX2)
   return _mm256_movemask_ps((F)mask) != 0;
+#elif defined(LOWPREC_AVX512) && !defined(LOWPREC_SIMDE)
+  return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask) != 0;
+#else
+  return fold<I4>(mask, [](I4 a, I4 b) LAMBDA_INLINE { return a | b; }) != 0;
 #endif
-  int32_t any = 0;
-  UNROLL for (int i = 0; i < W; i++) any |= mask[i];
-  return any != 0;
 }
 
 // Adding this to |x| < 2^22 leaves x, rounded to an integer, in the low bits.

@@ -1,0 +1,67 @@
+"""Take GPTQ through a model, with one layer in memory at a time."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from lowprec.models.layerwise import Layerwise
+from lowprec.models.source import ModelSource
+from lowprec.quant import Blocks
+from lowprec.quant.blocks import BLOCK_FORMATS
+from lowprec.quant.gptq import gptq
+
+Rounded = Iterator[tuple[str, Blocks]]
+
+
+def round_layers(source: ModelSource, formats: dict[str, str], calibration: Tensor, device: torch.device) -> Rounded:
+    """The layers' matrices to which `formats` gives a block format."""
+    model = Layerwise(source, calibration, device)
+    for index in tqdm(range(len(model)), "Quantizing", unit="layer", leave=False, mininterval=5):
+        yield from _gptq_layer(source, model, index, formats)
+
+
+def _gptq_layer(source: ModelSource, model: Layerwise, index: int, formats: dict[str, str]) -> Rounded:
+    with model.layer(index) as modules:
+        matrices = {f"{name}.weight": module for name, module in modules.items()}
+        matrices = {name: module for name, module in matrices.items() if formats.get(name) in BLOCK_FORMATS}
+        inputs = _Inputs(matrices)
+        model.advance(index)
+        for names, hessian in inputs.groups():
+            weights = [matrices[name].get_parameter("weight").detach() for name in names]
+            weights = [w.T if name in source.layout.transposed else w for name, w in zip(names, weights, strict=True)]
+            blocks = gptq(torch.cat(weights), hessian, formats[names[0]])
+            for name, data in zip(names, blocks.data.split([len(weight) for weight in weights]), strict=True):
+                yield name, Blocks(blocks.format, data)
+
+
+class _Inputs:
+    """Sums XᵀX over the inputs of linear modules, once for those that share theirs, as Q, K and V do."""
+
+    def __init__(self, modules: dict[str, nn.Module]) -> None:
+        self._names = {module: name for name, module in modules.items()}
+        self._hooks = [module.register_forward_pre_hook(self._add) for module in modules.values()]
+        self._hessians: dict[str, Tensor] = {}
+        self._leaders: dict[str, str] = {}
+        self._last: tuple[Tensor | None, str] = None, ""
+
+    def _add(self, module: nn.Module, args: tuple[Tensor, ...]) -> None:
+        name = self._names[module]
+        if args[0] is not self._last[0]:
+            self._last = args[0], name
+            rows = args[0].flatten(0, -2)
+            if name not in self._hessians:
+                self._hessians[name] = rows.new_zeros(rows.shape[1], rows.shape[1])
+            for start in range(0, rows.shape[1], 256):  # the upper triangle only, which halves the work
+                self._hessians[name][start : start + 256, start:].addmm_(
+                    rows[:, start : start + 256].T, rows[:, start:]
+                )
+        self._leaders[name] = self._last[1]
+
+    def groups(self) -> Iterator[tuple[list[str], Tensor]]:
+        for hook in self._hooks:
+            hook.remove()
+        for leader in list(self._hessians):
+            upper = self._hessians.pop(leader).triu_()
+            yield [name for name, its in self._leaders.items() if its == leader], upper + upper.triu(1).T

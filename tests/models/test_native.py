@@ -1,0 +1,153 @@
+"""The native decoder against transformers in fp32 on the same weights."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lowprec import RunError
+from lowprec.decoding import Chat, Decoder, Sampling
+from lowprec.kernels import dispatch
+from lowprec.kernels.panels import Panels
+from lowprec.kernels.program import Cache, Program
+from lowprec.models import load_for_decoding, load_model, open_model
+from lowprec.models.gguf import write_gguf
+from lowprec.models.native import NativeModel
+from lowprec.models.weights import read_weights
+from lowprec.quant import dequantize, quantize
+from tests import tiny_models
+
+pytestmark = pytest.mark.skipif(not dispatch.available_isas(), reason="needs the compiled kernels")
+CPU = torch.device("cpu")
+IDS = torch.randint(260, (300,), generator=torch.Generator().manual_seed(0)).tolist()
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 6, "long_factor": [4.0] * 6, "partial_rotary_factor": 0.75}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 500.0}
+ORIGINAL = {"original_max_position_embeddings": 40}
+
+
+def source_of(arch, folder, format=None, **changes):
+    source = open_model(tiny_models.build(arch, folder, **changes))
+    if format is None:
+        return source
+    write_gguf(folder / "file.gguf", source, read_weights(source), format)
+    return open_model(str(folder / "file.gguf"))
+
+
+def error(ours, source, ids):
+    with torch.no_grad():
+        stock = load_model(source, CPU, torch.float32)
+        stock.set_attn_implementation("eager")  # the others drop Gemma 2's soft cap
+        exact = stock(torch.tensor([ids])).logits[0, -len(ours) :]
+    return float((ours - exact).norm() / exact.norm())
+
+
+@pytest.mark.parametrize(
+    ("arch", "changes"),
+    [
+        *((arch, {}) for arch in tiny_models.ARCHITECTURES),
+        ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_size": 72, "num_attention_heads": 6}),
+        ("llama", {"rope_parameters": LLAMA3 | ORIGINAL}),
+        ("qwen2", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 100.0} | ORIGINAL}),
+        ("phi3", {"rope_parameters": LONGROPE} | ORIGINAL),
+    ],
+)
+def test_logits_equal_those_of_transformers_as_the_cache_grows(arch, changes, tmp_path):
+    source = source_of(arch, tmp_path, **changes)
+    model = load_for_decoding(source, CPU, torch.float16)
+    assert isinstance(model, NativeModel)
+    for length, last in ((30, 30), (31, 1), (41, 1), (300, 200), (35, 2)):
+        assert error(model.logits(IDS[:length], last), source, IDS[:length]) < 0.006
+
+
+@pytest.mark.parametrize(("format", "bound"), [("q4_0", 0.04), ("iq4_nl", 0.01), ("q8_0", 0.01), ("bf16", 0.01)])
+def test_each_format_decodes_from_its_file(format, bound, kernels, tmp_path):
+    source = source_of("qwen2", tmp_path, format)
+    model = load_for_decoding(source, CPU, torch.bfloat16)
+    assert isinstance(model, NativeModel) == (kernels != "reference")
+    if kernels != "reference":
+        assert error(model.logits(IDS[:47], 47), source, IDS[:47]) < bound
+
+
+@pytest.mark.parametrize("format", ["q4_0", "iq4_nl", "q8_0"])
+@given(st.integers(1, 70), st.integers(1, 4), st.integers(1, 19), st.sampled_from([1e-20, 1.0, 1e20]), st.booleans())
+def test_products_are_within_the_inputs_rounding_of_float64(format, rows, blocks, tokens, size, extreme):
+    generator = torch.Generator().manual_seed(rows)
+    weight, x = (torch.randn(count, 32 * blocks, generator=generator) for count in (rows, tokens))
+    if extreme:  # every product at its largest and of one sign, which is where an integer sum would overflow
+        weight, x = -weight.abs().sign(), x.abs().sign()
+    data = quantize(weight, format)
+    if extreme and format != "iq4_nl":
+        data.data.view(rows, blocks, -1)[..., 2:] = 128 if format == "q8_0" else 255
+    program = Program(library := dispatch.active_library())
+    inputs, outputs = program.columns(32 * blocks), program.columns(rows)
+    program.project(inputs, outputs, Panels.pack(library, data.data, format))
+    work = torch.zeros(tokens, program.width)
+    work[:, : len(inputs)] = x * size
+    program.run(work)
+    values = dequantize(data).double()
+    half_step = x.unflatten(1, (-1, 32)).abs().amax(-1).repeat_interleave(32, 1) / (254 if format == "q4_0" else 4094)
+    difference = work[:, outputs.start : outputs.stop].double() / size - x.double() @ values.T
+    assert (difference.abs() <= half_step.double() @ values.abs().T * (0.01 if extreme else 1.01)).all()
+
+
+@pytest.mark.parametrize("arch", ["llama", "gemma2"])
+def test_a_row_gets_the_same_bits_in_any_batch_and_on_any_threads(arch, tmp_path):
+    model = load_for_decoding(source_of(arch, tmp_path, "q4_0"), CPU, torch.bfloat16)
+    rows, threads = [IDS[:3], IDS[5:75], IDS[9:10], IDS[20:61]], torch.get_num_threads()
+    torch.set_num_threads(3)
+    together = model(rows, range(4))
+    torch.set_num_threads(threads)
+    for row, logits in zip(rows, together, strict=True):
+        model.reset()
+        stepped = [model([row[:length]], [0]) for length in range(1, len(row) + 1)]
+        assert torch.equal(stepped[-1][0], logits)
+
+
+def test_batches_and_chats_equal_fresh_runs(tmp_path):
+    source, sampling = source_of("mistral", tmp_path, "q8_0"), Sampling(12, temperature=1.0)
+
+    def decoder():
+        return Decoder(load_for_decoding(source, CPU, torch.bfloat16), source.tokenizer, sampling)
+
+    prompts = [IDS[:2], IDS[:40], IDS[7:20]]
+    assert list(decoder().complete(prompts, 3)) == ["".join(decoder().stream(ids)) for ids in prompts]
+    chat = Chat(kept := decoder(), system="you are it " * 20)
+    "".join(chat.reply("what is this"))
+    first = kept.report()["prompt_tokens"]
+    "".join(chat.reply("and that"))
+    assert kept.report()["prompt_tokens"] - first < first
+
+
+@pytest.mark.parametrize("format", [None, "q8_0"])
+def test_an_overflow_is_an_error_and_not_text(format, tmp_path):
+    source = source_of("llama", tmp_path)
+    stock = load_model(source, CPU, torch.float32)
+    stock.model.layers[0].input_layernorm.weight.data *= 1e6
+    stock.save_pretrained(tmp_path)
+    model = load_for_decoding(open_model(str(tmp_path)), CPU, torch.float16, format)
+    with pytest.raises(RunError, match="dtype=bf16"):
+        list(Decoder(model, source.tokenizer, Sampling()).stream(IDS[:9]))
+
+
+def test_other_models_and_fp32_run_in_transformers(tmp_path, capsys):
+    assert isinstance(load_for_decoding(source_of("llama", tmp_path / "a"), CPU, torch.float32), torch.nn.Module)
+    odd = source_of("llama", tmp_path / "b", hidden_act="relu")
+    assert isinstance(load_for_decoding(odd, CPU, torch.bfloat16), torch.nn.Module)
+    assert "transformers runs it" in capsys.readouterr().err
+
+
+def test_nothing_out_of_bounds_reaches_the_kernel():
+    program = Program(library := dispatch.active_library())
+    x, table = program.columns(24), Panels.pack(library, torch.ones(5, 24).bfloat16())
+    program.lookup(table, x)
+    program.attend(x, out := program.columns(8), 8, 1.0, 0.0, 0, 0, 0)
+    cache, work = Cache(program, torch.bfloat16, 2, 32), torch.zeros(2, program.width)
+    angles = torch.zeros(1, 32, 0)
+    for token in ((5, 1, 0), (-1, 1, 0), (0, 32, 0), (0, 1, 2), (0, 0, 0)):
+        with pytest.raises(ValueError, match="outside|in order"):
+            program.run(work, [(0, 1, 0), token], cache, angles)
+    for mistake in (lambda: program.project(x, out, table), lambda: program.norm(x, x, torch.ones(7), 0.0)):
+        with pytest.raises(ValueError, match="another"):
+            mistake()
+    program.run(work, [(4, 0, 0), (4, 0, 1)], cache, angles)
+    assert (work[:, out.start : out.stop] == 1).all()
