@@ -22,10 +22,13 @@ SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LEANEST = ("optimizer.state_bits=8", "enable_activation_checkpointing=true", "optimizer_in_bwd=true")
 # The first of each race is the peer that the others are compared with.
 RACES = {
-    "full": {"plain loop, fp32": (plain,), "lowprec full": (recipe, "full")},
-    "packed": {"plain loop, fp32, four examples a pass": (plain, 4), "lowprec full": (recipe, "full")},
-    "lean": {"lowprec full": (recipe, "full"), "lowprec full, leanest": (recipe, "full", *LEANEST)},
-    "own-loop": {"plain loop, fp32": (plain,), "plain loop, two lines changed": (plain, 1, True)},
+    "full": {
+        "plain loop, fp32": (plain,),
+        "plain loop, fp32, four examples a pass": (plain, 4),
+        "plain loop, two lines changed": (plain, 1, True),
+        "lowprec full": (recipe, "full"),
+        "lowprec full, leanest": (recipe, "full", *LEANEST),
+    },
     "trainer": {"Trainer, fp32": (trainer,), "Trainer, two lines changed": (trainer, True)},
     "trl": {"TRL, fp32": (sft,), "lowprec full": (recipe, "full")},
     "lora": {"TRL with PEFT": (sft, True), "lowprec lora": (recipe, "lora")},

@@ -13,6 +13,7 @@ from tqdm import tqdm
 from lowprec.compression.windows import WINDOW
 from lowprec.data.examples import TokenFile
 from lowprec.distributed.world import World
+from lowprec.kernels.memory import reusing
 from lowprec.models.assemble import Blueprint
 from lowprec.models.causal_lm import Batch, CausalLM
 from lowprec.models.gguf.write import stored_formats
@@ -99,7 +100,7 @@ def distill(
         _course(windows, tokens, device, dtype, seed),
     )
     gains: dict[str, Tensor] = {name: layer.gain for name, layer in layers.items()}
-    with torch.enable_grad(), contextlib.closing(Updater(course.cfg, gains, dtype)) as updater:
+    with torch.enable_grad(), reusing(), contextlib.closing(Updater(course.cfg, gains, dtype)) as updater:
         for step in (bar := tqdm(range(1, course.plan.steps + 1), "Distilling", leave=False, mininterval=5)):
             bar.set_postfix_str(f"KL {loop.train_step(pupil, updater, course, step)['loss']:.4f}", refresh=False)
         updater.check_weights()

@@ -6,17 +6,20 @@ second `scale * (c / 255)**4` for a uint8 `c`, so that the first and the second'
 """
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from lowprec.kernels import gpu
 from lowprec.kernels.dispatch import native, op, require, require_alike, wide
 from lowprec.kernels.random import bits_like, uniform
 from lowprec.kernels.rounding import REFERENCE_CHUNK, round_to
 
 STATE_BLOCK = 128
 # An element's one draw, times these modulo 2^32, rounds its weight and each moment.
-_STREAMS = (1, 0x915F77F5 - 2**32, 0x2C9277B5)
+STREAMS = (1, 0x915F77F5 - 2**32, 0x2C9277B5)
 
 
 def scale_shape(shape: torch.Size) -> tuple[int, ...]:
@@ -50,6 +53,50 @@ def compress_moment(x: Tensor, dtype: torch.dtype, bits: Tensor | None = None) -
     return (codes.copysign(x) if dtype == torch.int8 else codes.maximum(x.sign())).to(dtype), scales
 
 
+class Slot(NamedTuple):
+    """A contiguous weight with its gradient and state. `carry`, in bf16, selects Kahan summation."""
+
+    weight: Tensor
+    grad: Tensor
+    first: Tensor
+    second: Tensor
+    first_scale: Tensor | None
+    second_scale: Tensor | None
+    carry: Tensor | None
+    key: int
+    offset: int  # the index of the weight's first element in its whole tensor
+
+
+class Numbers(NamedTuple):
+    grad_scale: float
+    gain1: float
+    gain2: float
+    step_size: float
+    inverse_root: float
+    eps: float
+    decay: float
+
+    @classmethod
+    def at(cls, step: int, lr: float, betas: Sequence[float], eps: float, decay: float, grad_scale: float) -> "Numbers":
+        beta1, beta2 = map(float, betas)
+        corrected = lr / (1 - beta1**step), 1 / math.sqrt(1 - beta2**step)
+        return cls(*map(float, (grad_scale, 1 - beta1, 1 - beta2, *corrected, eps, lr * decay)))
+
+
+def update(slots: Sequence[Slot], stochastic: bool, numbers: Numbers) -> None:
+    together = []
+    for slot in slots:
+        if slot.weight.numel() and gpu.serves(slot.weight):
+            _check(*slot[:7])
+            together.append(slot)
+        else:
+            adamw(*slot, stochastic, list(numbers))
+    if together:
+        from lowprec.kernels.gpu.adamw import update as launch
+
+        launch(together, stochastic, numbers)
+
+
 @op(fake=lambda *_: None, mutates=("weight", "first", "second", "first_scale", "second_scale", "carry"))
 def adamw(
     weight: Tensor,
@@ -59,31 +106,20 @@ def adamw(
     first_scale: Tensor | None,
     second_scale: Tensor | None,
     carry: Tensor | None,
-    stochastic: bool,
     key: int,
     offset: int,
-    step: int,
-    lr: float,
-    beta1: float,
-    beta2: float,
-    eps: float,
-    weight_decay: float,
-    grad_scale: float,
+    stochastic: bool,
+    numbers: list[float],
 ) -> None:
-    """Update contiguous `weight` and its state. `carry`, in bf16, selects Kahan summation.
-
-    `offset` is the index of `weight`'s first element in its whole tensor.
-    """
+    """One `Slot`, on the CPU's kernel or the reference."""
     _check(weight, grad, first, second, first_scale, second_scale, carry)
     if weight.numel() == 0:
         return
-    width = 1 if first_scale is None else weight.shape[-1]
-    step_size, inverse_root = lr / (1 - beta1**step), 1 / math.sqrt(1 - beta2**step)
+    width, n = 1 if first_scale is None else weight.shape[-1], Numbers(*numbers)
     if library := native(weight):
         state = (first, second, first_scale, second_scale, first.element_size() * 8, carry)
-        numbers = (grad_scale, 1 - beta1, 1 - beta2, step_size, inverse_root, eps, lr * weight_decay)
         layout = (weight.numel() // width, width, offset)
-        library.call("adamw", weight, grad, weight.dtype, *state, stochastic, *layout, key, *numbers)
+        library.call("adamw", weight, grad, weight.dtype, *state, stochastic, *layout, key, *n)
         torch.autograd.graph.increment_version(weight)
         return
 
@@ -94,20 +130,20 @@ def adamw(
         def part(tensor: Tensor, start: int = start) -> Tensor:
             return tensor.view(rows, -1)[start : start + chunk]
 
-        w, g = wide(part(weight)), wide(part(grad)) * grad_scale
-        bits = [bits_like(w, key, offset + start * width) * f & 0xFFFFFFFF if stochastic else None for f in _STREAMS]
+        w, g = wide(part(weight)), wide(part(grad)) * n.grad_scale
+        bits = [bits_like(w, key, offset + start * width) * f & 0xFFFFFFFF if stochastic else None for f in STREAMS]
         moments = []
-        for stored, scales, target, beta, noise in (
-            (first, first_scale, g, beta1, bits[1]),
-            (second, second_scale, g * g, beta2, bits[2]),
+        for stored, scales, target, gain, noise in (
+            (first, first_scale, g, n.gain1, bits[1]),
+            (second, second_scale, g * g, n.gain2, bits[2]),
         ):
             old = part(stored).to(w.dtype) if scales is None else expand_moment(part(stored), part(scales))
-            moments.append(moment := old + (target - old) * (1 - beta))
+            moments.append(moment := old + (target - old) * gain)
             if scales is None:
                 part(stored).copy_(round_to(moment.float(), stored.dtype, rounding, noise))
             else:
                 part(stored)[:], part(scales)[:] = compress_moment(moment.float(), stored.dtype, noise)
-        change = -step_size * moments[0] / (moments[1].sqrt() * inverse_root + eps) - lr * weight_decay * w
+        change = -n.step_size * moments[0] / (moments[1].sqrt() * n.inverse_root + n.eps) - n.decay * w
         if carry is not None:
             change += part(carry)
         updated = round_to(w + change, weight.dtype, rounding if carry is None else "nearest", bits[0])

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lowprec.kernels.dispatch import native, op, require, require_alike, wide
 from lowprec.kernels.layers import soft_cap
+from lowprec.kernels.memory import empty
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,8 @@ class Visibility:
     def from_mask(cls, mask: Tensor) -> "Visibility | None":
         """From a boolean mask [batch, queries, keys], or None if some query's keys have a gap."""
         flags = mask.view(torch.uint8)
-        first, count = flags.argmax(-1), flags.sum(-1)
+        first = flags.argmax(-1)
+        count = torch.cat([rows.sum(-1) for rows in flags.split(128, 1)], 1)  # torch widens them to int64 first
         end = (mask.shape[-1] - flags.flip(-1).argmax(-1)).where(count > 0, first)
         return cls.from_intervals(first, end, mask.shape[-1]) if torch.equal(end - first, count) else None
 
@@ -96,7 +98,7 @@ def attention(
     query: Tensor, key: Tensor, value: Tensor, spans: Tensor, segments: Tensor, scale: float, cap: float
 ) -> Tensor:
     """The native kernel, given the two tensors of a `Visibility`."""
-    out = query.new_empty(query.shape)
+    out = empty(query)
     _call("attention", query, key, value, spans, segments, out, scale, cap)
     return out
 
@@ -107,6 +109,6 @@ def attention_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     require_alike("attention", query, grad)
     require(grad.shape == query.shape, "The gradient must have the query's shape")
-    grads = query.new_empty(query.shape), key.new_zeros(key.shape), key.new_zeros(key.shape)
+    grads = empty(query), empty(key).zero_(), empty(key).zero_()
     _call("attention_backward", query, key, value, spans, segments, grad.contiguous(), *grads, scale, cap)
     return grads

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from lowprec.kernels import gpu
 from lowprec.kernels.cpu.library import FORMAT_CODES
 from lowprec.kernels.dispatch import native, require
 
@@ -55,6 +56,10 @@ def block_dots(data: Tensor, x: Tensor, format: str) -> Tensor:
 
 def decode(data: Tensor, format: str, dtype: torch.dtype = torch.float32) -> Tensor:
     """The values [rows, columns] of uint8 [rows, row_bytes]: exact in fp32, then rounded once to `dtype`."""
+    if gpu.serves(data.new_empty(0, dtype=dtype)):
+        from lowprec.kernels.gpu.blocks import decode as launch
+
+        return launch(data, format, dtype)
     scales, body = block_scales(data, format).float(), _split(data, format)[..., 2:]
     if format != "q8_0":
         body = torch.cat([body & 15, body >> 4], dim=-1)

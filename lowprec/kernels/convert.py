@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from lowprec.kernels import gpu
 from lowprec.kernels.cpu.library import DTYPE_CODES
 from lowprec.kernels.dispatch import native, op, require, require_alike, wide
 from lowprec.kernels.random import bits_like, draw_seed, make_key
@@ -43,7 +44,11 @@ def convert_into(out: Tensor, x: Tensor, rounding: str, key: int, offset: int) -
     """Convert contiguous `x`, a part of a tensor that starts at element `offset` of the whole."""
     require(out.shape == x.shape and out.device == x.device, "out must have x's shape and device")
     require(out.is_contiguous() and x.is_contiguous(), "out and x must be contiguous")
-    if (library := native(x)) and native(out):
+    if gpu.serves(x) and gpu.serves(out):
+        from lowprec.kernels.gpu.convert import convert as launch
+
+        launch(out, x, rounding, key, offset)
+    elif (library := native(x)) and native(out):
         library.call("convert", x, x.dtype, out, out.dtype, x.numel(), ROUNDINGS.index(rounding), key, offset)
         torch.autograd.graph.increment_version(out)
     elif rounding == "nearest":
@@ -61,6 +66,11 @@ def accumulate(total: Tensor, x: Tensor, key: int, offset: int) -> None:
     require_alike("accumulate", total, x)
     require(total.shape == x.shape and total.is_contiguous(), "total must be contiguous and have x's shape")
     x = x.contiguous()
+    if gpu.serves(total):
+        from lowprec.kernels.gpu.convert import convert as launch
+
+        launch(total, x, "stochastic", key, offset, add=True)
+        return
     if library := native(total):
         library.call("accumulate", total, x, x.dtype, x.numel(), key, offset)
         return
@@ -78,5 +88,7 @@ def sum_squares(x: Tensor) -> Tensor:
         sums = x.new_empty(-(-x.numel() // grain), dtype=torch.float32)
         library.call("sum_squares", x.contiguous(), x.dtype, x.numel(), grain, sums)
         return sums.sum(dtype=torch.float64).float()
+    if x.is_cuda:  # where torch widens as it reads
+        return torch.linalg.vector_norm(x, dtype=torch.promote_types(x.dtype, torch.float32)).square().float()
     parts = x.reshape(-1).split(REFERENCE_CHUNK * 16)
     return torch.stack([part.float().square().sum() for part in parts]).sum()

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lowprec.errors import ConfigError
+from lowprec.kernels import gpu
 from lowprec.kernels.cpu.build import library_name
 from lowprec.kernels.cpu.library import DTYPE_CODES, Library
 from lowprec.kernels.cpu.selfcheck import agrees
@@ -80,7 +81,7 @@ def native(tensor: Tensor) -> Library | None:
 def kernel_set(device: torch.device) -> str:
     """The name of the kernels that run on `device`."""
     if device.type != "cpu":
-        return f"reference (plain torch on {device.type})"
+        return "triton" if device.type == "cuda" and gpu.installed() else f"reference (plain torch on {device.type})"
     library = active_library()
     return library.name if library else "reference (plain torch)"
 

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lowprec.kernels.dispatch import active_library, native, op, require, require_alike, wide
+from lowprec.kernels.memory import empty
 
 
 def _like(x: Tensor, *_: object) -> Tensor:
@@ -21,7 +22,7 @@ def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
     """`x / rms(x) * gain` along the last axis."""
     _check_gain(x, gain)
     if library := native(x):
-        out, width = _like(x), x.shape[-1]
+        out, width = empty(x), x.shape[-1]
         library.call(
             "rms_norm", x.contiguous(), gain.float().contiguous(), out, x.dtype, x.numel() // width, width, eps
         )
@@ -38,7 +39,7 @@ def rms_norm_backward(grad: Tensor, x: Tensor, gain: Tensor, eps: float) -> tupl
     width, grain = x.shape[-1], 64
     if library := native(x):
         rows = x.numel() // width
-        out, sums = _like(x), x.new_zeros(-(-rows // grain), width, dtype=torch.float32)
+        out, sums = empty(x), x.new_zeros(-(-rows // grain), width, dtype=torch.float32)
         tensors = (grad.contiguous(), x.contiguous(), gain.float().contiguous(), out, sums)
         library.call("rms_norm_backward", *tensors, x.dtype, rows, width, grain, eps)
         return out, sums.sum(0).to(gain.dtype)
@@ -62,7 +63,7 @@ def gated(gate: Tensor, up: Tensor, gelu: bool) -> Tensor:
     """`activation(gate) * up`, with SiLU or GELU's tanh form."""
     _check_same("gated", gate, up)
     if library := native(gate):
-        out = _like(gate)
+        out = empty(gate)
         library.call("gated", gate.contiguous(), up.contiguous(), out, gate.dtype, gate.numel(), gelu)
         return out
     return (activate(wide(gate), gelu) * up).to(gate.dtype).contiguous()
@@ -72,7 +73,7 @@ def gated(gate: Tensor, up: Tensor, gelu: bool) -> Tensor:
 def gated_backward(grad: Tensor, gate: Tensor, up: Tensor, gelu: bool) -> tuple[Tensor, Tensor]:
     """The gradients of `gate` and `up`."""
     _check_same("gated", gate, up, grad)
-    for_gate, for_up = _like(gate), _like(gate)
+    for_gate, for_up = empty(gate), empty(gate)
     if library := native(gate):
         inputs = (grad.contiguous(), gate.contiguous(), up.contiguous())
         library.call("gated_backward", *inputs, for_gate, for_up, gate.dtype, gate.numel(), gelu)
@@ -89,7 +90,7 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> Tensor:
     batch, tokens, heads, width = x.shape
     require(cos.shape == sin.shape == (batch, tokens, width) and width % 2 == 0, "cos and sin must match x")
     if library := native(x):
-        out, inputs = _like(x), (x.contiguous(), cos.contiguous(), sin.contiguous())
+        out, inputs = empty(x), (x.contiguous(), cos.contiguous(), sin.contiguous())
         library.call("rotary", *inputs, out, x.dtype, batch * tokens, heads, width, backward)
         return out
     sin = wide(torch.cat([-sin[..., : width // 2], sin[..., width // 2 :]], -1))

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from lowprec.errors import ConfigError
+from lowprec.kernels import gpu
 from lowprec.kernels.blocks import BLOCK, BLOCK_BYTES, decode
 from lowprec.kernels.cpu.library import DTYPE_CODES, FORMAT_CODES, Argument
 from lowprec.kernels.dispatch import native, op, require, wide
+from lowprec.kernels.memory import empty
 from lowprec.precision import dtype_support
 
 
@@ -76,10 +78,16 @@ def matmul(
     """
     _check(a, b, bias, format)
     dtype = dtype or a.dtype
+    if format and len(a) <= 4 and b.stride(1) == 1 and dtype in DTYPE_CODES and gpu.serves(a):
+        from lowprec.kernels.gpu.blocks import matvec
+
+        out = _fake(a, b, None, format, dtype)
+        matvec(out, a, b, None if bias is None else bias.contiguous(), format, alpha)
+        return out
     library = native(a)
     by_hardware = not a.is_cpu or (a.dtype == torch.bfloat16 and onednn_has_bf16() and len(a) > 4)
     if library and dtype in DTYPE_CODES and not by_hardware and (format or a.dtype != torch.float32):
-        out = _fake(a, b, None, format, dtype)
+        out = empty(a, (len(a), _shape(b, format)[0]), dtype)
         exact = a.dtype != torch.bfloat16 or exact_requested()
         addend = (None, 0) if bias is None else (bias.to(dtype).contiguous(), out.shape[1] * (bias.ndim - 1))
         operands = (*_operand(a, None), *_operand(b, format))

@@ -48,6 +48,7 @@ class CausalLM(nn.Module):
         super().__init__()
         self.model, self.device = model, device
         self.packs = False  # whether several examples can share a row
+        self._recomputes = False
         self._shaping: tuple[float, float] | None = None  # the head's scale and cap; None keeps the stock logits
         self._takes_positions = "position_ids" in inspect.signature(model.forward).parameters
 
@@ -57,7 +58,7 @@ class CausalLM(nn.Module):
             return probe(batch)
         states, output = self._states(batch)
         if self._shaping:
-            loss = self._head(*self._shaping).loss(states, batch.targets)
+            loss = self._head(*self._shaping).loss(states, batch.targets, self._recomputes and self.training)
         else:
             loss = F.cross_entropy(wide(states), batch.targets, reduction="sum")
         balance = getattr(output, "aux_loss", None)  # a mixture of experts whose config asks for it
@@ -76,6 +77,10 @@ class CausalLM(nn.Module):
         if not self._shaping:
             raise ValueError(f"{type(self.model).__name__}'s output layer cannot be run apart from it")
         return self._head(*self._shaping), self._states(batch)[0]
+
+    def recompute_activations(self) -> None:
+        self.model.activation_checkpointing_enable({"use_reentrant": False})
+        self._recomputes = True
 
     def weights_changed(self) -> None:
         for module in self.modules():

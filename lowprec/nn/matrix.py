@@ -11,6 +11,7 @@ from torch.autograd.function import once_differentiable
 from lowprec.kernels.blocks import decode
 from lowprec.kernels.dispatch import wide
 from lowprec.kernels.matmul import matmul
+from lowprec.kernels.memory import empty
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ class _Lookup(torch.autograd.Function):
         rows, slots = ctx.saved_tensors[0].flatten().unique(return_inverse=True)
         parts = _as_rows(wide(grad))
         sums = parts.new_zeros(len(rows), parts.shape[1]).index_add_(0, slots, parts)
-        dense = grad.new_zeros(ctx.rows, parts.shape[1]).index_copy_(0, rows.long(), sums.to(grad.dtype))
+        dense = empty(grad, (ctx.rows, parts.shape[1])).zero_().index_copy_(0, rows.long(), sums.to(grad.dtype))
         if ctx.padding is not None:
             dense[ctx.padding] = 0
         return None, dense, None, None, None

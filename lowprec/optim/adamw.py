@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from lowprec.kernels.adamw import adamw, compress_moment, scale_shape
+from lowprec.kernels.adamw import Numbers, Slot, compress_moment, scale_shape, update
 from lowprec.kernels.dispatch import require
 from lowprec.kernels.random import make_key
-from lowprec.optim.base import Group, RoundingOptimizer
+from lowprec.optim.base import Group, Numbered, RoundingOptimizer
 from lowprec.optim.shards import first_element, is_sharded, local, shard_like
 
 ROUNDINGS = ("stochastic", "kahan", "nearest")
@@ -82,39 +82,28 @@ class AdamW(RoundingOptimizer):
             state[name] = shard_like(parameter, torch.zeros((), dtype=dtype).expand(shape))
         return state
 
-    def update(self, parameter: Tensor, group: Group, number: int, grad_scale: float) -> None:
+    def _slot(self, parameter: Tensor, group: Group, number: int) -> Slot:
         grad = parameter.grad
         if grad is None or grad.is_sparse or not parameter.is_floating_point():
             raise RuntimeError("AdamW needs a dense, real gradient")
         state = self.state[parameter]
         if not state:
             state.update(self._fresh_state(parameter, group))
-        step = state["step"] + 1
-        stored = local(parameter)
-        weight = stored.contiguous()
-        first, second, first_scale, second_scale, carry = (local(state.get(name)) for name in _STATE)
-        adamw(
-            weight,
-            local(grad).contiguous(),
-            first,
-            second,
-            first_scale,
-            second_scale,
-            carry,
-            group["rounding"] != "nearest",
-            make_key(group["seed"], step, number),
-            first_element(parameter),
-            step,
-            float(group["lr"]),
-            float(group["betas"][0]),
-            float(group["betas"][1]),
-            float(group["eps"]),
-            float(group["weight_decay"]),
-            grad_scale,
-        )
-        state["step"] = step
-        if weight is not stored:
-            stored.copy_(weight)
+        tensors = (local(parameter).contiguous(), local(grad).contiguous(), *(local(state.get(n)) for n in _STATE))
+        return Slot._make((*tensors, make_key(group["seed"], state["step"] + 1, number), first_element(parameter)))
+
+    def update(self, parameters: Numbered, group: Group, grad_scale: float) -> None:
+        by_step: dict[int, list[tuple[Tensor, Slot]]] = {}
+        for number, parameter in parameters:
+            slot = self._slot(parameter, group, number)
+            by_step.setdefault(self.state[parameter]["step"] + 1, []).append((parameter, slot))
+        for step, pairs in by_step.items():
+            numbers = Numbers.at(step, group["lr"], group["betas"], group["eps"], group["weight_decay"], grad_scale)
+            update([slot for _, slot in pairs], group["rounding"] != "nearest", numbers)
+            for parameter, slot in pairs:
+                self.state[parameter]["step"] = step
+                if slot.weight is not local(parameter):
+                    local(parameter).copy_(slot.weight)
 
     def adopt(self, parameter: Tensor, group: Group, saved: dict[str, Any]) -> dict[str, Any]:
         saved = dict(saved)

@@ -1,7 +1,7 @@
-"""What lowprec's optimizers share: a saved seed, state that loads uncast, and a step of one parameter."""
+"""What lowprec's optimizers share: a saved seed, state that loads uncast, and a step of chosen parameters."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.optim.optimizer import ParamsT
 from lowprec.kernels.random import draw_seed
 
 Group = dict[str, Any]
+Numbered = Sequence[tuple[int, Tensor]]  # the number keys a parameter's random bits
 
 
 class RoundingOptimizer(torch.optim.Optimizer):
@@ -27,8 +28,8 @@ class RoundingOptimizer(torch.optim.Optimizer):
         """Raise ValueError for settings that make no sense."""
         raise NotImplementedError
 
-    def update(self, parameter: Tensor, group: Group, number: int, grad_scale: float) -> None:
-        """Apply `parameter.grad` times `grad_scale`. `number` keys the parameter's random bits."""
+    def update(self, parameters: Numbered, group: Group, grad_scale: float) -> None:
+        """Apply the gradients of some of a group's parameters, times `grad_scale`."""
         raise NotImplementedError
 
     def adopt(self, parameter: Tensor, group: Group, saved: dict[str, Any]) -> dict[str, Any]:
@@ -39,18 +40,15 @@ class RoundingOptimizer(torch.optim.Optimizer):
         self.check_group(self.defaults | param_group)
         super().add_param_group(param_group)
 
-    def numbered(self) -> Iterator[tuple[Tensor, Group, int]]:
-        numbers = itertools.count()
-        return ((parameter, group, next(numbers)) for group in self.param_groups for parameter in group["params"])
-
     def step(self, closure: Callable[[], Any] | None = None, *, grad_scale: float = 1.0) -> Any:
         """`grad_scale` multiplies the gradients in fp32, so clipping or unscaling needs no second rounding."""
         with torch.enable_grad():
             loss = closure() if closure else None
         with torch.no_grad():
-            for parameter, group, number in self.numbered():
-                if parameter.grad is not None:
-                    self.update(parameter, group, number, grad_scale)
+            numbers = itertools.count()
+            for group in self.param_groups:
+                numbered = [(next(numbers), parameter) for parameter in group["params"]]
+                self.update([pair for pair in numbered if pair[1].grad is not None], group, grad_scale)
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

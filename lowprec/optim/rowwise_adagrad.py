@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 from lowprec.kernels.dispatch import require
 from lowprec.kernels.random import make_key
 from lowprec.kernels.sparse import check_settings, rowwise_adagrad
-from lowprec.optim.base import Group, RoundingOptimizer
+from lowprec.optim.base import Group, Numbered, RoundingOptimizer
 from lowprec.optim.shards import first_row, is_sharded, local, shard_like
 
 
@@ -34,7 +34,11 @@ class RowwiseAdagrad(RoundingOptimizer):
     def check_group(self, group: Group) -> None:
         check_settings(group["lr"], group["eps"], group["rounding"])
 
-    def update(self, parameter: Tensor, group: Group, number: int, grad_scale: float) -> None:
+    def update(self, parameters: Numbered, group: Group, grad_scale: float) -> None:
+        for number, parameter in parameters:
+            self._update(parameter, group, number, grad_scale)
+
+    def _update(self, parameter: Tensor, group: Group, number: int, grad_scale: float) -> None:
         assert parameter.grad is not None
         state = self.state[parameter]
         if not state:

@@ -11,6 +11,7 @@ import torch
 from lowprec.config import Output
 from lowprec.distributed.ddp import replicate
 from lowprec.distributed.world import SharedError
+from lowprec.kernels.memory import reusing
 from lowprec.kernels.random import make_key
 from lowprec.models.assemble import stored_tensors
 from lowprec.models.causal_lm import CausalLM
@@ -89,6 +90,7 @@ def train(model: CausalLM, run: Run, output: Output) -> History:
         with (
             run.world.connected(run.device),
             torch.enable_grad(),
+            reusing(),
             contextlib.closing(make_updater(model, run)) as updater,
         ):
             return _train(model, updater, run, output)

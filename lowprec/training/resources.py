@@ -12,7 +12,7 @@ from lowprec.errors import ConfigError
 from lowprec.models.assemble import Blueprint, blocks_of
 from lowprec.models.source import PROCESS_BYTES
 from lowprec.models.transforms import LoraConfig
-from lowprec.nn.loss import CHUNK_LOGITS
+from lowprec.nn.loss import CHUNK_LOGITS, SLICE_LOGITS
 from lowprec.training.optimizers import own_embedding, state_bytes_per_weight
 from lowprec.training.plan import token_budget
 from lowprec.training.settings import TrainingConfig
@@ -52,6 +52,8 @@ class Footprint:
         block = 4 * width + 2 * head * (heads + (getattr(text, "num_key_value_heads", None) or heads)) + 3 * inner
         kept = size * tokens * (layers * width if cfg.enable_activation_checkpointing else layers * block)
         logits = int(tokens * work.trained_share) * text.vocab_size
+        if cfg.enable_activation_checkpointing and logits > CHUNK_LOGITS:
+            logits = 4 * SLICE_LOGITS
         # The peak comes at the loss, within a block's backward pass, or at the embedding, which has two gradients.
         passing = max(
             size * logits + max(4 * min(logits, CHUNK_LOGITS), self._largest_gradient),

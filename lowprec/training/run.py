@@ -205,7 +205,7 @@ class Run(Course):
             notice(f"This model's forward pass overflows fp16, so dtype=auto trains it in {dtype_name(self.dtype)}.")
             return self.load_model()
         if cfg.enable_activation_checkpointing:
-            model.model.gradient_checkpointing_enable({"use_reentrant": False})
+            model.recompute_activations()
         if cfg.compile:
             for block in blocks_of(model.model):
                 block.compile(dynamic=True)

@@ -102,7 +102,7 @@ class Updater:
         if not math.isfinite(self._squares):
             raise not_finite("gradient", self._step, self._dtype)
         with torch.no_grad():
-            optimizer.update(parameter, optimizer.param_groups[0], number, 1.0)
+            optimizer.update([(number, parameter)], optimizer.param_groups[0], 1.0)
         parameter.grad = None
 
     def check_weights(self) -> None:

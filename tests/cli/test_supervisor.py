@@ -12,7 +12,7 @@ pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs signals")
     [
         ("exit 2", 2, ""),
         ("kill -KILL $$$$", 1, "rank 0 was ended by SIGKILL"),  # torchrun reads $$ as $
-        ("kill -INT $PPID; exec sleep 20", 130, ""),
+        ("kill -INT $PPID; exec sleep 2", 130, ""),
     ],
 )
 def test_the_ranks_end_becomes_tunes_exit_code(rank, code, message):

@@ -142,7 +142,9 @@ def test_thread_count_changes_no_bit():
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("scale", "cap"), [(1.0, 0.0), (0.5, 3.0)])
-def test_head_and_loss_in_chunks(kernels, monkeypatch, dtype, scale, cap):
+@pytest.mark.parametrize("recompute", [False, True])
+def test_head_and_loss_in_chunks(kernels, monkeypatch, dtype, scale, cap, recompute):
+    monkeypatch.setattr(loss, "SLICE_LOGITS", 5000)
     monkeypatch.setattr(loss, "CHUNK_LOGITS", 5000)
     labels = torch.arange(40) * 7
 
@@ -151,7 +153,7 @@ def test_head_and_loss_in_chunks(kernels, monkeypatch, dtype, scale, cap):
         return F.cross_entropy(cap * torch.tanh(logits / cap) if cap else logits, labels, reduction="sum")
 
     inputs = [randn(40, 48, dtype=dtype), randn(301, 48, dtype=dtype), randn(301, dtype=dtype)]
-    grad, got = results(lambda h, w, b: loss.Head(Matrix(w), b, scale, cap).loss(h, labels), inputs)
+    grad, got = results(lambda h, w, b: loss.Head(Matrix(w), b, scale, cap).loss(h, labels, recompute), inputs)
     expected = results(stock, [x.double() for x in inputs], grad)[1]
     assert error(got[0], expected[0]) < 5e-5
     for ours, exact in zip(got[1:], expected[1:], strict=True):

@@ -78,6 +78,15 @@ def test_lean_settings_change_no_bit(finetune, arch, lean):
     assert metrics(other, "grad_norm") == pytest.approx(metrics(plain, "grad_norm"))
 
 
+@pytest.mark.parametrize("settings", [[], ["lora.base_format=q4_0"]], ids=["full", "qlora"])
+def test_recomputed_logits_give_the_same_steps(finetune, monkeypatch, settings):
+    monkeypatch.setattr("lowprec.nn.loss.CHUNK_LOGITS", 1000)
+    monkeypatch.setattr("lowprec.nn.loss.SLICE_LOGITS", 1000)
+    plain, lean = finetune("plain", *settings), finetune("lean", *settings, "enable_activation_checkpointing=true")
+    for key in ("loss", "grad_norm"):
+        assert metrics(lean, key) == pytest.approx(metrics(plain, key), rel=5e-3)
+
+
 def test_a_compiled_model_learns_the_same_and_saves_plain_names(finetune):
     compiled = finetune("compiled", "compile=true", "max_steps=2")
     plain = finetune("plain", "max_steps=2")

@@ -14,7 +14,7 @@ class Addresses:
 
     def __init__(self, tensors: Sequence[Tensor | None]) -> None:
         self.tensors = list(tensors)
-        self.array = (ctypes.c_int64 * len(tensors))(*map(_marshal, tensors))
+        self.array = (ctypes.c_int64 * len(tensors))(*(0 if x is None else x.data_ptr() for x in tensors))
 
 
 Argument = Tensor | Addresses | torch.dtype | int | float | None

@@ -10,13 +10,13 @@ from lowprec.notices import notice_once
 
 
 @functools.cache
-def _installed() -> bool:
+def installed() -> bool:
     if importlib.util.find_spec("triton") is None:
-        notice_once("Triton is not installed, so sparse and graph operations use the slower plain-torch reference.")
+        notice_once("Triton is not installed, so the GPU runs the slower plain-torch reference. Install triton.")
         return False
     return True
 
 
 def serves(tensor: Tensor) -> bool:
     """Whether there are Triton kernels for this tensor's device and dtype."""
-    return tensor.is_cuda and tensor.dtype in DTYPE_CODES and _installed()
+    return tensor.is_cuda and tensor.dtype in DTYPE_CODES and installed()

@@ -34,22 +34,39 @@ def widen(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def narrow(x: tl.tensor, into: tl.tensor, bits: tl.tensor, STOCHASTIC: tl.constexpr) -> tl.tensor:
-    """fp32 `x` in the type that `into` points to. Stochastic rounding takes uint32 `bits`."""
+def random_bits(key: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """As kernels/random.py, for int64 `index`."""
+    key = tl.cast(key, tl.int64)
+    x = index.to(tl.uint32) + key.to(tl.uint32)
+    x = (x ^ (x >> 16)) * 0x21F0AAAD + (index >> 32).to(tl.uint32) * 0x9E3779B9 + (key >> 32).to(tl.uint32)
+    x = (x ^ (x >> 15)) * 0x735A2D97
+    return x ^ (x >> 15)
+
+
+@triton.jit
+def uniform(bits: tl.tensor) -> tl.tensor:
+    return (bits >> 8).to(tl.float32) * (1 / 16777216)
+
+
+@triton.jit
+def narrow(x: tl.tensor, into: tl.tensor, bits: tl.tensor, ROUNDING: tl.constexpr) -> tl.tensor:
+    """fp32 `x` in the type that `into` points to. `ROUNDING` indexes `ROUNDINGS`; stochastic takes uint32 `bits`."""
     raw = x.to(tl.int32, bitcast=True)
     magnitude = raw & 0x7FFFFFFF
     if into.dtype.element_ty == tl.int16:
-        if STOCHASTIC:
+        if ROUNDING == 1:
             increment = tl.where(magnitude > 0x7F7F0000, 0x8000, (bits >> 16).to(tl.int32))
+        elif ROUNDING == 2:
+            increment = 0x8000
         else:
             increment = 0x7FFF + ((raw >> 16) & 1)
         result = tl.where(magnitude > 0x7F800000, 0x7FC0, (raw + increment) >> 16).to(tl.int16)
     elif into.dtype.element_ty == tl.float16:
-        if STOCHASTIC:
+        if ROUNDING != 0:
             unit = tl.maximum(magnitude & 0x7F800000, 113 << 23) - (10 << 23)
             units = tl.minimum(tl.abs(x), 65504.0) * ((254 << 23) - unit).to(tl.float32, bitcast=True)
             below = tl.floor(units)
-            up = (bits >> 8).to(tl.float32) < (units - below) * 16777216.0
+            up = uniform(bits) < units - below if ROUNDING == 1 else units - below >= 0.5
             rounded = ((below + up.to(tl.float32)) * unit.to(tl.float32, bitcast=True)).to(tl.int32, bitcast=True)
             x = tl.where(tl.abs(x) < 65504.0, (rounded | (raw ^ magnitude)).to(tl.float32, bitcast=True), x)
         result = x.to(tl.float16)

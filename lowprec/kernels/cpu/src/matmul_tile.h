@@ -113,13 +113,15 @@ template <bool Vnni> static void plain_block(const Piece block) {
     const char* ahead = fetch_ahead(block, row);
     I sums[TILE_ROWS][2];
     UNROLL for (auto& sum : sums) sum[0] = sum[1] = I{};
-    for (i64 step = block.steps; step; step--, a += GROUP_ROWS, b += PANEL_VECTORS, ahead += 48) {
-      const F left = b[0], right = b[1];
-      __builtin_prefetch(ahead, 0, 2);
-      UNROLL for (i64 r = 0; r < TILE_ROWS; r++) {
-        const F pair = (F)broadcast(a + r);
-        add_pair_products<Vnni>(sums[r][0], pair, left);
-        add_pair_products<Vnni>(sums[r][1], pair, right);
+    for (const F* end = b + block.steps * PANEL_VECTORS; b != end; ahead += 96) {
+      __builtin_prefetch(ahead, 0, 2), __builtin_prefetch(ahead + 48, 0, 2);
+      UNROLL for (int twice = 0; twice < 2; twice++, a += GROUP_ROWS, b += PANEL_VECTORS) {
+        const F left = b[0], right = b[1];
+        UNROLL for (i64 r = 0; r < TILE_ROWS; r++) {
+          const F pair = (F)broadcast(a + r);
+          add_pair_products<Vnni>(sums[r][0], pair, left);
+          add_pair_products<Vnni>(sums[r][1], pair, right);
+        }
       }
     }
     UNROLL for (i64 r = 0; r < TILE_ROWS; r++) UNROLL for (i64 c = 0; c < 2; c++) add_scaled(block, row + r, c, sums[r][c]);
