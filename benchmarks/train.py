@@ -92,7 +92,7 @@ def race(entries, task, work):
     }
 
 
-def _save_large(folder, layers):
+def save_large(folder, layers):
     torch, transformers = contenders.torch, contenders.transformers
     shape = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8}
     config = transformers.LlamaConfig(128256, num_hidden_layers=layers, tie_word_embeddings=True, **shape)
@@ -111,7 +111,7 @@ def _save_large(folder, layers):
 def large_task(data, work, layers, steps):
     """Llama-3.2-1B's shape with random weights, and steps of two 512-token windows of text, all of it trained."""
     folder, text = work / f"large-{layers}", work / "text.txt"
-    maker = multiprocessing.get_context("spawn").Process(target=_save_large, args=(folder, layers))
+    maker = multiprocessing.get_context("spawn").Process(target=save_large, args=(folder, layers))
     maker.start(), maker.join()
     lines = (data / "train.jsonl").read_text(encoding="utf-8").splitlines()[:400]
     text.write_text(" ".join(" ".join(json.loads(line)["question"].split()) for line in lines), encoding="utf-8")

@@ -50,7 +50,7 @@ class Head:
             yield part, replace(self, matrix=matrix, bias=None if bias is None else bias[part]).logits(hidden)
 
     def loss(self, hidden: Tensor, labels: Tensor, recompute: bool = False) -> Tensor:
-        """The fp32 sum of the rows' cross-entropies. `recompute` keeps nothing of the logits' size, if that is large."""
+        """The fp32 sum of the rows' cross-entropies. `recompute` keeps nothing as large as many logits."""
         if recompute and len(hidden) * len(self.matrix.data) > CHUNK_LOGITS:
             return _RecomputedLoss.apply(hidden, self.matrix.trained, self.bias, self, labels)
         return self._total(hidden, lambda x, rows, slope: cross_entropy(x, labels[rows], self.cap, slope, _HEADROOM))

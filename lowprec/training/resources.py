@@ -93,13 +93,15 @@ def available_memory(device: torch.device) -> int:
     return min(available, int(text)) if limit.exists() and (text := limit.read_text().strip()).isdigit() else available
 
 
-def _leaner(cfg: TrainingConfig, dtype: torch.dtype) -> list[tuple[str, dict]]:
+def _leaner(cfg: TrainingConfig, device: torch.device, dtype: torch.dtype) -> list[tuple[str, dict]]:
     """Settings that save memory, those that change the run least first."""
     steps: list[tuple[str, dict]] = []
     several = World.from_environment().size > 1
     if several and cfg.distributed.strategy == "ddp":
         sharded = dataclasses.replace(cfg.distributed, strategy="fsdp")
         steps.append(("distributed.strategy=fsdp", {"distributed": sharded}))
+    if token_budget(device, cfg.max_tokens_per_pass) > 1024:
+        steps.append(("max_tokens_per_pass=1024", {"max_tokens_per_pass": 1024}))
     if not cfg.enable_activation_checkpointing:
         steps.append(("enable_activation_checkpointing=true", {"enable_activation_checkpointing": True}))
     if cfg.optimizer._component_ is None and cfg.optimizer.state_bits != 8 and not cfg.lora:
@@ -122,7 +124,7 @@ def settings_that_fit(
     for word, section in routes:
         words, lean = [word] if word else [], dataclasses.replace(cfg, lora=section)
         plan = Blueprint(blueprint.source, section) if word else blueprint
-        for more, changes in [("", {}), *_leaner(lean, dtype)]:
+        for more, changes in [("", {}), *_leaner(lean, device, dtype)]:
             words, lean = [*words, more] if more else words, dataclasses.replace(lean, **changes)
             if words and (need := Footprint(lean, plan, device, dtype).rank_memory(work)) <= room:
                 return f"It would fit, in {need / 1e9:.1f} GB, with: {' '.join(words)}"

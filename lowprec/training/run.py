@@ -16,7 +16,7 @@ from lowprec.data import Examples
 from lowprec.distributed.fsdp import shard
 from lowprec.distributed.wire import WIRE_DTYPES
 from lowprec.distributed.world import SharedError, World
-from lowprec.errors import ConfigError
+from lowprec.errors import ConfigError, RunError
 from lowprec.kernels import kernel_set
 from lowprec.models import ModelSource
 from lowprec.models.assemble import Blueprint, blocks_of
@@ -115,7 +115,13 @@ class Run(Course):
                 raise ConfigError(
                     f"With fsdp every rank writes to {output.path}. Put output_dir on a shared file system."
                 )
-            yield output
+            try:
+                yield output
+            except torch.OutOfMemoryError as error:
+                # The estimate was too low, or something else took the memory: ask for a clear margin below it.
+                room = min(available_memory(self.device), self.peak_memory) * 3 // 4
+                advice = settings_that_fit(self.cfg, self.blueprint, self.device, self.dtype, self._work, room)
+                raise RunError(f"{self.device} ran out of memory. Any checkpoint is kept. {advice}") from error
 
     def facts(self) -> dict[str, Any]:
         """What `tune validate` prints."""
@@ -167,7 +173,7 @@ class Run(Course):
         ]
         share = float(self.examples.trained.sum(dtype=np.int64) / lengths.sum(dtype=np.int64))
         longest, largest = max(int(step.max()) for step in steps), max(int(step.sum()) for step in steps)
-        work = Workload(longest, min(largest, largest // self.world.size + longest), share)
+        work = self._work = Workload(longest, min(largest, largest // self.world.size + longest), share)
         footprint = Footprint(cfg, self.blueprint, self.device, self.dtype)
         need, room = footprint.rank_memory(work), available_memory(self.device)
         room //= self.world.local_size if self.device.type == "cpu" else 1

@@ -7,7 +7,10 @@ from triton.compiler import ASTSource
 
 from lowprec.graph import Graph, gsddmm, gspmm, segment_mm
 from lowprec.kernels import gpu
-from lowprec.kernels.gpu import graph, graph_mm, sparse
+from lowprec.kernels.gpu import adamw, blocks, convert, graph, graph_mm, sparse
+from lowprec.kernels.matmul import matmul
+from lowprec.kernels.rounding import ROUNDINGS
+from lowprec.optim import AdamW
 from lowprec.sparse import rowwise_adagrad_
 
 TARGETS = [
@@ -15,12 +18,19 @@ TARGETS = [
     *(GPUTarget("hip", name, lanes) for name, lanes in [("gfx90a", 64), ("gfx942", 64), ("gfx1100", 32)]),
 ]
 POINTERS = {torch.float32: "*fp32", torch.float16: "*fp16", torch.bfloat16: "*i16", torch.int64: "*i64"}
+POINTERS[torch.int8] = "*i8"
+WIDE = ("key", "offset")
 
 
 def compile_for(target, kernel, arguments, constants):
     options = {"num_warps": constants.pop("num_warps", 4), "enable_fp_fusion": False}
-    signature = {}
-    for name, value in zip(kernel.arg_names, arguments, strict=False):
+    signature, aligned = {}, {}
+    for place, (name, value) in enumerate(zip(kernel.arg_names, arguments, strict=False)):
+        if name in WIDE:
+            signature[name] = "i64"
+            continue
+        if torch.is_tensor(value) or (isinstance(value, int) and value % 16 == 0):
+            aligned[place,] = [["tt.divisibility", 16]]
         if torch.is_tensor(value):
             signature[name] = POINTERS[value.dtype]
         elif value is None or (isinstance(value, int) and value == 1):  # which a launch makes constants too
@@ -28,9 +38,11 @@ def compile_for(target, kernel, arguments, constants):
         else:
             signature[name] = "fp32" if isinstance(value, float) else "i32"
     signature = {name: signature.get(name, "constexpr") for name in kernel.arg_names}
-    code = triton.compile(ASTSource(kernel, signature, constants), target, options).asm
+    code = triton.compile(ASTSource(kernel, signature, constants, aligned), target, options).asm
     assert code["cubin" if target.backend == "cuda" else "hsaco"]
     assert "tt.atomic" not in code["ttir"]
+    if target.backend == "cuda" and kernel in (adamw.adamw_kernel, convert.convert_kernel):
+        assert "ld.global.v4" in code["ptx"] and "st.global.v4" in code["ptx"]  # or they could not keep up with a copy
     print(target.arch, kernel.__name__, flush=True)
 
 
@@ -38,13 +50,21 @@ def main():
     gpu.serves = lambda _: True
     g, rows = Graph([0, 1], [1, 1]), torch.tensor([1, 1])
     for turn, target in enumerate(TARGETS):
-        for module in (graph, graph_mm, sparse):
+        for module in (adamw, blocks, convert, graph, graph_mm, sparse):
             module.run = lambda kernel, _, *given, target=target, **named: compile_for(target, kernel, given, named)
         # Each target takes other types and ops, with bf16 first since sm_70 has none.
         x = torch.ones(2, 32, dtype=(torch.bfloat16, torch.float16, torch.float32)[turn % 3])
         rowwise_adagrad_(x, torch.zeros(2), x, rows, rows, lr=0.1, eps=0.0)
         gspmm(g, ("mul", "div", "add")[turn % 3], ("sum", "max", "mean", "min")[turn % 4], x, x[:, 0])
         gsddmm(g, ("dot", "sub")[turn % 2], x, x)
+        convert.convert(x, x.float(), ROUNDINGS[turn // 2 % 3], 0, 0)
+        weight = torch.nn.Parameter(x)
+        weight.grad = x
+        AdamW([weight], rounding=("stochastic", "kahan")[turn // 3 % 2], state_bits=(16, 8, 32, 8)[turn % 4]).step()
+        format = ("iq4_nl", "q4_0", "q8_0")[turn % 3]
+        data = torch.zeros(2, 34 if format == "q8_0" else 18, dtype=torch.uint8)
+        blocks.decode(data, format, x.dtype)
+        matmul(x, data, x[0, :2] if turn % 2 else None, format)
         if turn % 2:
             graph_mm.launch(x, x, x.new_empty(1, 32, 32), torch.tensor([0, 2]))
         else:

@@ -18,12 +18,13 @@ def python(*arguments, **environment):
     return done.stdout
 
 
-def test_the_sparse_and_graph_cases_pass_under_the_interpreter():
-    report = python("-m", "pytest", "-q", "tests/sparse", "tests/graph", "-k", "interpreter", TRITON_INTERPRET="1")
+def test_the_kernels_cases_pass_under_the_interpreter():
+    cases = ("tests/gpu/test_kernels.py", "tests/sparse", "tests/graph", "-k", "interpreter")
+    report = python("-m", "pytest", "-q", *cases, TRITON_INTERPRET="1", PYTEST_ADDOPTS="")
     assert " passed" in report and "skipped" not in report
 
 
 def test_kernels_compile_for_nvidia_and_amd(request):
     cache = str(request.config.cache.mkdir("triton"))
     lines = python("-m", "tests.gpu.compile_kernels", TRITON_INTERPRET="0", TRITON_CACHE_DIR=cache).splitlines()
-    assert len(set(lines)) == 7 * 3
+    assert len(set(lines)) == 7 * 7

@@ -99,6 +99,17 @@ def test_a_full_disk_leaves_the_last_checkpoint(finetune, monkeypatch, tmp_path)
     assert same_weights(finetune("out", *RUN, RESUME), finetune("unbroken", *RUN))
 
 
+def test_running_out_of_gpu_memory_gives_advice_and_keeps_the_checkpoint(finetune, monkeypatch):
+    def exhaust(_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    with monkeypatch.context() as patch, pytest.raises(RunError, match="ran out of memory.*would fit.*checkpointing"):
+        patch.setattr("lowprec.training.resources.PROCESS_BYTES", 0)  # as on a GPU
+        at_step(patch, 3, exhaust)
+        finetune("out", *RUN, "save_every_n_steps=2")
+    assert same_weights(finetune("out", *RUN, RESUME), finetune("unbroken", *RUN))
+
+
 @pytest.mark.parametrize(("what", "extra"), [("loss", []), ("gradient", []), ("gradient", ["optimizer_in_bwd=true"])])
 def test_a_nan_is_never_applied_or_saved(finetune, monkeypatch, what, extra):
     def spoil(model):

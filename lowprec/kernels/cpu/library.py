@@ -4,6 +4,7 @@ import ctypes
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +15,10 @@ class Addresses:
 
     def __init__(self, tensors: Sequence[Tensor | None]) -> None:
         self.tensors = list(tensors)
-        self.array = (ctypes.c_int64 * len(tensors))(*(0 if x is None else x.data_ptr() for x in tensors))
+        self._array = (ctypes.c_int64 * len(tensors))(*(0 if x is None else x.data_ptr() for x in tensors))
+
+    def data_ptr(self) -> int:
+        return ctypes.addressof(self._array)
 
 
 Argument = Tensor | Addresses | torch.dtype | int | float | None
@@ -24,14 +28,7 @@ DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 FORMAT_CODES = {"q8_0": 3, "q4_0": 4, "iq4_nl": 5}
 
 
-def _marshal(argument: Argument) -> ctypes.c_int64 | ctypes.c_double:
-    if isinstance(argument, Tensor):
-        return ctypes.c_int64(argument.data_ptr())
-    if isinstance(argument, float):
-        return ctypes.c_double(argument)
-    if isinstance(argument, Addresses):
-        return ctypes.c_int64(ctypes.addressof(argument.array))
-    return ctypes.c_int64(DTYPE_CODES[argument] if isinstance(argument, torch.dtype) else argument or 0)
+_NUMBERS, _CODED, _CODES = {int, float, bool}, {torch.dtype, type(None)}, {None: 0, **DTYPE_CODES}
 
 
 def _torch_function(name: str) -> int | None:
@@ -43,9 +40,20 @@ class Library:
     def __init__(self, name: str, path: Path, vnni: bool = False) -> None:
         self.name = name
         self._handle = ctypes.CDLL(str(path))
+        self._entries: dict[str, Any] = {}
         self.call("init", _torch_function("torch_parallel_for"), _torch_function("torch_get_num_threads"), vnni)
 
     def call(self, function: str, *arguments: Argument) -> None:
-        """A tensor passes its address, None a null pointer, an int an i64 and a float a double. Nothing is checked."""
-        if getattr(self._handle, f"lowprec_{function}")(*map(_marshal, arguments)):
+        """A tensor passes its address, None a null pointer, an int an i64 and a float a double.
+
+        The first call fixes which arguments are doubles. Nothing else is checked.
+        """
+        entry = self._entries.get(function)
+        if entry is None:
+            kinds = [ctypes.c_double if type(x) is float else ctypes.c_int64 for x in arguments]
+            entry = self._entries[function] = ctypes.CFUNCTYPE(ctypes.c_int, *kinds)(
+                (f"lowprec_{function}", self._handle)
+            )
+        given: Any = arguments
+        if entry(*[x if type(x) in _NUMBERS else _CODES[x] if type(x) in _CODED else x.data_ptr() for x in given]):
             raise MemoryError(f"No memory is left for the work space of the {function} kernel")

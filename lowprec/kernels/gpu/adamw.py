@@ -63,7 +63,7 @@ def adamw_kernel(  # type: ignore[no-untyped-def]
     if ALIGNED:
         width = tl.multiple_of(width, 16)
     block = (program - tl.load(table + which)) * BLOCKS + tl.arange(0, BLOCKS)
-    if STATE == tl.int8:  # blocks do not cross rows
+    if tl.int8 == STATE:  # blocks do not cross rows
         across = (width + _STATE_BLOCK - 1) // _STATE_BLOCK
         row, column = block // across, (block % across * _STATE_BLOCK)[:, None] + tl.arange(0, _STATE_BLOCK)[None, :]
         index, live = (row * width)[:, None] + column, (row < rows)[:, None] & (column < width)
@@ -73,7 +73,7 @@ def adamw_kernel(  # type: ignore[no-untyped-def]
 
     w, g = widen(tl.load(weight + index, live, 0)), widen(tl.load(grad + index, live, 0)) * grad_scale
     m, v = tl.load(first + index, live, 0), tl.load(second + index, live, 0)
-    if STATE == tl.int8:
+    if tl.int8 == STATE:
         m_scale, v_scale = (
             _address(entry + 4, tl.float32, False) + block,
             _address(entry + 5, tl.float32, False) + block,
@@ -84,7 +84,6 @@ def adamw_kernel(  # type: ignore[no-untyped-def]
     else:
         m, v = widen(m), widen(v)
     m, v = m + (g - m) * gain1, v + (g * g - v) * gain2
-    # The quick root flushes subnormals to zero, which only an eps of 0 would let show.
     change = -step_size * m / (tl.sqrt_rn(v) * inverse_root + eps) - decay * w
 
     bits = random_bits(tl.load(entry + 10), tl.load(entry + 9) + index)
@@ -96,7 +95,7 @@ def adamw_kernel(  # type: ignore[no-untyped-def]
     else:
         stored = narrow(w + change, weight, bits, ROUNDING)
     tl.store(weight + index, stored, live)
-    if STATE == tl.int8:
+    if tl.int8 == STATE:
         m_code, m_top = _compress(tl.abs(m), bits * _FIRST_STREAM, 127.0, False, ROUNDING)
         v_code, v_top = _compress(v, bits * _SECOND_STREAM, 255.0, True, ROUNDING)
         tl.store(first + index, tl.where(m < 0, -m_code, m_code).to(tl.int32).to(tl.int8), live)

@@ -1,6 +1,4 @@
 // Fused rowwise sparse Adagrad. kernels/sparse.py defines the update and its random bits.
-#include <type_traits>
-
 #include "dtypes.h"
 #include "runtime.h"
 
@@ -38,19 +36,6 @@ float widen_gradient(const Update& u, i64 bag, F* wide) {
   return sum_lanes(squares) / (float)u.width;
 }
 
-// store<R>, with a shortcut that gives the same bits where every lane is a normal fp16: the fraction is then the
-// 13 bits that are dropped.
-template <Rounding R, class T> INLINE void store_rounded(T* p, F x, i64 count, U random) {
-#if defined(LOWPREC_AVX2)
-  if constexpr (R == STOCHASTIC && std::is_same_v<T, fp16>) {
-    const I magnitude = (I)vabs(x), outside = (magnitude - (113 << 23)) | (0x477FE000 - magnitude);
-    if (__builtin_expect(_mm256_movemask_ps((F)outside) == 0, 1))
-      return store(p, (F)(((U)x + (~random >> 19)) & ~0x1FFFu), count);
-  }
-#endif
-  store<R>(p, x, count, random);
-}
-
 // Applies, in order, the lookups of the rows that `task` owns. No row has two owners, so the number of tasks
 // changes nothing. Rows that share a cache line of state share an owner.
 template <class T, Rounding R> void apply(const Update u, i64 task, i64 tasks, F* wide) {
@@ -86,7 +71,7 @@ template <class T, Rounding R> void apply(const Update u, i64 task, i64 tasks, F
     T* row = (T*)u.weight + next.row * u.width;
     for_vectors(0, u.width, VECTOR_BODY(i, count) {
       const F x = fmadd(*(F*)((float*)wide + i), step, load(row + i, count));
-      store_rounded<R>(row + i, x, count, random * *(const U*)((const uint32_t*)u.multipliers + i));
+      store<R>(row + i, x, count, random * *(const U*)((const uint32_t*)u.multipliers + i));
     });
   }
 }

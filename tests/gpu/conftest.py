@@ -1,0 +1,1 @@
+from tests.graph.backends import device  # noqa: F401
