@@ -117,6 +117,7 @@ template <bool Vnni> static void plain_block(const Piece block) {
       __builtin_prefetch(ahead, 0, 2), __builtin_prefetch(ahead + 48, 0, 2);
       UNROLL for (int twice = 0; twice < 2; twice++, a += GROUP_ROWS, b += PANEL_VECTORS) {
         const F left = b[0], right = b[1];
+        __builtin_prefetch(a + 20 * GROUP_ROWS + TILE_ROWS - 1);  // a group of a outgrows L1 beside the panel of b
         UNROLL for (i64 r = 0; r < TILE_ROWS; r++) {
           const F pair = (F)broadcast(a + r);
           add_pair_products<Vnni>(sums[r][0], pair, left);

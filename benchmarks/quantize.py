@@ -1,0 +1,88 @@
+"""KL divergence of our files beside llama.cpp's: python -m benchmarks.quantize DATA [--model M] [--only gptq ...]
+
+DATA holds wikitext2/{valid,test}.txt and gsm8k/test.jsonl. Needs llama-imatrix and llama-quantize on PATH. Every file is
+decoded and run in fp32 on the first 8 windows of 512 tokens. Finished files are kept in --work and not made again.
+"""
+
+import argparse
+import json
+import subprocess
+import time
+from pathlib import Path
+
+import torch
+
+from benchmarks.train import SMALL
+from lowprec.compression import QuantizerConfig, calibration_windows, compare, measuring_windows, quantized_weights
+from lowprec.data import DatasetConfig
+from lowprec.models import open_model
+from lowprec.models.gguf import write_gguf
+
+CPU = torch.device("cpu")
+# The method, and whether it is given WikiText-2's validation text, as llama.cpp's importance matrix is.
+METHODS = {
+    "rtn": ("rtn", False),
+    "gptq": ("gptq", True),
+    "gptq-own-text": ("gptq", False),
+    "distill": ("distill", True),
+    "distill-own-text": ("distill", False),
+}
+
+
+def ours(path, source, format, method, text=None):
+    calibration = calibration_windows(source, text and DatasetConfig(str(text)))
+    weights = quantized_weights(source, QuantizerConfig(format, method), calibration, CPU, torch.bfloat16)
+    write_gguf(path, source, weights, format)
+
+
+def theirs(path, source, format, text):
+    whole, importance = path.with_name("f16.gguf"), path.with_name("importance.gguf")
+    if not importance.exists():
+        ours(whole, source, "f16", "rtn")
+        options = ["-m", whole, "-f", text, "-o", importance, "--chunks", "32", "-c", "512", "--no-ppl"]
+        subprocess.run(["llama-imatrix", *options], check=True, capture_output=True)
+    options = ["--imatrix", importance, "--token-embedding-type", "q8_0", "--output-tensor-type", "q8_0"]
+    subprocess.run(["llama-quantize", *options, whole, path, format], check=True, capture_output=True)
+
+
+def measure(path, source, texts, make, *arguments):
+    if not (record := path.with_suffix(".json")).exists():
+        began = time.perf_counter()
+        make(path, source, *arguments)
+        seconds = time.perf_counter() - began
+        divergences = [compare(source, open_model(str(path)), text, CPU)["kl_divergence"] for text in texts]
+        record.write_text(json.dumps([path.stat().st_size, seconds, divergences]))
+    return json.loads(record.read_text())
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--model", default=SMALL)
+    parser.add_argument("--formats", nargs="+", default=["q4_0", "iq4_nl"])
+    parser.add_argument("--only", nargs="*", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--work", type=Path, default=Path("runs/quantizers"))
+    args = parser.parse_args()
+    source, work, valid = open_model(args.model), args.work / Path(args.model).name, args.data / "wikitext2/valid.txt"
+    work.mkdir(parents=True, exist_ok=True)
+    rows = map(json.loads, (args.data / "gsm8k/test.jsonl").read_text(encoding="utf-8").splitlines())
+    (work / "gsm8k.txt").write_text(
+        "\n\n".join(f"{row['question']}\n{row['answer']}" for row in rows), encoding="utf-8"
+    )
+    files = args.data / "wikitext2/test.txt", work / "gsm8k.txt"
+    texts = [measuring_windows(source, DatasetConfig(str(file))) for file in files]
+
+    print("| Format | Quantizer | MB | seconds | KL, WikiText-2 | ratio | KL, GSM8K | ratio |\n" + "|---" * 8 + "|")
+    for format in args.formats:
+        jobs = {"llama.cpp": (theirs, format, valid)}
+        jobs |= {name: (ours, format, METHODS[name][0], valid if METHODS[name][1] else None) for name in args.only}
+        first = None
+        for name, job in jobs.items():
+            size, seconds, divergences = measure(work / f"{format}-{name}.gguf", source, texts, *job)
+            first = first or divergences
+            cells = " | ".join(f"{kl:.4f} | {kl / peer:.2f}" for kl, peer in zip(divergences, first, strict=True))
+            print(f"| {format} | {name} | {size / 1e6:.1f} | {seconds:.0f} | {cells} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
