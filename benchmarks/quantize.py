@@ -1,7 +1,7 @@
 """KL divergence of our files beside llama.cpp's: python -m benchmarks.quantize DATA [--model M] [--only gptq ...]
 
-DATA holds wikitext2/{valid,test}.txt and gsm8k/test.jsonl. Needs llama-imatrix and llama-quantize on PATH. Every file is
-decoded and run in fp32 on the first 8 windows of 512 tokens. Finished files are kept in --work and not made again.
+DATA holds wikitext2/{valid,test}.txt and gsm8k/test.jsonl. Needs llama-imatrix and llama-quantize on PATH. Every file
+is decoded and run in fp32 on the first 8 windows of 512 tokens. Finished files are kept in --work and not made again.
 """
 
 import argparse

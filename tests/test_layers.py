@@ -22,7 +22,7 @@ LAYERS = [
     "optim distributed quant",
     "kernels",
     "precision",
-    "notices paths",
+    "hub notices paths",
     "errors",
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer.split()}

@@ -7,6 +7,7 @@ from huggingface_hub import errors, snapshot_download
 from lowprec.config import command_line
 from lowprec.config.redact import redact
 from lowprec.errors import ConfigError, RunError
+from lowprec.hub import current_commit
 from lowprec.notices import notice
 from lowprec.paths import user_path
 
@@ -21,7 +22,8 @@ def download(repo: str, output_dir: str | None, ignore_patterns: str | None, tok
     if folder is not None and folder.is_file():
         raise ConfigError(f"--output-dir {folder} is a file. Choose a folder.")
     try:
-        path = snapshot_download(repo, local_dir=folder, ignore_patterns=ignored, token=token)
+        commit = current_commit(repo, token)
+        path = snapshot_download(repo, revision=commit, local_dir=folder, ignore_patterns=ignored, token=token)
     except errors.HFValidationError:
         raise ConfigError(f"{repo!r} is not a hub name. Write it as owner/name.") from None
     except errors.GatedRepoError:

@@ -13,8 +13,8 @@ import transformers
 from safetensors import safe_open
 from torch import Tensor
 
+from lowprec import hub
 from lowprec.errors import ConfigError
-from lowprec.models import hub
 from lowprec.models.skeleton import Layout
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")

@@ -9,8 +9,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from lowprec import hub
 from lowprec.errors import ConfigError
-from lowprec.models import hub
 from lowprec.models.adapter import Adapter, read_adapter, read_sidecar
 from lowprec.models.folder import FolderWeights, read_config, read_generation_config, read_tokenizer, reading
 from lowprec.models.quiet import quiet

@@ -189,8 +189,10 @@ def test_download_passes_its_options_and_never_shows_the_token(tune, monkeypatch
         return "there"
 
     monkeypatch.setattr("lowprec.cli.download.snapshot_download", snapshot)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda repo, name, token: f"snapshots/abc/{name}")
     assert tune("download", "a/b", "--output-dir", "there", "--ignore-patterns", "*.a, *.b")[:2] == (0, "there\n")
-    assert calls == [("a/b", {"local_dir": Path("there"), "ignore_patterns": ["*.a", "*.b"], "token": None})]
+    options = {"revision": "abc", "local_dir": Path("there"), "ignore_patterns": ["*.a", "*.b"], "token": None}
+    assert calls == [("a/b", options)]
     status, _, err = tune("download", "a/offline", "--hf-token", "my-secret-token")
     assert status == 1 and "Bearer REDACTED" in err
     assert "Free some disk space" in tune("download", "a/large")[2]

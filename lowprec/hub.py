@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import huggingface_hub
-from huggingface_hub import errors
+from huggingface_hub import errors, utils
 
 from lowprec.errors import ConfigError
 
@@ -30,11 +30,24 @@ def _explained(repo: str) -> Iterator[None]:
         ) from error
 
 
+def current_commit(repo: str, token: str | None = None) -> str | None:
+    """The commit that `repo`'s config comes from, as transformers finds it. A mirror's index can name one it lacks."""
+    for name in ("config.json", "adapter_config.json"):
+        with contextlib.suppress(errors.EntryNotFoundError), utils.disable_progress_bars():
+            return Path(huggingface_hub.hf_hub_download(repo, name, token=token)).parent.name
+    return None
+
+
 def fetch_description(repo: str, with_code: bool) -> Path:
     """The cached folder of `repo`, holding at least its config and tokenizer."""
     patterns = [*_SMALL_FILES, "*.py"] if with_code else _SMALL_FILES
-    with _explained(repo), huggingface_hub.utils.disable_progress_bars():
-        return Path(huggingface_hub.snapshot_download(repo, allow_patterns=patterns, ignore_patterns="*/*"))
+    with _explained(repo):
+        commit = current_commit(repo)
+        with utils.disable_progress_bars():
+            folder = huggingface_hub.snapshot_download(
+                repo, revision=commit, allow_patterns=patterns, ignore_patterns="*/*"
+            )
+    return Path(folder)
 
 
 def list_files(repo: str) -> list[str]:
