@@ -8,7 +8,7 @@ dtype: auto
 
 quantizer:
   format: q8_0  # or iq4_nl, q4_0, bf16, f16
-  method: null  # rtn takes seconds, gptq minutes; null is gptq for 4 bits and rtn otherwise
+  method: null  # rtn takes seconds, gptq and distill minutes; null is gptq for 4 bits and rtn otherwise
 
 calibration: null  # text for gptq, as in calibration.source=my.jsonl; null has the model write its own
 system: null  # a system prompt for Ollama's Modelfile
