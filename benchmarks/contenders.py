@@ -65,9 +65,9 @@ def _optimizer(model, drop_in):
     return torch.optim.AdamW(model.parameters(), LR, fused=True)
 
 
-def plain(task, turn, per_pass=1, drop_in=False):
+def plain(task, turn, per_pass=1, drop_in=False, dtype=torch.float32):
     """transformers with no padding, and fused AdamW."""
-    model = task.load()
+    model = task.load().to(dtype)
     optimizer = _optimizer(model, drop_in)
     for batch in task.batches():
         turn(None)

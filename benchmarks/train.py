@@ -17,6 +17,7 @@ from pathlib import Path
 
 from benchmarks import contenders
 from benchmarks.contenders import Task, plain, recipe, sft, trainer
+from lowprec.kernels.matmul import onednn_has_bf16
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LEANEST = ("optimizer.state_bits=8", "enable_activation_checkpointing=true", "optimizer_in_bwd=true")
@@ -39,6 +40,10 @@ RACES = {
         "lowprec qlora, activation checkpointing": (recipe, "qlora", LEANEST[1]),
     },
 }
+
+
+if onednn_has_bf16():  # elsewhere it is some 30 times slower than fp32
+    RACES["full"]["plain loop, stock bf16"] = (plain, 1, False, contenders.torch.bfloat16)
 
 
 def _contend(pipe, task, log, function, *arguments):
@@ -95,7 +100,7 @@ def race(entries, task, work):
 def save_large(folder, layers):
     torch, transformers = contenders.torch, contenders.transformers
     shape = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8}
-    config = transformers.LlamaConfig(128256, num_hidden_layers=layers, tie_word_embeddings=True, **shape)
+    config = transformers.LlamaConfig(vocab_size=128256, num_hidden_layers=layers, tie_word_embeddings=True, **shape)
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.to_empty(device="cpu").tie_weights()

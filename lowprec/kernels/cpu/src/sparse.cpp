@@ -4,23 +4,20 @@
 
 namespace {
 
-constexpr i64 QUEUE = 16;  // lookups whose rows are on their way from memory
+constexpr i64 BATCH = 16;  // lookups of a bag whose steps and random bits are computed together
+constexpr i64 AHEAD = 8;   // lookups by which a whole row is fetched before it is needed
 
 struct Update {
   void* weight;
   float* state;
   const void* grad;
-  i64 grad_type, width, bags;
+  i64 grad_type, width, bags, count;
   const i64 *indices, *lengths;  // null: bag b is row b; null: each bag has one index
   const float* scales;           // of each lookup's gradient, or null
   i64 first_row;
   uint64_t key;
   float lr, eps, grad_scale;
   const U* multipliers;
-};
-
-struct Lookup {
-  i64 row, position, bag;
 };
 
 // Leaves a bag's gradient in `wide`, and returns its mean square.
@@ -36,43 +33,68 @@ float widen_gradient(const Update& u, i64 bag, F* wide) {
   return sum_lanes(squares) / (float)u.width;
 }
 
-// Applies, in order, the lookups of the rows that `task` owns. No row has two owners, so the number of tasks
-// changes nothing. Rows that share a cache line of state share an owner.
-template <class T, Rounding R> void apply(const Update u, i64 task, i64 tasks, F* wide) {
-  Lookup queue[QUEUE];
-  i64 queued = 0, done = 0, widened = -1, bag = -1, bag_end = 0, position = 0;
-  float mean_square = 0;
-  const i64 row_bytes = u.width * sizeof(T);
-  for (;;) {
-    while (queued - done < QUEUE && bag < u.bags) {
-      if (position == bag_end) {
-        if (++bag < u.bags) bag_end += u.lengths ? u.lengths[bag] : 1;
-        continue;
-      }
-      const i64 row = u.indices ? u.indices[position] : position;
-      if ((i64)((uint32_t)(row >> 4) * 0x9E3779B9u * (uint64_t)tasks >> 32) == task) {
-        const i64 start = (i64)u.weight + row * row_bytes;
-        __builtin_prefetch(u.state + row, 1);
-        for (i64 line = start & -64; line < start + lesser<i64>(row_bytes, 512); line += 64) __builtin_prefetch((char*)line, 1);
-        queue[queued++ & (QUEUE - 1)] = {row, position, bag};
-      }
-      position++;
+// The lookups that one task applies. No row has two owners, so the number of tasks changes nothing. Rows that share a
+// cache line of state share an owner.
+struct Share {
+  const i64* indices;
+  i64 task, tasks;
+
+  i64 row_at(i64 position) const { return indices ? indices[position] : position; }
+
+  // Calls body(row, position) for those from `position` to `end`, and leaves `position` there.
+  template <class Body> LAMBDA_INLINE void advance(i64& position, i64 end, Body body) const {
+    for (; position < end; position++) {
+      const i64 row = row_at(position);
+      if (tasks == 1 || (i64)((uint32_t)(row >> 4) * 0x9E3779B9u * (uint64_t)tasks >> 32) == task) body(row, position);
     }
-    if (done == queued) return;
-    const Lookup next = queue[done++ & (QUEUE - 1)];
-    if (next.bag != widened) mean_square = widen_gradient(u, widened = next.bag, wide);
-    const float scale = u.scales ? u.scales[next.position] : 1.0f;
-    const float root = __builtin_sqrtf(u.state[next.row] += mean_square * scale * scale) + u.eps;
-    const F step = splat(root == 0 ? 0.0f : -u.lr * scale / root);
-    Counter counter(0);
-    counter.low = U{} + (uint32_t)(u.first_row + next.row);
-    counter.high = U{} + (u.lengths ? (uint32_t)next.position * Counter::HIGH_STEP : 0);
-    const U random = counter.bits(u.key);
-    T* row = (T*)u.weight + next.row * u.width;
-    for_vectors(0, u.width, VECTOR_BODY(i, count) {
-      const F x = fmadd(*(F*)((float*)wide + i), step, load(row + i, count));
-      store<R>(row + i, x, count, random * *(const U*)((const uint32_t*)u.multipliers + i));
-    });
+  }
+};
+
+template <class T, Rounding R> void apply(const Update u, const Share share, F* wide) {
+  const i64 row_bytes = u.width * sizeof(T);
+  // In a large table a row costs a page-table walk, and only walks that start close together overlap.
+  auto start_walk = [&](i64 row, i64) LAMBDA_INLINE {
+    __builtin_prefetch(u.state + row, 0, 2);
+    __builtin_prefetch((char*)u.weight + row * row_bytes, 0, 2);
+  };
+  auto fetch = [&](i64 row, i64) LAMBDA_INLINE {
+    const i64 start = (i64)u.weight + row * row_bytes;
+    for (i64 line = start & -64; line < start + lesser<i64>(row_bytes, 512); line += 64) __builtin_prefetch((char*)line, 1);
+  };
+  i64 positions[BATCH], walked = 0, fetched = 0, widened = -1;
+  alignas(F) float sums[BATCH] = {}, scales[BATCH] = {}, steps[BATCH];
+  alignas(U) uint32_t lows[BATCH] = {}, highs[BATCH] = {}, draws[BATCH];
+  float mean_square = 0;
+  for (i64 bag = 0, next = 0; bag < u.bags; bag++) {
+    for (const i64 bag_end = next + (u.lengths ? u.lengths[bag] : 1); next < bag_end;) {
+      if (walked < next + 2 * BATCH) share.advance(walked, lesser(u.count, next + 3 * BATCH), start_walk);
+      i64 n = 0;
+      share.advance(next, lesser(bag_end, next + BATCH), [&](i64 row, i64 position) LAMBDA_INLINE {
+        if (bag != widened) mean_square = widen_gradient(u, widened = bag, wide);
+        const float scale = scales[n] = u.scales ? u.scales[position] : 1.0f;
+        sums[n] = u.state[row] += mean_square * scale * scale;
+        lows[n] = (uint32_t)(u.first_row + row);
+        highs[n] = u.lengths ? (uint32_t)position * Counter::HIGH_STEP : 0;
+        positions[n++] = position;
+      });
+      for (i64 j = 0; j < n; j += W) {
+        const F root = vsqrt(load(sums + j)) + u.eps;
+        store(steps + j, root == 0.0f ? F{} : -u.lr * load(scales + j) / root);
+        Counter counter(0);
+        counter.low = *(U*)(lows + j), counter.high = *(U*)(highs + j);
+        *(U*)(draws + j) = counter.bits(u.key);
+      }
+      for (i64 j = 0; j < n; j++) {
+        share.advance(fetched, lesser(u.count, positions[j] + AHEAD), fetch);
+        const F step = splat(steps[j]);
+        const U random = U{} + draws[j];
+        T* row = (T*)u.weight + share.row_at(positions[j]) * u.width;
+        for_vectors(0, u.width, VECTOR_BODY(i, count) {
+          const F x = fmadd(*(F*)((float*)wide + i), step, load(row + i, count));
+          store<R>(row + i, x, count, random * *(const U*)((const uint32_t*)u.multipliers + i));
+        });
+      }
+    }
   }
 }
 
@@ -100,11 +122,11 @@ EXPORT int lowprec_rowwise_adagrad(void* weight, i64 type, i64 rows, i64 width, 
   if (!multipliers) return OUT_OF_MEMORY;
   Counter column(0);
   for (i64 i = 0; i < vectors; i++, column.advance()) multipliers[i] = column.bits(~key) | 1u;
-  const Update u{weight, state,     grad,          grad_type, width,      bags,              indices,    lengths,
+  const Update u{weight, state, grad, grad_type, width, bags, count, indices, lengths,
                  scales, first_row, (uint64_t)key, (float)lr, (float)eps, (float)grad_scale, multipliers};
   auto* kernel = type == FP32   ? apply<float, NEAREST>
                  : type == BF16 ? (stochastic ? apply<bf16, STOCHASTIC> : apply<bf16, NEAREST>)
                                 : (stochastic ? apply<fp16, STOCHASTIC> : apply<fp16, NEAREST>);
-  parallel(tasks, [&](i64 task, i64) { kernel(u, task, tasks, (F*)multipliers + (task + 1) * vectors); });
+  parallel(tasks, [&](i64 task, i64) { kernel(u, {indices, task, tasks}, (F*)multipliers + (task + 1) * vectors); });
   return OK;
 }
