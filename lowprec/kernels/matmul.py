@@ -85,7 +85,9 @@ def matmul(
         matvec(out, a, b, None if bias is None else bias.contiguous(), format, alpha)
         return out
     library = native(a)
-    by_hardware = not a.is_cpu or (a.dtype == torch.bfloat16 and onednn_has_bf16() and len(a) > 4)
+    # oneDNN gives only bf16 from bf16: it would round an fp32 result, and need blocks decoded whole and rounded.
+    all_bf16 = a.dtype == b.dtype == dtype == torch.bfloat16
+    by_hardware = not a.is_cpu or (all_bf16 and onednn_has_bf16() and len(a) > 4)
     if library and dtype in DTYPE_CODES and not by_hardware and (format or a.dtype != torch.float32):
         out = empty(a, (len(a), _shape(b, format)[0]), dtype)
         exact = a.dtype != torch.bfloat16 or exact_requested()

@@ -93,6 +93,19 @@ def test_torchs_matmul_serves_a_cpu_with_bf16_hardware(monkeypatch):
     assert torch.equal(matmul(a, b, bias), torch.nn.functional.linear(a, b, bias))
 
 
+def test_bf16_hardware_does_not_round_an_fp32_result(monkeypatch):
+    monkeypatch.setattr(module, "onednn_has_bf16", lambda: True)
+    a, b, bias = randn(20, 64, dtype=BF16), randn(30, 64, dtype=BF16), randn(20, 30)
+    assert error(matmul(a, b, bias, None, torch.float32, 0.3), 0.3 * exact(a, b) + bias) < 3e-4
+
+
+@pytest.mark.parametrize("format", ["q8_0", "q4_0", "iq4_nl"])
+def test_bf16_hardware_does_not_round_the_values_of_blocks(monkeypatch, format):
+    monkeypatch.setattr(module, "onednn_has_bf16", lambda: True)
+    x, blocks = randn(50, 224, dtype=BF16), quantize(randn(75, 224), format)
+    assert_rounded_once(matmul(x, blocks.data, None, format), exact(x, dequantize(blocks)))
+
+
 @pytest.mark.parametrize("format", ["q8_0", "q4_0", "iq4_nl"])
 @pytest.mark.parametrize("rows", [1, 50])
 def test_block_formats_forward_and_transposed(kernels, format, rows):
