@@ -1,5 +1,6 @@
 """A pooled lookup that trains its own table in the backward pass."""
 
+import operator
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -55,17 +56,20 @@ class EmbeddingBag(nn.Module):
         self.padding_idx = padding_idx
         self.register_buffer("state", torch.zeros(num_embeddings, device=device, dtype=torch.float32))
         # The seed and the number of updates, so that a reloaded table goes on with the same random bits.
-        self.register_buffer("counter", torch.tensor([draw_seed() if seed is None else seed, 0], device=device))
+        seed = draw_seed() if seed is None else (operator.index(seed) + 2**63) % 2**64 - 2**63  # torch's are unsigned
+        self.register_buffer("counter", torch.tensor([seed, 0], device=device))
 
     def _check_dtype(self) -> None:
         require(self.weight.dtype in DTYPE_CODES, f"A table is float16, bfloat16 or float32, not {self.weight.dtype}")
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Casting the module leaves the state in fp32."""
-        state = self.state
+        """Casting the module leaves the state in fp32, and the counter in int64."""
+        state, counter = self.state, self.counter
         super()._apply(fn, recurse)
         if self.state.dtype != torch.float32:
             self.state = state.to(self.state.device)
+        if self.counter.dtype != torch.int64:
+            self.counter = counter.to(self.counter.device)
         return self
 
     def extra_repr(self) -> str:

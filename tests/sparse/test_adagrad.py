@@ -3,6 +3,7 @@
 import copy
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -156,6 +157,21 @@ def test_table_resumes_exactly_and_keeps_fp32_state():
         table(batch).square().sum().backward()
     assert torch.equal(first.weight, second.weight) and first.counter[1] == 3
     assert torch.equal(first.state, second.bfloat16().state)
+
+
+def test_numpy_integers_key_the_same_bits():
+    results = []
+    for integer in (int, np.int64):
+        weight, batch = torch.ones(1, 64).half(), (torch.ones(1, 64), torch.tensor([0]), torch.tensor([1]))
+        rowwise_adagrad_(weight, torch.zeros(1), *batch, lr=2e-4, eps=0, seed=integer(3), step=integer(2))
+        results.append(weight)
+    assert torch.equal(*results)
+
+
+def test_table_keeps_an_unsigned_seed_through_any_cast():
+    table = EmbeddingBag(3, 4, seed=2**64 - 5).type(torch.float16)
+    table(torch.tensor([[1]])).sum().backward()
+    assert table.counter.tolist() == [-5, 1]
 
 
 def test_table_refuses_bad_bags():
