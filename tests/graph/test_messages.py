@@ -177,6 +177,12 @@ def test_products(device, dtype):
     compare(lambda a, b: gather_mm(a, b, idx_b=[]), lambda a, b: a @ b[0], [inputs[0][:0], inputs[1]], device)
 
 
+def test_products_on_bf16_hardware(monkeypatch):
+    for module in ("graph_mm", "matmul"):  # naming a kernel set, as `device` does, turns oneDNN off
+        monkeypatch.setattr(f"lowprec.kernels.{module}.onednn_has_bf16", lambda: True)
+    test_products(torch.device("cpu"), torch.bfloat16)
+
+
 def test_every_kernel_set(kernels):
     for turn, shapes in enumerate(SHAPES):
         check_gspmm(SRC, DST, NODES, "mul", REDUCERS[turn % 4], shapes, DTYPES[turn % 3], "cpu")
