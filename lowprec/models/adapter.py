@@ -52,7 +52,7 @@ class Adapter:
     transposed: Collection[str] = ()  # weights stored with a row for each input
     folder: Path | None = None
 
-    def check(self, shapes: Mapping[str, Any], transposed: Collection[str]) -> None:
+    def check(self, shapes: Mapping[str, Any], transposed: Collection[str], aliases: Mapping[str, list[str]]) -> None:
         """Refuse a base model, given by its tensors' shapes, that this adapter does not fit."""
         self.transposed = transposed
         wanted = {name: tuple(value.shape) for name, value in self.replaced.items()}
@@ -67,6 +67,11 @@ class Adapter:
                 raise ConfigError(
                     f"The adapter {self.folder} does not fit this model: it changes {name} {shape}, {found}. "
                     f"It was trained on {self.base_model}."
+                )
+            if len(aliases[name]) > 1:  # PEFT leaves the other uses alone, and a merge would change them too
+                raise ConfigError(
+                    f"The adapter {self.folder} changes {name} but not {aliases[name][1]}, which this model ties to "
+                    "it. Save a copy of the model with the two untied (tie_word_embeddings=false), and use that."
                 )
 
     def _flipped(self, name: str) -> bool:

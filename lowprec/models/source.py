@@ -103,7 +103,7 @@ def open_model(name: str, adapter: str | None = None, trust_remote_code: bool = 
             raise ConfigError(f"{error} It is the base of this adapter: pass model=BASE adapter={name}.") from error
         name = loaded.base_model
     source = _open(name, path, repo, trust_remote_code)
-    loaded.check(source.layout.shapes, source.layout.transposed)
+    loaded.check(source.layout.shapes, source.layout.transposed, source.layout.aliases)
     source.adapter = loaded
     if (adapter_folder / "tokenizer_config.json").is_file():  # it has the template that the adapter learned
         source.tokenizer = read_tokenizer(adapter_folder, source.config, trust_remote_code)

@@ -70,6 +70,14 @@ def test_pefts_adapters_load(models, tmp_path, arch, settings):
     assert error(opened(models(arch), tmp_path)(IDS).logits, theirs(IDS).logits) < 1e-5
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("settings", [{"target_modules": ["embed_tokens"]}, {"modules_to_save": ["embed_tokens"]}])
+def test_an_adapter_of_a_tied_embedding_is_refused(models, tmp_path, settings):
+    peft.get_peft_model(stock(models("qwen2")), peft.LoraConfig(r=4, **settings)).save_pretrained(tmp_path)
+    with pytest.raises(ConfigError, match="but not lm_head.weight"):
+        opened(models("qwen2"), tmp_path)
+
+
 def test_lora_gradients_are_pefts(finetune, models):
     adapter = finetune("out", "dtype=fp32", config="lora") / "adapter"
     theirs = peft.PeftModel.from_pretrained(stock(models("llama")), adapter, is_trainable=True)
