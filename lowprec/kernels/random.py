@@ -4,6 +4,7 @@
 """
 
 import enum
+import operator
 
 import torch
 from torch import Tensor
@@ -27,7 +28,7 @@ def make_key(seed: int, step: int = 0, tensor: int = 0, stream: int = Stream.WEI
     """A signed 64-bit key. Each part is absorbed by a round of SplitMix64."""
     key = 0
     for part in (seed, step, tensor, stream):
-        key = ((key ^ part) + 0x9E3779B97F4A7C15) & _MASK64
+        key = ((key ^ operator.index(part)) + 0x9E3779B97F4A7C15) & _MASK64
         key = ((key ^ (key >> 30)) * 0xBF58476D1CE4E5B9) & _MASK64
         key = ((key ^ (key >> 27)) * 0x94D049BB133111EB) & _MASK64
         key ^= key >> 31

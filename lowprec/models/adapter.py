@@ -25,6 +25,7 @@ _REFUSED = (
     "alora_invocation_tokens",
     "target_parameters",
     "use_qalora",
+    "lora_bias",
     "trainable_token_indices",
 )
 

@@ -68,15 +68,20 @@ class Blueprint:
                 self.base_format = min(stored.values(), default=self.base_format)  # a 4-bit one, if there is any
 
     def _check_continued(self, adapter: Adapter, lora: LoraConfig) -> None:
-        fits = not adapter.replaced and adapter.updates.keys() == {f"{name}.weight" for name in self.targets}
-        fits = fits and all(
-            len(update.down) == lora.rank and math.isclose(update.scale, lora.scale) and update.magnitude is None
-            for update in adapter.updates.values()
-        )
-        if not fits:
+        updates = adapter.updates.values()
+        sizes = {(len(update.down), update.scale) for update in updates}
+        if adapter.replaced or len(sizes) != 1 or any(u.magnitude is not None or u.embedding for u in updates):
+            raise ConfigError(
+                f"The adapter {adapter.folder} is more than LoRA of one rank on linear layers, so it cannot be "
+                "trained further. Give a merged model as model=, or use --config full, which merges it."
+            )
+        [(rank, scale)] = sizes
+        same_targets = adapter.updates.keys() == {f"{name}.weight" for name in self.targets}
+        if not (same_targets and rank == lora.rank and math.isclose(scale, lora.scale)):
+            targets = ",".join(sorted({name.split(".")[-2] for name in adapter.updates}))
             raise ConfigError(
                 f"The adapter {adapter.folder} has another rank, alpha or targets than this run's lora section. "
-                "Match them to train it further, or give a merged model as model=."
+                f"To train it further, set lora.rank={rank} lora.alpha={scale * rank:.12g} 'lora.targets=[{targets}]'."
             )
         self.base_format = self.base_format or adapter.base_format
 

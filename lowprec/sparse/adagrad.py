@@ -1,7 +1,5 @@
 """The fused update as a function."""
 
-import operator
-
 import torch
 from torch import Tensor
 
@@ -30,6 +28,6 @@ def rowwise_adagrad_(
     """
     check_settings(lr, eps, rounding)
     stochastic = rounding == "stochastic"
-    key = make_key(draw_seed() if seed is None else operator.index(seed), operator.index(step)) if stochastic else 0
+    key = make_key(draw_seed() if seed is None else seed, step) if stochastic else 0
     update = rowwise_adagrad_op if torch.compiler.is_compiling() else rowwise_adagrad
     update(weight, state, grad, indices, lengths, None, stochastic, key, 0, float(lr), float(eps), 1.0)

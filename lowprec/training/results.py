@@ -81,7 +81,8 @@ def _write(model: CausalLM, run: Run, history: History, output: Output) -> dict[
             _publish(stage, output.path)
         if merge:
             report["merge_drift"] = merge.drift
-            notice(f"Rounding the merged weights moved them by {merge.drift:.1%} of the adapter's update.")
+            advice = " To keep all of it, use adapter/ with dtype=fp32." if merge.drift > 0.5 else ""
+            notice(f"Rounding the merged weights moved them by {merge.drift:.1%} of the adapter's update.{advice}")
     if report["skipped_steps"]:
         notice(f"{report['skipped_steps']} of {report['steps']} steps overflowed fp16 and were skipped.")
     write_page(output.path / "report.html", report, history.metrics, history.samples, output.config)

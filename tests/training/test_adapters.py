@@ -1,4 +1,5 @@
 import json
+import shlex
 import shutil
 
 import gguf
@@ -145,8 +146,11 @@ def test_an_adapter_alone_is_a_model_and_can_be_trained_further(finetune, data, 
     assert not (first / "config.json").exists()
     second = finetune("more", *settings, f"model={first}", config="qlora")
     assert report(second)["initial_val_loss"] == pytest.approx(report(first)["val_loss"], rel=1e-6)
-    with pytest.raises(ConfigError, match="another rank"):
+    with pytest.raises(ConfigError, match="another rank") as refusal:
         finetune("other", f"model={first}", "lora.rank=2")
+    advised = shlex.split(str(refusal.value).split(", set ")[1].removesuffix("."))
+    assert advised[:2] == ["lora.rank=8", "lora.alpha=16"]
+    assert report(finetune("other", f"model={first}", *advised))["steps"]
 
 
 def test_an_adapter_for_another_model_or_cut_short_is_refused(finetune, models):
