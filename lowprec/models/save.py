@@ -19,12 +19,13 @@ from transformers.dynamic_module_utils import custom_object_save
 from lowprec.models.adapter import Adapter, Update, write_adapter
 from lowprec.models.assemble import Blueprint, stored_tensors
 from lowprec.models.causal_lm import CausalLM
+from lowprec.models.source import ModelSource
 from lowprec.models.stops import stop_tokens
 from lowprec.models.weights import dense
 from lowprec.optim.shards import whole
 from lowprec.quant import Blocks, dequantize
 
-_SHARD_BYTES, _MOST_SHARDS = 300e6, 64
+_SHARD_BYTES, _MOST_SHARDS = 300_000_000, 64
 
 
 def trained_adapter(model: CausalLM, blueprint: Blueprint) -> Adapter:
@@ -98,13 +99,17 @@ class Merge:
             yield name, rounded
 
 
+def shard_bytes(source: ModelSource, dtype: torch.dtype) -> int:
+    """The size past which a shard is written out."""
+    return max(_SHARD_BYTES, source.parameter_count * dtype.itemsize // _MOST_SHARDS)
+
+
 def save_folder(
     folder: Path, model: CausalLM, blueprint: Blueprint, weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype
 ) -> None:
     """Write `weights` with the config and tokenizer, as `from_pretrained` reads them."""
     folder.mkdir(parents=True, exist_ok=True)
-    source = blueprint.source
-    limit = max(_SHARD_BYTES, source.parameter_count * dtype.itemsize / _MOST_SHARDS)
+    limit = shard_bytes(blueprint.source, dtype)
     shards: list[list[str]] = []
     pending: dict[str, Tensor] = {}
     total = 0

@@ -1,6 +1,7 @@
 """Predict a run's memory and disk space, and refuse one that will not fit before it loads anything."""
 
 import dataclasses
+import math
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import torch
 from lowprec.distributed.world import World
 from lowprec.errors import ConfigError
 from lowprec.models.assemble import Blueprint, blocks_of
+from lowprec.models.save import shard_bytes
 from lowprec.models.source import PROCESS_BYTES
 from lowprec.models.transforms import LoraConfig
 from lowprec.nn.loss import CHUNK_LOGITS, SLICE_LOGITS
@@ -63,7 +65,19 @@ class Footprint:
         held = self.weights + self.state + (0 if cfg.optimizer_in_bwd else self.gradients)
         if self._blueprint.qat_format:
             held += self.weights // size * 5 // 8
-        return held + kept + passing + (PROCESS_BYTES if self._device.type == "cpu" else 0)
+        return held + max(kept + passing, self._merging()) + (PROCESS_BYTES if self._device.type == "cpu" else 0)
+
+    def _merging(self) -> int:
+        """A shard of merged or decoded weights, and one layer's in fp32 before and after its update."""
+        blueprint = self._blueprint
+        if not blueprint.lora or self.cfg.save_adapter_weights_only:
+            return 0
+        merged = [math.prod(shape) for shape in blueprint.targets.values()]
+        names = {*blueprint.grids, *(f"{name}.weight" for name in blueprint.targets)}
+        made = [
+            math.prod(shape) * self._dtype.itemsize for n, shape in blueprint.source.layout.shapes.items() if n in names
+        ]
+        return min(sum(made), max(shard_bytes(blueprint.source, self._dtype), *made)) + 8 * max(merged)
 
     def rank_memory(self, work: Workload) -> int:
         """`peak_memory`, for one of however many ranks there are."""

@@ -187,6 +187,16 @@ def test_a_run_that_will_not_fit_names_settings_that_do(finetune, monkeypatch):
     assert report(finetune("out", "max_steps=1", *str(refusal.value).rpartition("with: ")[2].split()))["steps"] == 1
 
 
+@pytest.mark.parametrize("config", ["lora", "qlora"])
+def test_the_prediction_covers_the_merged_model_of_a_short_run(finetune, monkeypatch, config):
+    needs = []
+    monkeypatch.setattr(resources.Footprint, "disk_bytes", lambda self, _: needs.append(self) or 0)
+    folder = finetune("out", "max_steps=1", config=config)
+    merged = sum(tensor.nbytes for name, tensor in weights(folder).items() if name.endswith("_proj.weight"))
+    held = resources.PROCESS_BYTES + needs[0].weights + needs[0].gradients + needs[0].state
+    assert needs[0].peak_memory(resources.Workload(1, 1, 1.0)) >= held + merged > held
+
+
 def test_too_little_disk_is_refused_before_training(finetune, monkeypatch):
     monkeypatch.setattr(resources.Footprint, "disk_bytes", lambda *_: 2**60)
     with pytest.raises(ConfigError, match="Free some space"):

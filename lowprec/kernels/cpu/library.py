@@ -27,8 +27,8 @@ Argument = Tensor | Addresses | torch.dtype | int | float | None
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 FORMAT_CODES = {"q8_0": 3, "q4_0": 4, "iq4_nl": 5}
 
-
-_NUMBERS, _CODED, _CODES = {int, float, bool}, {torch.dtype, type(None)}, {None: 0, **DTYPE_CODES}
+_NUMBERS, _CODED = {int, float, bool}, {torch.dtype, type(None)}
+_CODES: dict[Any, int] = DTYPE_CODES | {None: 0}
 
 
 def _torch_function(name: str) -> int | None:
