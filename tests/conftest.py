@@ -15,7 +15,7 @@ def use_kernels(monkeypatch, request):
     """A function that switches this process to a kernel set, native or foreign, until the test ends."""
 
     def forget():
-        for cached in (dispatch.active_library, matmul.onednn_has_bf16, matmul.exact_requested):
+        for cached in (dispatch.active_library, matmul.onednn_is_faster, matmul.exact_requested):
             cached.cache_clear()
 
     def use(name):

@@ -12,7 +12,7 @@ from lowprec.kernels.blocks import BLOCK, BLOCK_BYTES, decode
 from lowprec.kernels.cpu.library import DTYPE_CODES, FORMAT_CODES, Argument
 from lowprec.kernels.dispatch import native, op, require, wide
 from lowprec.kernels.memory import empty
-from lowprec.precision import dtype_support
+from lowprec.precision import facts
 
 
 @functools.cache
@@ -25,11 +25,14 @@ def exact_requested() -> bool:
 
 
 @functools.cache
-def onednn_has_bf16() -> bool:
-    """With bf16 hardware torch's own matmul beats ours, unless a kernel set was asked for by name."""
+def onednn_is_faster() -> bool:
+    """Whether dense bf16 products go to torch's own matmul. Naming a kernel set turns it off."""
+    features = facts.cpu_features()
+    # Intel's AVX512-BF16 is slower than its fp32, and a third as fast as its int16. Only AMD has SSE4a.
+    fast_hardware = bool(features & {"amx_bf16", "bf16"}) or features >= {"avx512_bf16", "sse4a"}
     return (
         not os.environ.get("LOWPREC_ISA")
-        and dtype_support(torch.bfloat16, "cpu").level == "native"
+        and fast_hardware
         and torch.backends.mkldnn.is_available()
         and torch.ops.mkldnn._is_mkldnn_bf16_supported()
     )
@@ -87,7 +90,7 @@ def matmul(
     library = native(a)
     # oneDNN gives only bf16 from bf16: it would round an fp32 result, and need blocks decoded whole and rounded.
     all_bf16 = a.dtype == b.dtype == dtype == torch.bfloat16
-    by_hardware = not a.is_cpu or (all_bf16 and onednn_has_bf16() and len(a) > 4)
+    by_hardware = not a.is_cpu or (all_bf16 and onednn_is_faster() and len(a) > 4)
     if library and dtype in DTYPE_CODES and not by_hardware and (format or a.dtype != torch.float32):
         out = empty(a, (len(a), _shape(b, format)[0]), dtype)
         exact = a.dtype != torch.bfloat16 or exact_requested()

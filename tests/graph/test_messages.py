@@ -179,7 +179,7 @@ def test_products(device, dtype):
 
 def test_products_on_bf16_hardware(monkeypatch):
     for module in ("graph_mm", "matmul"):  # naming a kernel set, as `device` does, turns oneDNN off
-        monkeypatch.setattr(f"lowprec.kernels.{module}.onednn_has_bf16", lambda: True)
+        monkeypatch.setattr(f"lowprec.kernels.{module}.onednn_is_faster", lambda: True)
     test_products(torch.device("cpu"), torch.bfloat16)
 
 

@@ -81,27 +81,46 @@ def test_large_channels_that_meet_small_weights_take_the_exact_path(kernels):
 def test_the_exact_path_can_be_chosen(monkeypatch, use_kernels):
     monkeypatch.setenv("LOWPREC_MATMUL", "exact")
     use_kernels("")
-    monkeypatch.setattr(module, "onednn_has_bf16", lambda: False)
+    monkeypatch.setattr(module, "onednn_is_faster", lambda: False)
     a, b = randn(64, 384, dtype=BF16), randn(96, 384, dtype=BF16)
     assert error(matmul(a, b, dtype=torch.float32), exact(a, b)) < 1e-6
     monkeypatch.undo()
 
 
+@pytest.mark.parametrize(
+    ("features", "expected"),
+    [
+        pytest.param({"avx2", "sse4a"}, False, id="Zen 3"),
+        pytest.param({"avx512_vnni", "avx512_bf16", "sse4a"}, True, id="Zen 4"),
+        pytest.param({"avx512_vnni"}, False, id="Ice Lake"),
+        pytest.param({"avx512_vnni", "avx512_bf16"}, False, id="Cooper Lake, or a virtual machine that hides AMX"),
+        pytest.param({"avx512_vnni", "avx512_bf16", "amx_bf16"}, True, id="Sapphire Rapids"),
+        pytest.param({"neon", "bf16"}, True, id="Graviton 3"),
+    ],
+)
+def test_onednn_is_chosen_only_where_bf16_hardware_is_fast(monkeypatch, use_kernels, features, expected):
+    use_kernels("")
+    monkeypatch.setattr(module.facts, "cpu_features", lambda: frozenset(features))
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: True, raising=False)
+    assert module.onednn_is_faster() is expected
+
+
 def test_torchs_matmul_serves_a_cpu_with_bf16_hardware(monkeypatch):
-    monkeypatch.setattr(module, "onednn_has_bf16", lambda: True)
+    monkeypatch.setattr(module, "onednn_is_faster", lambda: True)
     a, b, bias = randn(20, 64, dtype=BF16), randn(30, 64, dtype=BF16), randn(30, dtype=BF16)
     assert torch.equal(matmul(a, b, bias), torch.nn.functional.linear(a, b, bias))
 
 
 def test_bf16_hardware_does_not_round_an_fp32_result(monkeypatch):
-    monkeypatch.setattr(module, "onednn_has_bf16", lambda: True)
+    monkeypatch.setattr(module, "onednn_is_faster", lambda: True)
     a, b, bias = randn(20, 64, dtype=BF16), randn(30, 64, dtype=BF16), randn(20, 30)
     assert error(matmul(a, b, bias, None, torch.float32, 0.3), 0.3 * exact(a, b) + bias) < 3e-4
 
 
 @pytest.mark.parametrize("format", ["q8_0", "q4_0", "iq4_nl"])
 def test_bf16_hardware_does_not_round_the_values_of_blocks(monkeypatch, format):
-    monkeypatch.setattr(module, "onednn_has_bf16", lambda: True)
+    monkeypatch.setattr(module, "onednn_is_faster", lambda: True)
     x, blocks = randn(50, 224, dtype=BF16), quantize(randn(75, 224), format)
     assert_rounded_once(matmul(x, blocks.data, None, format), exact(x, dequantize(blocks)))
 
