@@ -15,9 +15,9 @@ import tempfile
 import time
 from pathlib import Path
 
-import lowprec
 from benchmarks import contenders
 from benchmarks.contenders import Task, plain, recipe, sft, trainer
+from lowprec.kernels.matmul import onednn_has_bf16
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LEANEST = ("optimizer.state_bits=8", "enable_activation_checkpointing=true", "optimizer_in_bwd=true")
@@ -42,8 +42,7 @@ RACES = {
 }
 
 
-# Without bf16 hardware, stock bf16 is some 30 times slower than fp32.
-if lowprec.dtype_support("bf16", "cpu").level == "native" and not os.environ.get("LOWPREC_ISA"):
+if onednn_has_bf16():  # elsewhere it is some 30 times slower than fp32
     RACES["full"]["plain loop, stock bf16"] = (plain, 1, False, contenders.torch.bfloat16)
 
 

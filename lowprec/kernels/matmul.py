@@ -12,7 +12,7 @@ from lowprec.kernels.blocks import BLOCK, BLOCK_BYTES, decode
 from lowprec.kernels.cpu.library import DTYPE_CODES, FORMAT_CODES, Argument
 from lowprec.kernels.dispatch import native, op, require, wide
 from lowprec.kernels.memory import empty
-from lowprec.precision import facts
+from lowprec.precision import dtype_support, facts
 
 
 @functools.cache
@@ -24,18 +24,23 @@ def exact_requested() -> bool:
     return choice == "exact"
 
 
-@functools.cache
-def onednn_is_faster() -> bool:
-    """Whether dense bf16 products go to torch's own matmul. Naming a kernel set turns it off."""
-    features = facts.cpu_features()
-    # Intel's AVX512-BF16 is slower than its fp32, and a third as fast as its int16. Only AMD has SSE4a.
-    fast_hardware = bool(features & {"amx_bf16", "bf16"}) or features >= {"avx512_bf16", "sse4a"}
+def onednn_has_bf16() -> bool:
+    """Whether torch's own matmul can use bf16 hardware. Naming a kernel set turns it off."""
     return (
         not os.environ.get("LOWPREC_ISA")
-        and fast_hardware
+        and dtype_support(torch.bfloat16, "cpu").level == "native"
         and torch.backends.mkldnn.is_available()
         and torch.ops.mkldnn._is_mkldnn_bf16_supported()
     )
+
+
+@functools.cache
+def onednn_is_faster() -> bool:
+    """Whether dense bf16 products go to torch's own matmul."""
+    features = facts.cpu_features()
+    # Intel's AVX512-BF16 is slower than its fp32, and a third as fast as its int16. Only AMD has SSE4a.
+    fast_hardware = bool(features & {"amx_bf16", "bf16"}) or features >= {"avx512_bf16", "sse4a"}
+    return fast_hardware and onednn_has_bf16()
 
 
 def _shape(b: Tensor, format: str | None) -> tuple[int, int]:
