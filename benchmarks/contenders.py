@@ -1,10 +1,12 @@
 """Training loops to race. Each runs in its own process and calls `turn(tokens)` after every step."""
 
+import gc
 import tempfile
 from dataclasses import dataclass
 
 import torch
 import transformers
+from torch.nn.utils.rnn import pad_sequence
 
 import lowprec
 from lowprec.cli.runner import prepare
@@ -22,21 +24,22 @@ class Task:
     batch_size: int
     steps: int
     max_seq_len: int | None = None
+    device: str = "cpu"
 
     def batches(self):
         section = DatasetConfig(self.data, max_examples=self.batch_size * self.steps, max_seq_len=self.max_seq_len)
         examples = list(load_examples(section, open_model(self.model).tokenizer, None))
         return [examples[start : start + self.batch_size] for start in range(0, len(examples), self.batch_size)]
 
-    def load(self, **options):
-        return transformers.AutoModelForCausalLM.from_pretrained(self.model, dtype=torch.float32, **options).train()
+    def load(self, dtype=torch.float32, **options):
+        return transformers.AutoModelForCausalLM.from_pretrained(self.model, dtype=dtype, **options).train()
 
 
 def tokens(examples):
     return sum(len(example.input_ids) for example in examples)
 
 
-def recipe(task, turn, config, *overrides):
+def recipe(task, turn, config, *overrides, then=lambda folder: None):
     """The whole recipe, so that its peak memory covers loading and saving."""
     step = loop.train_step
 
@@ -46,17 +49,47 @@ def recipe(task, turn, config, *overrides):
         return line
 
     loop.train_step = timed
-    settings = [f"model={task.model}", f"dataset.source={task.data}", f"batch_size={task.batch_size}", "device=cpu"]
+    settings = [f"model={task.model}", f"dataset.source={task.data}", f"batch_size={task.batch_size}"]
     settings += [
         f"dataset.max_examples={task.batch_size * task.steps}",
         f"dataset.max_seq_len={task.max_seq_len or 'null'}",
     ]
-    settings += ["shuffle=false", f"optimizer.lr={LR}", *overrides]
+    settings += [f"device={task.device}", "shuffle=false", f"optimizer.lr={LR}", *overrides]
     with tempfile.TemporaryDirectory() as folder:
         job = prepare("finetune", config, [*settings, f"output_dir={folder}"])
         predicted = job.check()["peak_memory_bytes"]
         job.run()
+        then(folder)
     return predicted
+
+
+def recipe_to_gguf(task, turn, config, *overrides):
+    def quantize(folder):
+        gc.collect()
+        lowprec.run("quantize", overrides=[f"model={folder}", f"device={task.device}", f"output_dir={folder}/gguf"])
+
+    return recipe(task, turn, config, *overrides, then=quantize)
+
+
+def padded(task, turn, liger):
+    """A padded batch a step with fused AdamW: under autocast, or in pure bf16 with Liger Kernel."""
+    if liger:
+        from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+        apply_liger_kernel_to_llama()
+    model = task.load(dtype=torch.bfloat16 if liger else torch.float32).to(task.device)
+    optimizer = _optimizer(model, drop_in=False)
+    for batch in task.batches():
+        turn(None)
+        # The padding is on the right, so causal attention needs no mask and keeps its fastest kernel.
+        ids = pad_sequence([example.input_ids for example in batch], True, 0).to(task.device)
+        labels = pad_sequence([example.labels for example in batch], True, -100).to(task.device)
+        with torch.autocast(ids.device.type, torch.bfloat16, enabled=not liger):
+            loss = model(ids, labels=labels, use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        turn(tokens(batch))
 
 
 def _optimizer(model, drop_in):

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.kernels import race
-from benchmarks.train import SMALL, save_large
+from benchmarks.random_models import LLAMA_1B, SMALL, save_random
 from lowprec.decoding import Decoder, Sampling
 from lowprec.kernels import kernel_set
 from lowprec.models import load_for_decoding, open_model
@@ -20,9 +20,9 @@ from lowprec.models.weights import read_weights
 PROMPT, NEW = list(range(1000, 1512)), 128
 
 
-def ours(path):
+def ours(path, device="cpu", dtype=torch.bfloat16):
     source = open_model(str(path))
-    model = load_for_decoding(source, torch.device("cpu"), torch.bfloat16)
+    model = load_for_decoding(source, torch.device(device), dtype)
 
     def run(prompt, new):
         model.reset()
@@ -61,7 +61,7 @@ def main():
     print("| Format | Phase | tokens/s | GB/s | llama.cpp's tokens/s | ratio |\n|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         if args.large:
-            save_large(Path(folder, "large"), 16)
+            save_random(Path(folder, "large"), LLAMA_1B)
         source, path = open_model(f"{folder}/large" if args.large else args.model), Path(folder, "model.gguf")
         for format in args.formats:
             size = write_gguf(path, source, read_weights(source), format)["bytes"]

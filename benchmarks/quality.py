@@ -20,7 +20,7 @@ VARIANTS = {
     "bf16, rounded to nearest": ["dtype=bf16", "optimizer.rounding=nearest"],
 }
 COMMON = [
-    *("device=cpu", "shuffle=false", "batch_size=2", "run_val_every_n_steps=60"),
+    *("device=cpu", "shuffle=false", "batch_size=2", "run_val_every_n_steps=40"),
     *("optimizer.lr=2e-5", "optimizer.weight_decay=0", "lr_scheduler.name=constant", "keep_last_n_checkpoints=0"),
     *("dataset_val.max_examples=24", "overwrite=true"),
 ]

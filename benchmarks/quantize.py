@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.train import SMALL
+from benchmarks.random_models import SMALL
 from lowprec.compression import QuantizerConfig, calibration_windows, compare, measuring_windows, quantized_weights
 from lowprec.data import DatasetConfig
 from lowprec.models import open_model

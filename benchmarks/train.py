@@ -15,11 +15,12 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks import contenders
+import torch
+
 from benchmarks.contenders import Task, plain, recipe, sft, trainer
+from benchmarks.random_models import LLAMA_1B, SMALL, save_random
 from lowprec.kernels.matmul import onednn_has_bf16
 
-SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LEANEST = ("optimizer.state_bits=8", "enable_activation_checkpointing=true", "optimizer_in_bwd=true")
 # The first of each race is the peer that the others are compared with.
 RACES = {
@@ -43,16 +44,18 @@ RACES = {
 
 
 if onednn_has_bf16():  # elsewhere it is some 30 times slower than fp32
-    RACES["full"]["plain loop, stock bf16"] = (plain, 1, False, contenders.torch.bfloat16)
+    RACES["full"]["plain loop, stock bf16"] = (plain, 1, False, torch.bfloat16)
 
 
 def _contend(pipe, task, log, function, *arguments):
     with log.open("w") as file:
         os.dup2(file.fileno(), 1), os.dup2(file.fileno(), 2)
-    began = 0.0
+    began, on_gpu = 0.0, task.device != "cpu"
 
     def turn(tokens):
         nonlocal began
+        if on_gpu:
+            torch.cuda.synchronize()
         if tokens is not None:
             pipe.send((tokens, time.perf_counter() - began))
         else:
@@ -61,13 +64,12 @@ def _contend(pipe, task, log, function, *arguments):
         began = time.perf_counter()
 
     predicted = function(task, turn, *arguments)
-    pipe.send(
-        (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024), predicted)
-    )
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    pipe.send((resident, predicted, torch.cuda.max_memory_reserved() if on_gpu else 0))
 
 
-def race(entries, task, work):
-    """Each contender's tokens a second, peak RSS and predicted peak. Only one of them runs at any moment."""
+def race(entries, task, work, warm_up=1):
+    """Each contender's tokens a second, peak RSS, predicted peak and peak on a GPU. Only one runs at any moment."""
     context, pipes, steps = multiprocessing.get_context("spawn"), {}, {name: [] for name in entries}
 
     def hear(name):
@@ -91,33 +93,16 @@ def race(entries, task, work):
         for name in entries:
             steps[name].append(advance(name))
             results[name] = advance(name)  # "ready", and after the last step the memory
-    counted = {name: times[1:] or times for name, times in steps.items()}
+    counted = {name: times[warm_up:] or times for name, times in steps.items()}
     return {
         name: (sum(n for n, _ in timed) / sum(s for _, s in timed), *results[name]) for name, timed in counted.items()
     }
 
 
-def save_large(folder, layers):
-    torch, transformers = contenders.torch, contenders.transformers
-    shape = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8}
-    config = transformers.LlamaConfig(vocab_size=128256, num_hidden_layers=layers, tie_word_embeddings=True, **shape)
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    model.to_empty(device="cpu").tie_weights()
-    values = torch.randn(2**20 + 7).mul(0.02).bfloat16()  # repeated at a period that no width divides
-    for parameter in model.requires_grad_(False).parameters():
-        for part in parameter.view(-1).split(len(values)):
-            part.copy_(values[: len(part)] if parameter.ndim > 1 else 1)
-        values = values.roll(12345)
-    model.save_pretrained(folder)
-    transformers.AutoTokenizer.from_pretrained(SMALL).save_pretrained(folder)
-
-
 def large_task(data, work, layers, steps):
     """Llama-3.2-1B's shape with random weights, and steps of two 512-token windows of text, all of it trained."""
     folder, text = work / f"large-{layers}", work / "text.txt"
-    maker = multiprocessing.get_context("spawn").Process(target=save_large, args=(folder, layers))
-    maker.start(), maker.join()
+    save_random(folder, LLAMA_1B | {"num_hidden_layers": layers})
     lines = (data / "train.jsonl").read_text(encoding="utf-8").splitlines()[:400]
     text.write_text(" ".join(" ".join(json.loads(line)["question"].split()) for line in lines), encoding="utf-8")
     return Task(str(folder), str(text), 2, steps, 512)
@@ -137,7 +122,7 @@ def main():
                 task = large_task(args.data, work, *((4, args.steps) if title == "large-speed" else (16, 2)))
             results = race(RACES[title], task, work)
         first = next(iter(results.values()))[0]
-        for name, (speed, peak, predicted) in results.items():
+        for name, (speed, peak, predicted, _) in results.items():
             expected = f"{predicted / 1e9:.2f}" if predicted else ""
             cells = f"{speed:.0f} | {speed / first:.2f} | {peak / 1e9:.2f} | {expected}"
             print(f"| {title} | {name} | {cells} |", flush=True)

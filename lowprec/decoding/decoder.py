@@ -12,6 +12,7 @@ from lowprec.decoding.text import whole_characters
 from lowprec.errors import ConfigError, RunError
 from lowprec.models.cache import CachedModel
 from lowprec.models.native import NativeModel
+from lowprec.models.replay import ReplayedModel
 from lowprec.models.source import context_length
 from lowprec.models.stops import stop_tokens
 
@@ -35,7 +36,8 @@ class Decoder:
         self.context = context_length(model.config)
         self.stops = stop_tokens(tokenizer, getattr(model, "generation_config", None))
         self.cut_short = 0  # answers that a length limit ended
-        self._model, self._dtype = model if isinstance(model, NativeModel) else CachedModel(model), model.dtype
+        self._model = model if isinstance(model, NativeModel | ReplayedModel) else CachedModel(model)
+        self._dtype = model.dtype
         self._generator = torch.Generator().manual_seed(sampling.seed)
         self._vocabulary = max(tokenizer.get_vocab().values()) + 1  # rows beyond it are spare, and have no text
         self._tokens = {"prompt": 0, "decode": 0}
@@ -71,7 +73,7 @@ class Decoder:
         live, step = list(range(len(prompts))), 0
         while live:
             began, computed = time.perf_counter(), self._model.computed
-            logits = self._model(rows, live)[:, : self._vocabulary]
+            logits = self._model(rows, live)[:, : self._vocabulary].cpu()
             self._check_finite(logits)
             if step < self.sampling.min_new_tokens:
                 logits[:, [stop for stop in self.stops if stop < logits.shape[1]]] = -math.inf

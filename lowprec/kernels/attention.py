@@ -3,7 +3,8 @@
 Tensors are [tokens, heads, width], with the rows of a batch laid end to end.
 """
 
-from dataclasses import dataclass
+import functools
+from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +19,20 @@ from lowprec.kernels.memory import empty
 class Visibility:
     spans: Tensor  # int32 [queries, 2]: the first key that each query sees, and the end
     segments: Tensor  # int64 [n, 4]: first query, end, first key, end, of runs of queries that share no key
+    _starts: dict[torch.device, Tensor] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    @functools.cached_property
+    def causal_lengths(self) -> list[int] | None:
+        """The segments' lengths, if each query sees just the keys from its segment's start up to itself."""
+        lengths = self.segments[:, 1] - self.segments[:, 0]
+        expected = torch.stack([self.segments[:, 0].repeat_interleave(lengths), torch.arange(len(self.spans)) + 1], 1)
+        return lengths.tolist() if torch.equal(self.spans.long(), expected) else None
+
+    def boundaries(self, device: torch.device) -> Tensor:
+        """Each segment's first query, then the end. Copied once for all layers, since a copy waits for the GPU."""
+        if device not in self._starts:
+            self._starts[device] = F.pad(self.segments[:, 1], (1, 0)).to(device, torch.int32)
+        return self._starts[device]
 
     @classmethod
     def from_intervals(cls, first: Tensor, end: Tensor, keys: int) -> "Visibility":
@@ -76,6 +91,37 @@ def reference_attention(
         heads_first = [x.transpose(0, 1)[None] for x in (query[start:stop], key[first:end], value[first:end])]
         parts.append(masked_attention(heads_first[0], heads_first[1], heads_first[2], mask, scale, cap, dropout))
     return torch.cat(parts, 2)[0].transpose(0, 1)
+
+
+def _flash_serves(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> bool:
+    if not query.is_cuda:
+        return False
+    q, k, v = (x.transpose(0, 1)[None] for x in (query, key, value))
+    fits = torch.backends.cuda.can_use_flash_attention(
+        torch.backends.cuda.SDPAParams(q, k, v, None, dropout, True, True)
+    )
+    return fits and query.shape[-1] % 8 == 0  # SDPA pads other widths before it calls the kernel
+
+
+def causal_attention(
+    query: Tensor, key: Tensor, value: Tensor, visible: Visibility, scale: float, dropout: float
+) -> Tensor:
+    """torch's kernels with no mask or padding, given `visible.causal_lengths`.
+
+    All examples take one call where the GPU has FlashAttention, and a call each elsewhere.
+    """
+    lengths = visible.causal_lengths or []
+    require(sum(lengths) == len(query) == len(key), "The examples must be causal, and cover every query and key")
+    if _flash_serves(query, key, value, dropout):
+        # The public varlen_attn wraps this op, but its arguments change from one torch version to the next.
+        starts, longest = visible.boundaries(query.device), max(lengths)
+        arguments = (query, key, value, starts, starts, longest, longest, dropout, True, False)
+        return torch.ops.aten._flash_attention_forward(*arguments, scale=scale)[0]
+    # The kernel for older cards has no grouped heads.
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    examples = zip(*(x.transpose(0, 1)[None].split(lengths, 2) for x in (query, key, value)), strict=True)
+    parts = [F.scaled_dot_product_attention(q, k, v, None, dropout, True, scale=scale) for q, k, v in examples]
+    return torch.cat([part[0].transpose(0, 1) for part in parts])
 
 
 def _call(

@@ -12,6 +12,7 @@ from lowprec.kernels.blocks import BLOCK, BLOCK_BYTES, decode
 from lowprec.kernels.cpu.library import DTYPE_CODES, FORMAT_CODES, Argument
 from lowprec.kernels.dispatch import native, op, require, wide
 from lowprec.kernels.memory import empty
+from lowprec.notices import notice_once
 from lowprec.precision import dtype_support, facts
 
 
@@ -108,8 +109,28 @@ def matmul(
     if format:
         b = decode(b, format, a.dtype) if b.stride(1) == 1 else decode(b.T, format, a.dtype).T
     with torch.autocast(a.device.type, enabled=False):
+        if dtype == torch.float32 and a.element_size() == 2:
+            total = _unrounded(a, b.T)
+            total = total if alpha == 1 else total.mul_(alpha)
+            return total if bias is None else total.add_(bias)
         offset = a.new_zeros(()) if bias is None else bias.to(a.dtype)
         return torch.addmm(offset, a, b.to(a.dtype).T, beta=int(bias is not None), alpha=alpha).to(dtype)
+
+
+@functools.cache
+def _sums_into_fp32(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether torch's matmul can keep its fp32 sums. That depends on the card and the build, so it is tried."""
+    x = torch.ones(8, 8, dtype=dtype, device=device)
+    try:
+        torch.mm(x, x, out_dtype=torch.float32)
+    except RuntimeError:
+        notice_once(f"torch cannot give fp32 products of {dtype} on {device}, so logits are computed in fp32, slowly.")
+        return False
+    return True
+
+
+def _unrounded(a: Tensor, b: Tensor) -> Tensor:
+    return torch.mm(a, b, out_dtype=torch.float32) if _sums_into_fp32(a.device, a.dtype) else a.float() @ b.float()
 
 
 def _check(a: Tensor, b: Tensor, bias: Tensor | None, format: str | None) -> None:

@@ -62,10 +62,19 @@ class Blueprint:
                 self._check_continued(self.continued, lora)
             if self.base_format:
                 self.grids = default_grids(stock, self.base_format)
-            if not isinstance(source.stored, FolderWeights):  # a GGUF's blocks are used as they are
-                stored = {n: w.format for n, w in read_weights(self.source, blocks=True) if isinstance(w, Blocks)}
-                self.grids = stored or self.grids
-                self.base_format = min(stored.values(), default=self.base_format)  # a 4-bit one, if there is any
+            if stored := self._stored_grids(stock):  # a GGUF's blocks are used as they are
+                self.grids, self.base_format = stored, min(stored.values())  # a 4-bit one, if there is any
+
+    def _stored_grids(self, stock: Any) -> dict[str, str]:
+        if isinstance(self.source.stored, FolderWeights):
+            return {}
+        usable, weights = default_grids(stock, "q8_0"), read_weights(self.source, blocks=True)
+        return {name: weight.format for name, weight in weights if isinstance(weight, Blocks) and name in usable}
+
+    def keep_blocks(self, format: str | None = None) -> None:
+        """Leave a GGUF's blocks undecoded, and round the other matrices to `format` if one is given."""
+        stock = empty_model(self.source, torch.float32)
+        self.grids = (default_grids(stock, format) if format else {}) | self._stored_grids(stock)
 
     def _check_continued(self, adapter: Adapter, lora: LoraConfig) -> None:
         updates = adapter.updates.values()
@@ -105,9 +114,15 @@ class Blueprint:
         model = CausalLM(accelerate(self.empty(dtype)), device)
         if before_loading:
             before_loading(model)
+        self.fill(model.model, device, seed, checkpoint)
+        model.calibrate()
+        return model
+
+    def fill(self, model: Any, device: torch.device, seed: int = 0, checkpoint: Path | None = None) -> Any:
+        """Read the weights into a model from `empty`."""
         read = self._reader(seed, checkpoint)
         slots: dict[int, list[str]] = {}
-        for name, tensor in (tensors := model.model.state_dict(keep_vars=True)).items():
+        for name, tensor in (tensors := model.state_dict(keep_vars=True)).items():
             slots.setdefault(id(tensor), []).append(name)
         for names in slots.values():
             empty = tensors[names[0]]
@@ -116,9 +131,8 @@ class Blueprint:
                 value = nn.Parameter(value, empty.requires_grad)
             for name in names:
                 module, _, attribute = name.rpartition(".")
-                setattr(model.model.get_submodule(module), attribute, value)
-        model.to(device).calibrate()
-        return model
+                setattr(model.get_submodule(module), attribute, value)
+        return model.to(device)
 
     def _reader(self, seed: int, checkpoint: Path | None) -> Callable[[str], Tensor]:
         source = self.source

@@ -17,6 +17,19 @@ def longrope_switch(config: Any) -> int | None:
     return switch if switch is not None and switch < config.max_position_embeddings else None
 
 
+def grown_capacity(config: Any, length: int) -> int:
+    """The positions to give a static cache that `length` has outgrown."""
+    return min(max(256, 2 * length), max(length, config.max_position_embeddings))
+
+
+def first_unseen(seen: list[int], ids: Sequence[int], kept: int) -> int:
+    """Where to start computing `ids` with `seen` in the cache, so that at least the last `kept` are computed."""
+    seen = seen[: len(ids) - kept]
+    if seen == ids[: len(seen)]:
+        return len(seen)
+    return next(place for place, token in enumerate(seen) if token != ids[place])
+
+
 class CachedModel:
     """Gives the logits that follow rows of tokens, computing only the tokens that it has not seen."""
 

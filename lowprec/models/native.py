@@ -1,30 +1,23 @@
 """Decode on a CPU straight from blocks or 16-bit weights, with a static cache and two calls a token."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from lowprec.errors import ConfigError
 from lowprec.kernels.cpu.library import Library
-from lowprec.kernels.dispatch import active_library
 from lowprec.kernels.layers import soft_cap
 from lowprec.kernels.program import Cache
-from lowprec.models.accelerate import accelerate
-from lowprec.models.cache import longrope_switch
-from lowprec.models.gguf.hyperparameters import describe_config
+from lowprec.models.cache import first_unseen, grown_capacity, longrope_switch
 from lowprec.models.gguf.write import stored_formats
-from lowprec.models.load import empty_model, load_model
+from lowprec.models.load import empty_model
 from lowprec.models.source import ModelSource
 from lowprec.models.translate import Translation
 from lowprec.models.weights import weight_reader
-from lowprec.notices import notice_once
 from lowprec.quant import Blocks, quantize
 from lowprec.quant.blocks import BLOCK_FORMATS
 
 _CHUNK = 64  # tokens a run: enough to hide reading the weights, few enough to stay in cache
-_FIRST_CAPACITY = 256
 
 
 class NativeModel:
@@ -61,7 +54,7 @@ class NativeModel:
     def _make_room(self, slots: int, length: int) -> None:
         old = self._cache
         if old is None or slots > old.slots or length > old.capacity:
-            capacity = min(max(_FIRST_CAPACITY, 2 * length), max(length, self.config.max_position_embeddings))
+            capacity = grown_capacity(self.config, length)
             size = (max(slots, old.slots), old.capacity if length <= old.capacity else capacity) if old else None
             self._cache, self._angles = Cache(self._code.body, self.dtype, *size or (slots, capacity), old), None
         if self._switch is not None and self._long != (length > self._switch):
@@ -84,10 +77,8 @@ class NativeModel:
         self._make_room(max(rows) + 1, max(map(len, rows.values())))
         tokens: list[tuple[int, int, int]] = []
         for slot, ids in rows.items():
-            seen = self._seen.pop(slot, [])[: len(ids) - kept]  # an interrupted call leaves the slot half written
-            start = len(seen)
-            if seen != ids[:start]:
-                start = next(place for place, token in enumerate(seen) if token != ids[place])
+            # An interrupted call leaves the slot half written.
+            start = first_unseen(self._seen.pop(slot, []), ids, kept)
             tokens += [(ids[place], place, slot) for place in range(start, len(ids))]
         states = []
         for start in range(0, len(tokens), _CHUNK):
@@ -115,22 +106,3 @@ class NativeModel:
     def logits(self, ids: list[int], last: int) -> Tensor:
         """The fp32 logits that follow each of the `last` tokens of `ids`."""
         return self._logits(self._states({0: ids}, last))
-
-
-def decodes_natively(source: ModelSource, device: torch.device, dtype: torch.dtype) -> bool:
-    if device.type != "cpu" or dtype.itemsize != 2 or active_library() is None:
-        return False
-    try:
-        describe_config(source.config)  # what llama.cpp can compute is what the native decoder can
-    except ConfigError:
-        return False
-    return True
-
-
-def load_for_decoding(source: ModelSource, device: torch.device, dtype: torch.dtype, format: str | None = None) -> Any:
-    """The fastest form of the model that a `Decoder` takes. If that is native, `format` rounds it as it loads."""
-    if decodes_natively(source, device, dtype) and (library := active_library()):
-        return NativeModel(source, library, dtype, format)
-    if device.type == "cpu" and dtype.itemsize == 2 and active_library():
-        notice_once("This model is not one that the native decoder covers, so transformers runs it, more slowly.")
-    return accelerate(load_model(source, device, dtype))

@@ -11,6 +11,7 @@ from lowprec.kernels.cpu.library import Library
 from lowprec.kernels.panels import Panels
 from lowprec.kernels.program import Program
 from lowprec.models.gguf.architectures import ARCHITECTURES
+from lowprec.models.gguf.hyperparameters import layer_windows
 from lowprec.models.source import ModelSource
 from lowprec.quant import Blocks
 
@@ -46,9 +47,9 @@ class Translation:
         if self._has("position_embd"):
             self.body.lookup(self._pack([self._matrix("position_embd")]), self.hidden, by_position=True)
         self._spare: dict[str, range] = {}
-        for index, kind in enumerate(kinds):
+        for index, (kind, window) in enumerate(zip(kinds, layer_windows(config), strict=True)):
             name = next(self._names[key] for key in self._names if key.startswith(f"blk.{index}.attn_output."))
-            self._attention(f"blk.{index}.", stock.get_submodule(name.rsplit(".", 2)[0]), kind)
+            self._attention(f"blk.{index}.", stock.get_submodule(name.rsplit(".", 2)[0]), kind, window)
             self._feed_forward(f"blk.{index}.", gelu=gemma or self._arch.name == "gpt2")
 
         self.head.columns(config.hidden_size)
@@ -105,7 +106,7 @@ class Translation:
         else:
             self._project(layer, [module], x, self.hidden, add=True)
 
-    def _attention(self, layer: str, module: Any, kind: str | None) -> None:
+    def _attention(self, layer: str, module: Any, kind: str | None, window: int) -> None:
         config, width = self._config, module.head_dim
         x = self._project(layer, ("attn_qkv", "attn_q", "attn_k", "attn_v"), self._enter(f"{layer}attn_norm"), "qkv")
         mixed = self._columns("mixed", config.num_attention_heads * width)
@@ -113,8 +114,7 @@ class Translation:
         for norm, part in (("attn_q_norm", queries), ("attn_k_norm", keys)):
             if self._has(layer + norm):
                 self._norm(self.body, layer + norm, part, part)
-        slides = "sliding_window" in self._arch.keys and kind != "full_attention"
-        window, cap = (slides and config.sliding_window) or 0, getattr(module, "attn_logit_softcapping", None) or 0.0
+        cap = getattr(module, "attn_logit_softcapping", None) or 0.0
         table = self.rope_kinds.index(kind) if kind in self.rope_kinds else 0
         turned = int(width * config.rope_parameters.get("partial_rotary_factor", 1)) if self._arch.rope_types else 0
         self.body.attend(x, mixed, width, getattr(module, "scaling", width**-0.5), cap, window, table, turned)

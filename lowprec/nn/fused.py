@@ -90,4 +90,6 @@ def attention(
     """Attention on [tokens, heads, width], with grouped key heads and an optional soft cap on the scores."""
     if native(query) and not dropout and value.shape == key.shape:
         return _Attention.apply(query, key, value, visible.spans, visible.segments, scale, cap)
+    if not (query.is_cpu or cap) and len(query) == len(key) and visible.causal_lengths:
+        return attention_kernels.causal_attention(query, key, value, visible, scale, dropout)
     return attention_kernels.reference_attention(query, key, value, visible, scale, cap, dropout)

@@ -68,6 +68,13 @@ def describe_config(config: Any) -> tuple[Values, dict[str, Tensor]]:
     return {"general.architecture": arch.name} | {f"{arch.name}.{key}": value for key, value in keys.items()}, tensors
 
 
+def layer_windows(config: Any) -> list[int]:
+    """How many positions each layer attends to, where 0 means all."""
+    window = ("sliding_window" in architecture_of(config).keys and config.sliding_window) or 0
+    kinds = getattr(config, "layer_types", None) or [None] * config.num_hidden_layers
+    return [0 if kind == "full_attention" else window for kind in kinds]
+
+
 def _describe_rope(arch: Architecture, config: Any, head_dim: int) -> tuple[Values, dict[str, Tensor]]:
     rope, keys = config.rope_parameters, {}
     if "full_attention" in rope:

@@ -1,0 +1,55 @@
+"""Choose the form of a model that decodes fastest on a device."""
+
+from typing import Any
+
+import torch
+
+from lowprec.errors import ConfigError
+from lowprec.kernels import gpu
+from lowprec.kernels.dispatch import active_library
+from lowprec.models import attention
+from lowprec.models.accelerate import accelerate
+from lowprec.models.assemble import Blueprint
+from lowprec.models.gguf.hyperparameters import describe_config
+from lowprec.models.load import load_model
+from lowprec.models.native import NativeModel
+from lowprec.models.replay import ReplayedModel
+from lowprec.models.source import ModelSource
+from lowprec.notices import notice_once
+
+_SLOWER = "This model is not one that the native decoder covers, so transformers runs it, more slowly."
+
+
+def _covered(source: ModelSource) -> bool:
+    """What llama.cpp can compute is what our decoders can."""
+    try:
+        describe_config(source.config)
+    except ConfigError:
+        return False
+    return True
+
+
+def load_for_gpu(source: ModelSource, device: torch.device, dtype: torch.dtype, format: str | None = None) -> Any:
+    """Multiplies straight from a GGUF's blocks, and replays a graph where the model allows one."""
+    blueprint = Blueprint(source)
+    if dtype.itemsize == 2 and gpu.installed():  # the reference would decode every matrix for every token
+        blueprint.keep_blocks(format)
+    model = blueprint.fill(accelerate(blueprint.empty(dtype)), device).requires_grad_(False)
+    # Longrope reads each step's position back to the host, which a graph cannot hold.
+    longrope = (getattr(model.config, "rope_parameters", None) or {}).get("rope_type") == "longrope"
+    if longrope or model.config._attn_implementation != attention.NAME:
+        notice_once(_SLOWER)
+        return model
+    return ReplayedModel(model, dtype)
+
+
+def load_for_decoding(source: ModelSource, device: torch.device, dtype: torch.dtype, format: str | None = None) -> Any:
+    """The fastest form of the model that a `Decoder` takes. If that reads blocks, `format` rounds it as it loads."""
+    library = active_library() if device.type == "cpu" and dtype.itemsize == 2 else None
+    if library or device.type == "cuda":
+        if _covered(source):
+            return (
+                NativeModel(source, library, dtype, format) if library else load_for_gpu(source, device, dtype, format)
+            )
+        notice_once(_SLOWER)
+    return accelerate(load_model(source, device, dtype))

@@ -1,0 +1,82 @@
+"""The GPU's decoder against transformers in fp32. On a CPU, a trace stands in for the CUDA graph."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from lowprec.decoding import Decoder, Sampling
+from lowprec.kernels import gpu
+from lowprec.models import load_model, replay
+from lowprec.models.fastest import load_for_gpu
+from tests import tiny_models
+from tests.models.test_native import CPU, IDS, LONGROPE, ORIGINAL, error, source_of
+
+
+@pytest.fixture
+def recordings(place, monkeypatch):
+    """Like a graph, a trace keeps the ops and their buffers but no Python, and refuses to read a value back."""
+    made = []
+    record = replay.capture if place.type == "cuda" else lambda step, inputs: make_fx(step)(inputs)
+    monkeypatch.setattr(replay, "capture", lambda *arguments: made.append(record(*arguments)) or made[-1])
+    monkeypatch.setattr(replay, "_CHUNK", 100)
+    monkeypatch.setattr(gpu, "installed", lambda: True)
+    return made
+
+
+@pytest.mark.parametrize("arch", tiny_models.ARCHITECTURES)
+def test_one_recording_serves_every_position(arch, place, recordings, tmp_path):
+    source = source_of(arch, tmp_path)
+    model = load_for_gpu(source, place, torch.float32)
+    logits = torch.cat([model([IDS[:length]], [0]).cpu() for length in range(10, 40)])
+    assert error(logits, source, IDS[:39]) < 1e-4
+    assert len(recordings) == 1 and model.computed == 39
+
+
+def test_the_cache_keeps_its_contents_as_it_grows(place, recordings, tmp_path):
+    source = source_of("qwen2", tmp_path)
+    model = load_for_gpu(source, place, torch.float32)
+    model([IDS[:5]], [0])
+    logits = torch.cat([model([IDS[:length]], [0]).cpu() for length in range(254, 260)])
+    assert error(logits, source, IDS[:259]) < 1e-4
+    assert len(recordings) == 2 and model.computed == 259
+
+
+@pytest.mark.parametrize(("arch", "format"), [("llama", "q4_0"), ("gemma3", "iq4_nl"), ("gpt2", "q8_0")])
+def test_a_gguf_decodes_straight_from_its_blocks(arch, format, place, recordings, tmp_path):
+    source = source_of(arch, tmp_path, format)
+    model = load_for_gpu(source, place, torch.float16)
+    logits = torch.cat([model([IDS[:length]], [0]).cpu() for length in range(20, 24)])
+    assert error(logits, source, IDS[:23]) < 0.01
+    dense = [
+        name for name, weight in model._model.named_parameters() if weight.ndim == 2 and weight.is_floating_point()
+    ]
+    assert dense == ["transformer.wpe.weight"] * (arch == "gpt2")
+
+
+def test_rows_may_end_idle_rewind_and_resume_in_any_order(place, recordings, tmp_path):
+    source = source_of("mistral", tmp_path)
+    model, stock = load_for_gpu(source, place, torch.float32), load_model(source, CPU, torch.float32)
+    moves = st.dictionaries(st.integers(0, 2), st.sampled_from([1, 1, 1, 1, 0, -3, 7]), min_size=1)
+
+    @given(st.lists(moves, max_size=5))
+    def check(calls):
+        rows = [IDS[:1], IDS[5:25], IDS[9:12]]
+        for call in [{0: 0, 1: 0, 2: 0}, *calls]:
+            for slot, change in call.items():
+                rows[slot] = rows[slot][: max(1, len(rows[slot]) + change)] + IDS[slot : slot + max(change, 0)]
+            with torch.no_grad():
+                exact = torch.cat([stock(torch.tensor([rows[slot]])).logits[:, -1] for slot in call])
+            torch.testing.assert_close(model(rows, list(call)).cpu(), exact, atol=1e-3, rtol=1e-3)
+
+    check()
+
+
+@pytest.mark.parametrize("changes", [{}, {"rope_parameters": LONGROPE} | ORIGINAL], ids=["replayed", "longrope"])
+def test_a_batch_answers_as_transformers_does_alone(changes, place, recordings, tmp_path):
+    source, prompts = source_of("phi3", tmp_path, **changes), [IDS[:3], IDS[4:37], IDS[7:8]]
+    model = load_for_gpu(source, place, torch.float32)
+    assert isinstance(model, replay.ReplayedModel) == (not changes)
+    stock = Decoder(load_model(source, CPU, torch.float32), source.tokenizer, Sampling(12))
+    assert list(Decoder(model, source.tokenizer, Sampling(12)).complete(prompts, 3)) == list(stock.complete(prompts))
