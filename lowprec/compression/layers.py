@@ -10,7 +10,7 @@ from lowprec.models.layerwise import Layerwise
 from lowprec.models.source import ModelSource
 from lowprec.quant import Blocks
 from lowprec.quant.blocks import BLOCK_FORMATS
-from lowprec.quant.gptq import gptq
+from lowprec.quant.gptq import gptq, tamed
 
 Rounded = Iterator[tuple[str, Blocks]]
 
@@ -50,7 +50,7 @@ class _Inputs:
         name = self._names[module]
         if args[0] is not self._last[0]:
             self._last = args[0], name
-            rows = args[0].flatten(0, -2)
+            rows = tamed(args[0].flatten(0, -2))
             if name not in self._hessians:
                 self._hessians[name] = rows.new_zeros(rows.shape[1], rows.shape[1])
             for start in range(0, rows.shape[1], 256):  # the upper triangle only, which halves the work

@@ -8,8 +8,9 @@ from lowprec.kernels.blocks import BLOCK, encode, levels
 from lowprec.quant.blocks import Blocks, row_chunks
 from lowprec.quant.rtn import choose_scales, nearest_codes
 
-# Added to the diagonal, as a share of its mean: it guards against directions that the calibration text missed.
-DAMPING = 0.03
+# The diagonal grows by these shares of itself and of its median, to guard against directions that the calibration text
+# missed. Not of its mean: a few inputs can be a million times the rest, and would swamp them.
+DAMPING, FLOOR = 0.25, 0.03
 _PANEL = 64  # columns rounded before their errors reach the rest in one matmul
 # The levels on which a block's largest value is tried: either end of the grid, and a little short of and beyond it.
 _PEAKS = {
@@ -19,13 +20,24 @@ _PEAKS = {
 }
 
 
+def tamed(inputs: Tensor) -> Tensor:
+    """`inputs` [tokens, width] with the few huge rows shrunk, as they should enter the Hessian.
+
+    A text's first token can be a thousand times the others, and GPTQ would spoil every weight to suit it.
+    """
+    norms = inputs.norm(dim=1, keepdim=True)
+    limit = 3 * norms.median()
+    return inputs * (limit / norms).where((norms > limit) & (limit > 0), 1)
+
+
 @torch.no_grad()
 def gptq(weight: Tensor, hessian: Tensor, format: str) -> Blocks:
     """Round `weight` [outputs, inputs] so as to keep its outputs on inputs X with `hessian` = XᵀX."""
     if not hessian.isfinite().all():
         raise RunError("The model's activations are NaN or infinite on the calibration text. Check its weights.")
-    hessian = hessian.float() / hessian.diagonal().mean().clamp(min=1e-30)
-    hessian.diagonal().add_(DAMPING)
+    excited = hessian.diagonal()[hessian.diagonal() > 0]
+    hessian = hessian.float() / (excited.median() if len(excited) else 1)
+    hessian.diagonal().mul_(1 + DAMPING).add_(FLOOR)
     # The busiest inputs go first, while the most columns remain to absorb their errors.
     order = hessian.diagonal().argsort(descending=True, stable=True)
     spread = _inverse_factor(hessian[order][:, order])

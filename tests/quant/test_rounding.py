@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from lowprec import ConfigError, RunError
 from lowprec.kernels.blocks import BLOCK_BYTES, IQ4_NL_LEVELS
 from lowprec.quant import Blocks, dequantize, parse_format, quantize
-from lowprec.quant.gptq import gptq
+from lowprec.quant.gptq import gptq, tamed
 
 each_format = pytest.mark.parametrize("format", ["q8_0", "q4_0", "iq4_nl"])
 LEVELS = {"q8_0": range(-127, 128), "q4_0": range(-8, 8), "iq4_nl": IQ4_NL_LEVELS}
@@ -63,6 +63,19 @@ def test_gptq_keeps_outputs_on_new_inputs_better_than_rounding_to_nearest(format
         return (unseen @ (dequantize(blocks) - weight).T).square().sum()
 
     assert error(gptq(weight, seen.T @ seen, format)) < 0.4 * error(quantize(weight, format))
+
+
+@each_format
+def test_one_huge_input_does_not_stop_gptq_from_compensating_the_rest(format):
+    mixing = normal(160, 160, seed=1) * 0.97 ** torch.arange(160.0)[:, None]
+    weight, seen, unseen = normal(48, 160), normal(2000, 160, seed=2) @ mixing, normal(500, 160, seed=3) @ mixing
+    seen[0, 0] = 1e6  # as at a real model's first token
+    seen = tamed(seen)
+    errors = [
+        (unseen @ (dequantize(blocks) - weight).T).square().sum()
+        for blocks in (gptq(weight, seen.T @ seen, format), quantize(weight, format))
+    ]
+    assert errors[0] < 0.5 * errors[1]
 
 
 def test_mistakes():
