@@ -1,6 +1,5 @@
 """Training loops to race. Each runs in its own process and calls `turn(tokens)` after every step."""
 
-import gc
 import tempfile
 from dataclasses import dataclass
 
@@ -65,7 +64,6 @@ def recipe(task, turn, config, *overrides, then=lambda folder: None):
 
 def recipe_to_gguf(task, turn, config, *overrides):
     def quantize(folder):
-        gc.collect()
         lowprec.run("quantize", overrides=[f"model={folder}", f"device={task.device}", f"output_dir={folder}/gguf"])
 
     return recipe(task, turn, config, *overrides, then=quantize)

@@ -127,9 +127,10 @@ class Bench:
         alone = {name: partial(train.race, {name: entry}, task, self.work, 3) for name, entry in entries.items()}
         results = {name: result[name] for name, result in self.ready(alone).items()}
         for name, (speed, host, _, peak) in results.items():
-            first, (pace, *_) = next(iter(results.items()))
-            memory = f"{peak / 1e9:.1f} GB on the GPU, {host / 1e9:.1f} GB on the host"
-            print(f"  {name}: {speed:,.0f} tokens/s, {speed / pace:.2f} × {first}; {memory}")
+            print(f"  {name}: {speed:,.0f} tokens/s, {peak / 1e9:.1f} GB on the GPU, {host / 1e9:.1f} GB on the host")
+            for peer, (pace, _, _, size) in results.items():
+                if name.startswith("lowprec") and not peer.startswith("lowprec"):
+                    print(f"    against {peer}: {speed / pace:.2f} × the speed, {peak / (size or 1):.0%} of the memory")
 
     def full(self, batch_size, length):
         entries = {"Liger Kernel in bf16": (padded, True), "transformers with autocast": (padded, False)}
@@ -151,15 +152,16 @@ class Bench:
 
     def decode(self):
         source, prompt = open_model(self.model), list(range(100, 132))
+        dtype = lowprec.get_dtype("auto", self.device)
 
         def stock(**options):
-            model = transformers.AutoModelForCausalLM.from_pretrained(self.model, dtype=torch.bfloat16).to(self.device)
+            model = transformers.AutoModelForCausalLM.from_pretrained(self.model, dtype=dtype).to(self.device)
             ids, length = torch.tensor([prompt], device=self.device), decode.NEW
             return partial(model.generate, ids, min_new_tokens=length, max_new_tokens=length, **options)
 
         def ours(format):
             write_gguf(path := self.work / f"{format}.gguf", source, read_weights(source), format)
-            return partial(decode.ours(path, self.device), prompt, decode.NEW)
+            return partial(decode.ours(path, self.device, dtype), prompt, decode.NEW)
 
         makers = {"transformers": stock, "transformers, compiled": partial(stock, cache_implementation="static")}
         makers |= {f"lowprec, {format}": partial(ours, format) for format in ("bf16", "q8_0", "q4_0")}
@@ -181,7 +183,7 @@ def main():
         bench = Bench(args.device, Path(folder), args.toy)
         for table in args.only:
             print(f"\n{table}", flush=True)
-            getattr(bench, table)()
+            bench.ready({table: getattr(bench, table)})
             torch.cuda.empty_cache()  # training runs in other processes
     sys.exit(bench.failed)
 

@@ -9,6 +9,7 @@ from lowprec import ConfigError, get_device, get_dtype
 from lowprec.config import announce, check_output, command_line
 from lowprec.data import DatasetConfig, load_examples
 from lowprec.models import open_model
+from lowprec.models.gguf.modelfile import ollama_command
 from lowprec.notices import is_main_process, notice
 from lowprec.training import Run, TrainingConfig, save_results, train
 
@@ -58,6 +59,8 @@ def main(cfg: Config) -> dict[str, Any]:
     if is_main_process():
         print(f"{output.path}: {report['steps']:,} steps at {report['tokens_per_second']:,.0f} tokens/s{held_out}")
     notice(f"Curves and answers: {output.path / 'report.html'}")
+    if cfg.qat:
+        notice(f"For Ollama: {ollama_command(output.path)}")
     words = ["generate" if cfg.qat else "quantize", f"model={output.path}"]
     words += [f"system={cfg.dataset.system}"] if cfg.dataset.system else []
     words += ["trust_remote_code=true"] if cfg.trust_remote_code else []

@@ -1,5 +1,6 @@
 """Answer a prompt, a file of prompts, or a conversation. Only the answers go to stdout."""
 
+import io
 import json
 import sys
 from collections.abc import Iterator
@@ -88,6 +89,8 @@ def show(pieces: Iterator[str]) -> str:
 
 def converse(chat: Chat) -> None:
     notice("Type a message and press Enter. Ctrl-D ends the chat.")
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")  # a stray byte then costs one message, not the chat
     while True:
         if sys.stdin.isatty():
             print("> ", end="", file=sys.stderr, flush=True)
@@ -133,6 +136,7 @@ def main(cfg: Config) -> dict[str, Any]:
         notice(f"Wrote {report['new_tokens']:,} tokens at {speed:.1f} tokens/s; read the prompt at {reading:.0f}.")
     if not cfg.interactive and cfg.prompts_file is None:
         kept = [f"{key}={value}" for key in ("model", "adapter", "system") if (value := getattr(cfg, key))]
+        kept += [] if cfg.chat else ["chat=false"]
         kept += ["trust_remote_code=true"] if cfg.trust_remote_code else []
         notice(f"Next: {command_line('generate', *kept, 'interactive=true')}")
     return report

@@ -1,6 +1,5 @@
 """Write a model as one GGUF file for llama.cpp and Ollama, and measure what that cost."""
 
-import shlex
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,10 +15,12 @@ from lowprec.compression import (
     peak_memory,
     quantized_weights,
 )
+from lowprec.compression.windows import overlap
 from lowprec.config import RecipeConfig, announce, check_output, command_line, open_output
 from lowprec.data import DatasetConfig
 from lowprec.models import ModelSource, open_model
 from lowprec.models.gguf import check_exportable, write_gguf, write_modelfile
+from lowprec.models.gguf.modelfile import ollama_command
 from lowprec.notices import notice
 
 
@@ -38,11 +39,12 @@ def prepare(cfg: Config) -> tuple[ModelSource, Tensor | None, Tensor]:
     check_exportable(source, cfg.system)
     cfg.quantizer.check(source)
     calibration = calibration_windows(source, cfg.calibration)
+    held_out = measuring_windows(source, cfg.dataset_val)
     if calibration is not None and cfg.quantizer.chosen_method == "rtn":
         notice("rtn takes no calibration text, so it is not used. quantizer.method=gptq would use it.")
-    elif cfg.calibration is not None and cfg.calibration == cfg.dataset_val:
+    elif calibration is not None and overlap(calibration, held_out):
         raise ConfigError("dataset_val is the calibration text, which would flatter the result. Give other text.")
-    return source, calibration, measuring_windows(source, cfg.dataset_val)
+    return source, calibration, held_out
 
 
 def check(cfg: Config) -> dict[str, Any]:
@@ -67,7 +69,7 @@ def main(cfg: Config) -> dict[str, Any]:
         notice(f"Quantizing {cfg.model} to {report['format']} with {report['method']}.")
         weights = quantized_weights(source, cfg.quantizer, calibration, device, dtype, cfg.seed)
         report |= write_gguf(path, source, weights, cfg.quantizer.format)
-        modelfile = write_modelfile(output.path, source, cfg.system)
+        write_modelfile(output.path, source, cfg.system)
         report |= compare(source, open_model(str(path)), held_out, device)
         report["seconds"] = time.perf_counter() - began
         output.write_report(report)
@@ -79,6 +81,7 @@ def main(cfg: Config) -> dict[str, Any]:
     )
     if wide := report["unquantized_tensors"]:
         print(f"Left in 16 bits, as their width is not a multiple of 32: {len(wide)} tensor(s), such as {wide[0]}")
-    notice(f"For Ollama: {shlex.join(['ollama', 'create', 'my-model', '-f', str(modelfile)])}")
-    notice(f"Next: {command_line('generate', f'model={output.path}')}")
+    notice(f"For Ollama: {ollama_command(output.path)}")
+    system = [f"system={cfg.system}"] if cfg.system else []
+    notice(f"Next: {command_line('generate', f'model={output.path}', *system)}")
     return report

@@ -1,6 +1,7 @@
 """Find a recipe, build its config, and run it."""
 
 import dataclasses
+import gc
 import hashlib
 import importlib
 import os
@@ -34,6 +35,7 @@ class Job:
 
     def run(self) -> dict[str, Any]:
         self._check_ranks()
+        gc.collect()  # an earlier run's model: patched modules refer to themselves
         return self.module.main(self.cfg) or {}
 
     def _check_ranks(self) -> None:

@@ -1,5 +1,6 @@
 """The weights of a model as a method of quantizing leaves them."""
 
+import gc
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -46,6 +47,11 @@ class QuantizerConfig:
 
     def check(self, source: ModelSource) -> None:
         """A QLoRA update is smaller than its base's step, so rounding onto that same grid takes it away again."""
+        if not source.adapter and (formats := source.block_formats):
+            notice(
+                f"{source.name} is quantized already ({', '.join(formats)}), and runs as it is. Quantizing it again "
+                "regains nothing, and the report compares with that file."
+            )
         if source.trained_on_format != self.format:
             return
         remedy = f"Use quantizer.format={' or '.join(name for name in BLOCK_FORMATS[::-1] if name != self.format)}."
@@ -75,8 +81,11 @@ def quantized_weights(
     formats, distils = stored_formats(source, quantizer.format), quantizer.chosen_method == "distill"
     given = calibration.numel() if calibration is not None else 0
     wanted = max(0 if given else CALIBRATION_TOKENS, quantizer.distill_tokens - given if distils else 0)
+    if given and wanted:
+        notice(f"Distilling on {given:,} tokens of the calibration text, and {wanted:,} that the model writes.")
     texts = [calibration] if calibration is not None else []
     texts += [written_windows(source, device, dtype, seed, wanted)] if wanted else []
+    gc.collect()  # the model that wrote them
     first = texts[0] if given else texts[0][: -(-CALIBRATION_TOKENS // texts[0].shape[1])]
     rounded = round_layers(source, formats, first, device)
     if distils:
@@ -103,4 +112,5 @@ def peak_memory(source: ModelSource, quantizer: QuantizerConfig, calibration: Te
     peak = max(peak, PROCESS_BYTES + 4 * layer + 32 * inner**2 + 4 * width * tokens)
     if quantizer.chosen_method == "distill":
         peak = max(peak, distill_bytes(source, dtype))
-    return max(peak, source.inference_bytes(dtype, tokens)) if calibration is None else peak
+    writes = calibration is None or quantizer.chosen_method == "distill"
+    return max(peak, source.inference_bytes(dtype, CALIBRATION_TOKENS)) if writes else peak

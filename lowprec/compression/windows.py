@@ -37,7 +37,8 @@ def _cut(source: ModelSource, texts: Iterable[list[int]], length: int = WINDOW) 
 def _from_dataset(source: ModelSource, dataset: DatasetConfig, tokens: int) -> Tensor:
     """Windows from the start of `dataset`: about `tokens` in all, unless it sets its own `max_examples`."""
     length = dataset.max_seq_len or WINDOW
-    bounded = dataclasses.replace(dataset, max_seq_len=length, max_examples=dataset.max_examples or tokens // 16)
+    most = dataset.max_examples or tokens // 16
+    bounded = dataclasses.replace(dataset, max_seq_len=length, max_examples=most, train_on_input=True)
     template = source.tokenizer.chat_template
     examples = load_examples(bounded, source.tokenizer, source.context_length)
     source.tokenizer.chat_template = template  # a base model was lent the plain one, which it has not learned
@@ -60,6 +61,13 @@ def measuring_windows(source: ModelSource, dataset: DatasetConfig | None) -> Ten
     if dataset is not None:
         return _from_dataset(source, dataset, MEASURING_TOKENS)
     return _cut(source, [prompt_ids(source.tokenizer, MEASURING_TEXT, chat=False)], WINDOW // 2)
+
+
+def overlap(calibration: Tensor, measuring: Tensor) -> bool:
+    """Whether the two have a window in common, as the same file under any name or limit does."""
+    length = min(calibration.shape[1], measuring.shape[1])
+    seen = set(map(tuple, calibration[:, :length].tolist()))
+    return not seen.isdisjoint(map(tuple, measuring[:, :length].tolist()))
 
 
 def written_windows(source: ModelSource, device: torch.device, dtype: torch.dtype, seed: int, tokens: int) -> Tensor:

@@ -31,7 +31,8 @@ class Visibility:
     def boundaries(self, device: torch.device) -> Tensor:
         """Each segment's first query, then the end. Copied once for all layers, since a copy waits for the GPU."""
         if device not in self._starts:
-            self._starts[device] = F.pad(self.segments[:, 1], (1, 0)).to(device, torch.int32)
+            with torch.inference_mode(False):  # it may later be saved for a backward pass
+                self._starts[device] = F.pad(self.segments[:, 1], (1, 0)).to(device, torch.int32)
         return self._starts[device]
 
     @classmethod

@@ -1,5 +1,7 @@
 """The byte layouts of GGUF's Q8_0, Q4_0 and IQ4_NL: an fp16 scale, then 32 codes that index the format's levels."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -12,10 +14,15 @@ BLOCK_BYTES = {"q8_0": 34, "q4_0": 18, "iq4_nl": 18}
 IQ4_NL_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
+@functools.cache
+def _iq4_nl_levels(device: torch.device) -> Tensor:
+    return torch.tensor(IQ4_NL_LEVELS, dtype=torch.float32, device=device)
+
+
 def levels(codes: Tensor, format: str) -> Tensor:
     """The fp32 values that int8 `codes` stand for, before scaling."""
     if format == "iq4_nl":
-        return torch.tensor(IQ4_NL_LEVELS, dtype=torch.float32, device=codes.device)[codes.int()]
+        return _iq4_nl_levels(codes.device)[codes.int()]
     return (codes - 8 if format == "q4_0" else codes).float()
 
 

@@ -1,9 +1,11 @@
 """Put any torch module onto lowprec's kernels, in place."""
 
+import functools
 import sys
+import types
 import warnings
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -62,10 +64,32 @@ def _cast(model: nn.Module, dtype: torch.dtype) -> None:
                     parameter.grad.data = parameter.grad.data.to(parameter.dtype)
 
 
+def _is_ours(forward: object) -> bool:
+    return getattr(getattr(forward, "func", None), "__module__", "").startswith("lowprec.")
+
+
+@functools.cache
+def _method(function: kinds.Forward, *settings: Any) -> kinds.Forward:
+    return lambda module, *args, **kwargs: function(module, *settings, *args, **kwargs)
+
+
+def compile_block(block: nn.Module, device: torch.device, **options: Any) -> None:
+    """Compile `block` for any length, so that all like it share one compilation.
+
+    The compiler takes each partial for different code. Off a CPU ours only lead to the stock code, which it fuses.
+    """
+    for module in block.modules():
+        if _is_ours(module.__dict__.get("forward")):
+            forward = module.__dict__.pop("forward")
+            if device.type == "cpu":
+                module.forward = types.MethodType(_method(forward.func, *forward.args[1:]), module)
+    block.compile(dynamic=True, **options)
+
+
 def _patch(module: nn.Module, rules: list[Rule]) -> bool:
     """Whether the module now runs on our kernels."""
     if (existing := module.__dict__.get("forward")) is not None:  # ours, or another library's that must stay
-        return getattr(getattr(existing, "func", None), "__module__", "").startswith("lowprec.")
+        return _is_ours(existing)
     for recognises, new_forward in rules:
         if recognises(module):
             if forward := new_forward(module):

@@ -63,7 +63,9 @@ def _attend(
     batch, _, queries, width = query.shape
     keys, cap, scale = key.shape[2], float(softcap or 0), width**-0.5 if scaling is None else float(scaling)
     causal = queries > 1 and (getattr(module, "is_causal", True) if is_causal is None else is_causal)
-    torch_suffices = not query.is_cpu and not cap and (attention_mask is None or batch > 1 or queries != keys)
+    # One causal row takes our route even unmasked: with grouped heads, SDPA would hold every score on an older card.
+    one_row = batch == 1 and queries == keys and (causal or attention_mask is not None)
+    torch_suffices = not (query.is_cpu or cap or one_row)
     if torch_suffices or kwargs.get("position_bias") is not None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, dropout, scaling, is_causal, **kwargs)
     query, key = query.to(value.dtype), key.to(value.dtype)  # autocast leaves them wider

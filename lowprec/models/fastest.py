@@ -10,6 +10,7 @@ from lowprec.kernels.dispatch import active_library
 from lowprec.models import attention
 from lowprec.models.accelerate import accelerate
 from lowprec.models.assemble import Blueprint
+from lowprec.models.cache import longrope_switch
 from lowprec.models.gguf.hyperparameters import describe_config
 from lowprec.models.load import load_model
 from lowprec.models.native import NativeModel
@@ -35,11 +36,13 @@ def load_for_gpu(source: ModelSource, device: torch.device, dtype: torch.dtype, 
     if dtype.itemsize == 2 and gpu.installed():  # the reference would decode every matrix for every token
         blueprint.keep_blocks(format)
     model = blueprint.fill(accelerate(blueprint.empty(dtype)), device).requires_grad_(False)
-    # Longrope reads each step's position back to the host, which a graph cannot hold.
-    longrope = (getattr(model.config, "rope_parameters", None) or {}).get("rope_type") == "longrope"
-    if longrope or model.config._attn_implementation != attention.NAME:
+    if longrope_switch(model.config) or model.config._attn_implementation != attention.NAME:
         notice_once(_SLOWER)
         return model
+    rotary: Any = getattr(model.base_model, "rotary_emb", None)
+    if getattr(rotary, "rope_type", None) == "longrope":
+        # It never switches, as in a Llama 3 GGUF, so spare it reading each position back, which a graph cannot hold.
+        rotary.rope_type = "default"
     return ReplayedModel(model, dtype)
 
 

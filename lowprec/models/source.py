@@ -56,6 +56,11 @@ class ModelSource:
         with reading(folder := user_path(self.name) / "adapter"):
             return read_sidecar(folder).get("base_format")
 
+    @property
+    def block_formats(self) -> list[str]:
+        """The quantized types that a GGUF holds."""
+        return getattr(self.stored, "block_formats", [])
+
     def weight_files(self) -> list[Path]:
         """The files that hold the weights, downloaded if need be."""
         return self.stored.files()
@@ -119,6 +124,8 @@ def _locate(name: str, trust_remote_code: bool) -> tuple[Path, str | None]:
         found = [path / "model.gguf"] if (path / "model.gguf").is_file() else sorted(path.glob("*.gguf"))
         if len(found) == 1 and (found[0].name == "model.gguf" or not (path / "config.json").is_file()):
             path = found[0]
+        elif found and not (path / "config.json").is_file():
+            raise ConfigError(f"{name} holds several models: {', '.join(file.name for file in found)}. Name one.")
         return path, None
     if name.startswith((".", "/", "~")) or name.lower().endswith(".gguf") or name.count("/") > 1:
         raise ConfigError(f"Model {name!r} does not exist. Give a hub name, a model folder or a .gguf file.")

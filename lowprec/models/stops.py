@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from jinja2 import TemplateError
-
 
 def stop_tokens(tokenizer: Any, generation_config: Any) -> list[int]:
     """The tokenizer's end token, the one that closes a turn in its chat template, and the generation config's."""
@@ -19,7 +17,7 @@ def _end_of_turn(tokenizer: Any) -> int | None:
     messages = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "ANSWERMARK"}]
     try:
         rendered = tokenizer.apply_chat_template(messages, tokenize=False)
-    except TemplateError:
+    except Exception:  # a template can raise anything, and chat=false must still work with a broken one
         return None
     after = rendered.partition("ANSWERMARK")[2].lstrip()
     added = tokenizer.added_tokens_decoder.items()

@@ -13,7 +13,7 @@ from lowprec.kernels.layers import cross_entropy, soft_cap
 from lowprec.kernels.matmul import matmul
 from lowprec.kernels.memory import empty
 from lowprec.nn.matrix import Matrix
-from lowprec.quant.blocks import row_chunks
+from lowprec.quant.blocks import chunk_factor, row_chunks
 
 CHUNK_LOGITS = 1 << 24
 SLICE_LOGITS = 1 << 20
@@ -21,6 +21,11 @@ SLICE_LOGITS = 1 << 20
 _HEADROOM = 2.0**14
 # From some rows' uncapped logits to their losses. A tensor, if given, receives their gradient times _HEADROOM.
 _Score = Callable[[Tensor, slice, Tensor | None], Tensor]
+
+
+def logit_budgets(device: torch.device) -> tuple[int, int]:
+    """The most fp32 logits at once: for some rows' whole vocabulary, and for all rows' slice of it."""
+    return CHUNK_LOGITS * min(4, chunk_factor(device)), SLICE_LOGITS * chunk_factor(device)
 
 
 @dataclass(frozen=True)
@@ -44,14 +49,14 @@ class Head:
 
     def slices(self, hidden: Tensor) -> Iterator[tuple[slice, Tensor]]:
         """The logits, a part of the vocabulary at a time."""
-        step = max(1, SLICE_LOGITS // len(hidden) // 64) * 64
+        step = max(1, logit_budgets(hidden.device)[1] // len(hidden) // 64) * 64
         for part in (slice(start, start + step) for start in range(0, len(self.matrix.data), step)):
             matrix, bias = Matrix(self.matrix.data[part], self.matrix.format), self.bias
             yield part, replace(self, matrix=matrix, bias=None if bias is None else bias[part]).logits(hidden)
 
     def loss(self, hidden: Tensor, labels: Tensor, recompute: bool = False) -> Tensor:
         """The fp32 sum of the rows' cross-entropies. `recompute` keeps nothing as large as many logits."""
-        if recompute and len(hidden) * len(self.matrix.data) > CHUNK_LOGITS:
+        if recompute and len(hidden) * len(self.matrix.data) > logit_budgets(hidden.device)[0]:
             return _RecomputedLoss.apply(hidden, self.matrix.trained, self.bias, self, labels)
         return self._total(hidden, lambda x, rows, slope: cross_entropy(x, labels[rows], self.cap, slope, _HEADROOM))
 
@@ -60,7 +65,7 @@ class Head:
 
         def score(logits: Tensor, rows: slice, slope: Tensor | None) -> Tensor:
             losses, wanted = logits.new_empty(len(logits)), teacher.logits(its_hidden[rows])
-            for part in row_chunks(len(logits), logits.shape[1], 1 << 17):  # temporaries that stay in cache
+            for part in row_chunks(len(logits), logits.shape[1], logits.device, 1 << 17):
                 capped = soft_cap(logits[part], self.cap)
                 ours, theirs = capped.log_softmax(-1), wanted[part].log_softmax(-1)
                 chances = theirs.exp()
@@ -83,7 +88,7 @@ class _HeadLoss(torch.autograd.Function):
     ) -> Tensor:
         slopes = empty(hidden, (len(hidden), len(head.matrix.data))) if train else None
         total = hidden.new_zeros((), dtype=torch.promote_types(hidden.dtype, torch.float32))
-        chunks = max(1, -(-len(hidden) * len(head.matrix.data) // CHUNK_LOGITS))
+        chunks = max(1, -(-len(hidden) * len(head.matrix.data) // logit_budgets(hidden.device)[0]))
         size = max(1, -(-len(hidden) // chunks))  # even, since each pays for packing the whole weight
         for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
             kept = None if slopes is None else slopes[rows]

@@ -46,15 +46,20 @@ class Blocks:
         return Blocks(self.format, self.data[rows])
 
 
-def row_chunks(rows: int, columns: int, elements: int = 1 << 19) -> Iterator[slice]:
-    """Runs of rows of about `elements` values, which keep temporaries small and in cache."""
-    step = max(1, elements // max(1, columns))
+def chunk_factor(device: torch.device) -> int:
+    """How many times a CPU's chunk, which is sized for its cache, to take. A GPU pays for each launch instead."""
+    return 1 if device.type == "cpu" else 32
+
+
+def row_chunks(rows: int, columns: int, device: torch.device, elements: int = 1 << 19) -> Iterator[slice]:
+    """Runs of rows of about `elements` values on a CPU, which keep temporaries small."""
+    step = max(1, elements * chunk_factor(device) // max(1, columns))
     return (slice(start, start + step) for start in range(0, rows, step))
 
 
 def dequantize(blocks: Blocks, dtype: torch.dtype = torch.float32) -> Tensor:
     """The matrix [outputs, inputs] that `blocks` holds."""
     out = torch.empty(blocks.shape, dtype=dtype, device=blocks.data.device)
-    for rows in row_chunks(*blocks.shape):
+    for rows in row_chunks(*blocks.shape, out.device):
         out[rows] = decode(blocks.data[rows], blocks.format, dtype)
     return out

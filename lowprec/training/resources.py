@@ -14,7 +14,7 @@ from lowprec.models.assemble import Blueprint, blocks_of
 from lowprec.models.save import shard_bytes
 from lowprec.models.source import PROCESS_BYTES
 from lowprec.models.transforms import LoraConfig
-from lowprec.nn.loss import CHUNK_LOGITS, SLICE_LOGITS
+from lowprec.nn.loss import logit_budgets
 from lowprec.training.optimizers import own_embedding, state_bytes_per_weight
 from lowprec.training.plan import token_budget
 from lowprec.training.settings import TrainingConfig
@@ -52,20 +52,22 @@ class Footprint:
         inner = (inner if isinstance(inner, int) else max(inner)) * (getattr(text, "num_experts_per_tok", None) or 1)
         # What a block keeps of each token for its backward pass.
         block = 4 * width + 2 * head * (heads + (getattr(text, "num_key_value_heads", None) or heads)) + 3 * inner
+        on_cpu, (chunk, part) = self._device.type == "cpu", logit_budgets(self._device)
+        block += 0 if on_cpu else 4 * width + inner  # elsewhere norms and activations are not fused
         kept = size * tokens * (layers * width if cfg.enable_activation_checkpointing else layers * block)
         logits = int(tokens * work.trained_share) * text.vocab_size
-        if cfg.enable_activation_checkpointing and logits > CHUNK_LOGITS:
-            logits = 4 * SLICE_LOGITS
+        if cfg.enable_activation_checkpointing and logits > chunk:
+            logits = 4 * part
         # The peak comes at the loss, within a block's backward pass, or at the embedding, which has two gradients.
         passing = max(
-            size * logits + max(4 * min(logits, CHUNK_LOGITS), self._largest_gradient),
+            size * logits + max((4 if on_cpu else 8) * min(logits, chunk), self._largest_gradient),
             2 * size * tokens * block + self._largest_gradient,
             2 * self._largest_gradient - kept,
         )
         held = self.weights + self.state + (0 if cfg.optimizer_in_bwd else self.gradients)
         if self._blueprint.qat_format:
             held += self.weights // size * 5 // 8
-        return held + max(kept + passing, self._merging()) + (PROCESS_BYTES if self._device.type == "cpu" else 0)
+        return held + max(kept + passing, self._merging()) + (PROCESS_BYTES if on_cpu else 0)
 
     def _merging(self) -> int:
         """A shard of merged or decoded weights, and one layer's in fp32 before and after its update."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from lowprec.distributed.world import SharedError, World
 from lowprec.errors import ConfigError, RunError
 from lowprec.kernels import kernel_set
 from lowprec.models import ModelSource
+from lowprec.models.accelerate import compile_block
 from lowprec.models.assemble import Blueprint, blocks_of
 from lowprec.models.causal_lm import CausalLM
 from lowprec.models.gguf import check_exportable
@@ -206,6 +208,7 @@ class Run(Course):
             if not self._may_leave_fp16:
                 raise SharedError("This model's forward pass overflows fp16. Use dtype=bf16 or dtype=fp32.")
             del model
+            gc.collect()  # patched modules refer to themselves
             self.dtype = self._instead_of_fp16()
             self.__dict__.pop("identity", None)
             notice(f"This model's forward pass overflows fp16, so dtype=auto trains it in {dtype_name(self.dtype)}.")
@@ -214,7 +217,7 @@ class Run(Course):
             model.recompute_activations()
         if cfg.compile:
             for block in blocks_of(model.model):
-                block.compile(dynamic=True)
+                compile_block(block, self.device)
         if self.blueprint.grids:
             self._report_unquantized()
         return model

@@ -11,7 +11,7 @@ from lowprec.kernels import gpu
 from lowprec.models import load_model, replay
 from lowprec.models.fastest import load_for_gpu
 from tests import tiny_models
-from tests.models.test_native import CPU, IDS, LONGROPE, ORIGINAL, error, source_of
+from tests.models.test_native import CPU, IDS, LLAMA3, LONGROPE, ORIGINAL, error, source_of
 
 
 @pytest.fixture
@@ -53,6 +53,13 @@ def test_a_gguf_decodes_straight_from_its_blocks(arch, format, place, recordings
         name for name, weight in model._model.named_parameters() if weight.ndim == 2 and weight.is_floating_point()
     ]
     assert dense == ["transformer.wpe.weight"] * (arch == "gpt2")
+
+
+def test_a_llama_3_gguf_replays_with_its_rope_scaling(place, recordings, tmp_path):
+    source = source_of("llama", tmp_path, "f16", rope_parameters=LLAMA3 | ORIGINAL)
+    model = load_for_gpu(source, place, torch.float32)
+    logits = torch.cat([model([IDS[:length]], [0]).cpu() for length in range(60, 64)])
+    assert error(logits, source, IDS[:63]) < 1e-4 and len(recordings) == 1
 
 
 def test_rows_may_end_idle_rewind_and_resume_in_any_order(place, recordings, tmp_path):

@@ -12,8 +12,10 @@ import lowprec
 from lowprec.kernels import attention, matmul
 from lowprec.kernels.attention import Visibility
 from lowprec.models import open_model
+from lowprec.models.accelerate import compile_block
 from lowprec.models.assemble import Blueprint, blocks_of
 from lowprec.models.causal_lm import Batch
+from tests import tiny_models
 from tests.training.outputs import report
 
 
@@ -31,7 +33,7 @@ def test_examples_are_found_in_a_mask_unless_a_window_cuts_one(lengths, window):
 
 
 @pytest.mark.parametrize("width", [64, 20])
-@pytest.mark.parametrize(("dtype", "bound"), [(torch.float16, 2e-3), (torch.float32, 1e-5)])
+@pytest.mark.parametrize(("dtype", "bound"), [(torch.bfloat16, 2e-2), (torch.float16, 2e-3), (torch.float32, 1e-5)])
 def test_attention_without_padding_equals_a_masked_square_in_float64(place, width, dtype, bound):
     mask, generator = packed([5, 1, 70, 33]), torch.Generator().manual_seed(0)
     *inputs, slope = (torch.randn(len(mask), heads, width, generator=generator).to(dtype) for heads in (4, 2, 2, 4))
@@ -64,16 +66,17 @@ def test_an_fp32_product_is_never_rounded_to_16_bits(place, dtype):
     assert (matmul._unrounded(a.to(place), b.to(place).T).cpu() * 0.5 + bias - exact).norm() < 1e-5 * exact.norm()
 
 
-def test_new_lengths_compile_nothing_more(place, models):
-    model, counter = Blueprint(open_model(models("llama"))).build(place, torch.float16).train(), CompileCounter()
+def test_further_layers_and_new_lengths_compile_nothing_more(place, tmp_path):
+    source = open_model(tiny_models.build("llama", tmp_path, num_hidden_layers=10))
+    model, counter, counts = Blueprint(source).build(place, torch.float16).train(), CompileCounter(), []
     torch.compiler.reset()
     for block in blocks_of(model.model):
-        block.compile(dynamic=True, backend=counter)
-    counts = []
+        compile_block(block, place, backend=counter)
+        block.register_forward_hook(torch.compiler.disable(lambda *_: counts.append(counter.frame_count)))
     for lengths in ([9, 12], [23], [30, 7, 11], [41], [5, 6]):
         model(Batch.pack([(torch.arange(n), torch.arange(n)) for n in lengths], place)).backward()
-        counts.append(counter.frame_count)
-    assert 0 < counts[1] == counts[-1]  # one example has no mask, and several have one
+    assert 0 < counts[1] == counts[9]
+    assert counts[11] == counts[-1]  # one example has no mask, and several have one
 
 
 @pytest.mark.parametrize(

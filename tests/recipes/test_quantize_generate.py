@@ -13,7 +13,8 @@ from lowprec.cli import main
 from lowprec.compression import quantizer
 from lowprec.models import load_model, open_model
 from lowprec.models.folder import FolderWeights
-from tests import tiny_models
+from lowprec.models.gguf.container import Container, pack_header
+from tests import llama_cpp, tiny_models
 
 SHORT = {"generate": ["max_new_tokens=8"], "quantize": []}
 
@@ -139,3 +140,39 @@ def test_interactive_answers_each_line_and_survives_one_that_is_too_long(model, 
     out, err = capsys.readouterr()
     assert [message["content"] for message in messages[::2]] == ["what is it", "and that"]
     assert out == "".join(message["content"] + "\n" for message in messages[1::2]) and "That message" in err
+
+
+def test_a_byte_that_is_not_text_costs_one_message(model, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"hi\ncaf\xe9\nmore\n"), "utf-8"))
+    assert [message["content"] for message in generate(model, "interactive=true")["messages"][::2]] == ["hi", "more"]
+
+
+def test_the_calibration_text_is_refused_for_measuring_under_any_name(model, tmp_path):
+    (tmp_path / "a.txt").write_text(" ".join(map(str, range(900))))
+    settings = ["calibration.source=a.txt", "calibration.max_examples=3", "dataset_val.source=./a.txt"]
+    with pytest.raises(lowprec.ConfigError, match="flatter"):
+        lowprec.run("quantize", overrides=[f"model={model}", "quantizer.format=q4_0", *settings])
+
+
+def test_qat_and_quantize_say_what_to_run_next(model, capsys):
+    lowprec.run("finetune", "qat", [f"model={model}", "max_steps=1", "output_dir=qat"])
+    assert "ollama create my-model -f qat/Modelfile" in capsys.readouterr().err
+    lowprec.run("quantize", overrides=["model=qat", "system=Brief", "output_dir=again"])
+    said = capsys.readouterr().err
+    assert "quantized already (q4_0, q8_0)" in said and "generate model=again system=Brief" in said
+
+
+@pytest.mark.parametrize(
+    ("arch", "key", "value"),
+    [
+        ("phi3", "phi3.rope.dimension_count", 3),
+        ("phi3", "phi3.rope.dimension_count", 2**25),
+        ("gemma3", "gemma3.rope.freq_base_swa", 0.0),
+        ("llama", "tokenizer.ggml.eos_token_ids", ["a"]),
+    ],
+)
+def test_impossible_metadata_is_refused_on_opening(arch, key, value, tmp_path):
+    file = Container(path := llama_cpp.export(tiny_models.build(arch, tmp_path), tmp_path / "m.gguf", "f16"))
+    path.write_bytes(pack_header(file.metadata | {key: value}, file.tensors) + path.read_bytes()[file._start :])
+    with pytest.raises(lowprec.ConfigError, match="m.gguf"):
+        open_model(path)

@@ -2,6 +2,8 @@
 
 import functools
 import importlib.util
+import os
+import shutil
 
 from torch import Tensor
 
@@ -13,6 +15,10 @@ from lowprec.notices import notice_once
 def installed() -> bool:
     if importlib.util.find_spec("triton") is None:
         notice_once("Triton is not installed, so the GPU runs the slower plain-torch reference. Install triton.")
+        return False
+    # Triton builds its launcher on first use.
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        notice_once("Triton needs a C compiler, so the GPU runs the slower plain-torch reference. Install gcc.")
         return False
     return True
 

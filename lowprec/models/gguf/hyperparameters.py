@@ -133,19 +133,25 @@ def read_config(
         if kind == "phi3":
             values[_ORIGINAL] = rope.get(_ORIGINAL, values["max_position_embeddings"])
         if kind == "gemma3_text":
-            local = {"rope_type": "default", "rope_theta": keys.get("rope.freq_base_swa", 10000.0)}
+            local = {"rope_type": "default", "rope_theta": _rope_base(keys, "rope.freq_base_swa")}
             values["rope_parameters"] = {"full_attention": rope, "sliding_attention": local}
     config = AutoConfig.for_model(kind, bos_token_id=None, eos_token_id=None, pad_token_id=None, **values)
     config.name_or_path = name
     return config
 
 
+def _rope_base(keys: Values, key: str) -> float:
+    if not 0 < (base := keys.get(key, 10000.0)) < math.inf:
+        raise ValueError("its rope base is impossible")
+    return base
+
+
 def _read_rope(keys: Values, tensors: Mapping[str, Tensor], values: Values) -> Values:
     context, head_dim = values["max_position_embeddings"], values["head_dim"]
-    rope = {"rope_type": "default", "rope_theta": keys.get("rope.freq_base", 10000.0)}
-    if not 0 < rope["rope_theta"] < math.inf:
-        raise ValueError("its rope base is impossible")
+    rope = {"rope_type": "default", "rope_theta": _rope_base(keys, "rope.freq_base")}
     if (dim := keys.get("rope.dimension_count", head_dim)) != head_dim:
+        if dim not in range(2, head_dim, 2):
+            raise ValueError(f"it rotates {dim} of a head's {head_dim} values")
         rope["partial_rotary_factor"] = dim / head_dim
     original = keys.get(_SCALING_KEYS[_ORIGINAL]) or context
     if tensors:

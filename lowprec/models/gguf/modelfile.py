@@ -1,6 +1,7 @@
 """The Modelfile from which `ollama create` makes a model of a GGUF file."""
 
 import re
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -31,15 +32,18 @@ def write_modelfile(folder: Path, source: ModelSource, system: str | None = None
     return path
 
 
+def ollama_command(folder: Path) -> str:
+    return shlex.join(["ollama", "create", "my-model", "-f", str(folder / "Modelfile")])
+
+
 def system_line(system: str | None) -> list[str]:
     """The SYSTEM instruction, if there is a prompt. A Modelfile has no escapes, so some text cannot go in one."""
     if not system:
         return []
     text = system.replace("\r\n", "\n")
-    if '"""' in text or not text.replace("\n", "").replace("\t", "").isprintable():
-        raise ConfigError(
-            'system holds """ or an unprintable character, which an Ollama Modelfile cannot carry. Remove it.'
-        )
+    unprintable = (f"U+{ord(char):04X}" for char in text if not char.isprintable() and char not in "\n\t")
+    if culprit := '"""' if '"""' in text else next(unprintable, None):
+        raise ConfigError(f"system holds {culprit}, which an Ollama Modelfile cannot carry. Remove it.")
     return [f'SYSTEM """{text}"""']
 
 
@@ -73,6 +77,8 @@ def _go_template(tokenizer: Any) -> str | None:
         return None
     try:
         before, after, _ = around("system", "user")
+        if around("system", "user", "assistant", "user") != [before, after, to_answer, to_user, prompt]:
+            return None  # Mistral's moves the system prompt to the last question
         start = ["{{ if .System }}", before, "{{ .System }}", after, "{{ else }}", opening, "{{ end }}"]
     except (TemplateError, ValueError):  # it has no system role, as Gemma 2's has none
         start = [opening, _PLAIN_SYSTEM]

@@ -41,10 +41,8 @@ def open_gguf(name: str, path: Path) -> ModelSource:
         layout = Layout(build_skeleton(config, torch.float32))
         stored = GgufWeights(file, config, layout)
         generation_config = GenerationConfig(**ids, pad_token_id=tokenizer.pad_token_id)
-    if others := {
-        info.type.name for info in file.tensors.values() if info.type.name.lower() not in (*FLOATS, *BLOCK_FORMATS)
-    }:
-        notice(f"{path} holds {', '.join(sorted(others))} blocks, which are expanded to floating point as they load.")
+    if others := [format.upper() for format in stored.block_formats if format not in BLOCK_FORMATS]:
+        notice(f"{path} holds {', '.join(others)} blocks, which are expanded to floating point as they load.")
     return ModelSource(name, config, tokenizer, generation_config, layout, stored)
 
 
@@ -57,7 +55,7 @@ def _values(file: Container, name: str) -> Tensor:
     if format in BLOCK_FORMATS:
         return dequantize(Blocks(format, torch.from_numpy(data))).view(info.shape)
     values = torch.empty(len(data), info.shape[-1])
-    for rows in row_chunks(*values.shape):
+    for rows in row_chunks(*values.shape, values.device):
         values[rows] = torch.from_numpy(gguf.dequantize(data[rows], info.type))
     return values.view(info.shape)
 
@@ -67,6 +65,7 @@ class GgufWeights:
 
     def __init__(self, file: Container, config: Any, layout: Layout) -> None:
         self._file, self._config, self._layout = file, config, layout
+        self.block_formats = sorted({info.type.name.lower() for info in file.tensors.values()} - FLOATS.keys())
         self._arch = ARCHITECTURES[config.model_type]
         self._names = {name: self._arch.tensor_name(name) for name in layout.shapes}
         for name, key in self._names.items():

@@ -104,6 +104,8 @@ def model_name(name: str, tokenizer: Any) -> str:
 
 def read_stop_tokens(metadata: Values) -> list[int]:
     ids = [*(metadata.get(_PREFIX + key) for key in _STOP_KEYS), *metadata.get(_PREFIX + "eos_token_ids", ())]
+    if not all(isinstance(index, int | None) for index in ids):
+        raise ValueError("a stop token's id is not a number")
     return [index for index in dict.fromkeys(ids) if index is not None]
 
 

@@ -34,7 +34,17 @@ def test_a_system_prompt_that_cannot_be_quoted_is_refused(system, source, tmp_pa
         write_modelfile(tmp_path, source, system)
 
 
-def test_an_irregular_template_is_left_to_ollama_with_a_notice(source, tmp_path, capsys):
-    source.tokenizer.chat_template = "{{ messages | length }}" + source.tokenizer.chat_template
+SYSTEM_LAST = (
+    "{% for m in messages if m.role != 'system' %}<{{ m.role }}>"
+    "{% if loop.last and messages[0].role == 'system' %}{{ messages[0].content }}: {% endif %}"
+    "{{ m.content }}{% endfor %}"
+)
+
+
+@pytest.mark.parametrize(
+    "template", ["{{ messages | length }}{% for m in messages %}{{ m.content }}{% endfor %}", SYSTEM_LAST]
+)
+def test_an_irregular_template_is_left_to_ollama_with_a_notice(template, source, tmp_path, capsys):
+    source.tokenizer.chat_template = template
     assert "TEMPLATE" not in write_modelfile(tmp_path, source).read_text()
     assert "leaves it to Ollama" in capsys.readouterr().err
