@@ -65,7 +65,7 @@ class Head:
 
         def score(logits: Tensor, rows: slice, slope: Tensor | None) -> Tensor:
             losses, wanted = logits.new_empty(len(logits)), teacher.logits(its_hidden[rows])
-            for part in row_chunks(len(logits), logits.shape[1], logits.device, 1 << 17):
+            for part in row_chunks(logits.shape, logits.device, 1 << 17):
                 capped = soft_cap(logits[part], self.cap)
                 ours, theirs = capped.log_softmax(-1), wanted[part].log_softmax(-1)
                 chances = theirs.exp()

@@ -1,6 +1,6 @@
 """A quantized matrix, and the names of the formats."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -51,8 +51,9 @@ def chunk_factor(device: torch.device) -> int:
     return 1 if device.type == "cpu" else 32
 
 
-def row_chunks(rows: int, columns: int, device: torch.device, elements: int = 1 << 19) -> Iterator[slice]:
+def row_chunks(shape: Sequence[int], device: torch.device, elements: int = 1 << 19) -> Iterator[slice]:
     """Runs of rows of about `elements` values on a CPU, which keep temporaries small."""
+    rows, columns = shape
     step = max(1, elements * chunk_factor(device) // max(1, columns))
     return (slice(start, start + step) for start in range(0, rows, step))
 
@@ -60,6 +61,6 @@ def row_chunks(rows: int, columns: int, device: torch.device, elements: int = 1 
 def dequantize(blocks: Blocks, dtype: torch.dtype = torch.float32) -> Tensor:
     """The matrix [outputs, inputs] that `blocks` holds."""
     out = torch.empty(blocks.shape, dtype=dtype, device=blocks.data.device)
-    for rows in row_chunks(*blocks.shape, out.device):
+    for rows in row_chunks(blocks.shape, out.device):
         out[rows] = decode(blocks.data[rows], blocks.format, dtype)
     return out

@@ -44,7 +44,7 @@ def gptq(weight: Tensor, hessian: Tensor, format: str) -> Blocks:
     importance = (spread.diagonal() ** -2)[order.argsort()].view(-1, BLOCK)  # what an error in each column costs
     weight = weight.float().contiguous()
     blocks = weight.unflatten(1, (-1, BLOCK))
-    chunks = row_chunks(*weight.shape, weight.device)
+    chunks = row_chunks(weight.shape, weight.device)
     scales = torch.cat([choose_scales(blocks[rows], format, _PEAKS[format], importance) for rows in chunks])
     codes = _round_columns(weight, scales, order, spread, format).unflatten(1, (-1, BLOCK))
     return Blocks(format, encode(_refit(weight, levels(codes, format), scales, hessian), codes, format))

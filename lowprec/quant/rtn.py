@@ -61,7 +61,7 @@ def quantize(weight: Tensor, format: str) -> Blocks:
         raise ValueError(f"{format} needs a matrix whose width is a multiple of {BLOCK}, not {tuple(weight.shape)}")
     height, count = weight.shape[0], weight.shape[1] // BLOCK
     data = torch.empty(height, count * BLOCK_BYTES[format], dtype=torch.uint8, device=weight.device)
-    for rows in row_chunks(*weight.shape, weight.device):
+    for rows in row_chunks(weight.shape, weight.device):
         blocks = weight[rows].float().contiguous().unflatten(1, (count, BLOCK))
         scales = choose_scales(blocks, format, _PEAKS[format])
         data[rows] = encode(scales, nearest_codes(blocks, scales, format), format)

@@ -55,7 +55,7 @@ def _values(file: Container, name: str) -> Tensor:
     if format in BLOCK_FORMATS:
         return dequantize(Blocks(format, torch.from_numpy(data))).view(info.shape)
     values = torch.empty(len(data), info.shape[-1])
-    for rows in row_chunks(*values.shape, values.device):
+    for rows in row_chunks(values.shape, values.device):
         values[rows] = torch.from_numpy(gguf.dequantize(data[rows], info.type))
     return values.view(info.shape)
 
