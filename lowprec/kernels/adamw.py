@@ -18,8 +18,8 @@ from lowprec.kernels.random import bits_like, uniform
 from lowprec.kernels.rounding import REFERENCE_CHUNK, round_to
 
 STATE_BLOCK = 128
-# An element's one draw, times these modulo 2^32, rounds its weight and each moment.
-STREAMS = (1, 0x915F77F5 - 2**32, 0x2C9277B5)
+# An element's one draw, times these modulo 2^32, rounds its weight, each moment and its carry.
+STREAMS = (1, 0x915F77F5 - 2**32, 0x2C9277B5, 0x32A1D4ED)
 
 
 def scale_shape(shape: torch.Size) -> tuple[int, ...]:
@@ -146,9 +146,9 @@ def adamw(
         change = -n.step_size * moments[0] / (moments[1].sqrt() * n.inverse_root + n.eps) - n.decay * w
         if carry is not None:
             change += part(carry)
-        updated = round_to(w + change, weight.dtype, rounding if carry is None else "nearest", bits[0])
+        updated = round_to(w + change, weight.dtype, rounding, bits[0])
         if carry is not None:
-            part(carry).copy_(round_to((change - (updated - w)).float(), carry.dtype, rounding, bits[0]))
+            part(carry).copy_(round_to((change - (updated - w)).float(), carry.dtype, rounding, bits[3]))
         part(weight).copy_(updated)
 
 

@@ -50,7 +50,17 @@ def test_updates_below_half_a_step_are_kept(rounding, bits, mean):
     weight.grad = torch.ones_like(weight)
     for _ in range(1000):
         optimizer.step()
-    assert float(weight.detach().double().mean()) == pytest.approx(mean, abs=2e-3 if rounding == "kahan" else 3e-4)
+    assert float(weight.detach().double().mean()) == pytest.approx(mean, abs=3e-4)
+
+
+def test_kahan_moves_the_weights_at_once_and_never_lets_one_stray(kernels):
+    weight = Parameter(torch.ones(100, 100, dtype=torch.bfloat16))
+    optimizer = AdamW([weight], 1e-5, weight_decay=0, rounding="kahan", seed=1)
+    weight.grad = torch.ones_like(weight)
+    for _ in range(100):  # a quarter of the way to the next value
+        optimizer.step()
+    assert float(weight.detach().double().mean()) == pytest.approx(0.999, abs=1e-4)
+    assert weight.unique().tolist() == [1 - 2**-8, 1]
 
 
 @pytest.mark.parametrize("bits", [8, 16])

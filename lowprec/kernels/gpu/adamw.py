@@ -15,7 +15,7 @@ _TENSORS = 128  # a launch
 _BLOCKS = 16  # of 128 elements, a program
 _TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.int16, torch.int8: tl.int8}
 _STATE_BLOCK = tl.constexpr(STATE_BLOCK)
-_FIRST_STREAM, _SECOND_STREAM = (tl.constexpr(factor % 2**32) for factor in STREAMS[1:])
+_FIRST_STREAM, _SECOND_STREAM, _CARRY_STREAM = (tl.constexpr(factor % 2**32) for factor in STREAMS[1:])
 
 
 @triton.jit
@@ -90,10 +90,9 @@ def adamw_kernel(  # type: ignore[no-untyped-def]
     if KAHAN:
         carry = _address(entry + 6, tl.int16, ALIGNED)
         change += widen(tl.load(carry + index, live, 0))
-        stored = narrow(w + change, weight, bits, 0)
-        tl.store(carry + index, narrow(change - (widen(stored) - w), carry, bits, ROUNDING), live)
-    else:
-        stored = narrow(w + change, weight, bits, ROUNDING)
+    stored = narrow(w + change, weight, bits, ROUNDING)
+    if KAHAN:
+        tl.store(carry + index, narrow(change - (widen(stored) - w), carry, bits * _CARRY_STREAM, ROUNDING), live)
     tl.store(weight + index, stored, live)
     if tl.int8 == STATE:
         m_code, m_top = _compress(tl.abs(m), bits * _FIRST_STREAM, 127.0, False, ROUNDING)

@@ -16,8 +16,8 @@ struct Step {
   float grad_scale, gain1, gain2, step_size, inverse_root_correction, eps, decay;
 };
 
-// An element's one draw rounds its weight and, times these, its moments. An odd factor keeps it exactly uniform.
-constexpr uint32_t FIRST_STREAM = 0x915F77F5u, SECOND_STREAM = 0x2C9277B5u;
+// An element's one draw rounds its weight and, times these, its moments and carry. An odd factor keeps it exactly uniform.
+constexpr uint32_t FIRST_STREAM = 0x915F77F5u, SECOND_STREAM = 0x2C9277B5u, CARRY_STREAM = 0x32A1D4EDu;
 
 INLINE void fetch_later(const void* p) { __builtin_prefetch((const char*)p + 1024); }
 
@@ -33,13 +33,9 @@ template <Mode M, class T> INLINE void update(const Step& s, i64 i, i64 count, U
   T* weight = (T*)s.weight + i;
   const F w = load(weight, count);
   F change = advance(s, w, load((const T*)s.grad + i, count), m, v);
-  if (M == KAHAN) {
-    change += load(s.carry + i, count);
-    store(weight, w + change, count);
-    store<STOCHASTIC>(s.carry + i, change - (load(weight, count) - w), count, random);
-  } else {
-    store<M == ROUND_STOCHASTIC ? STOCHASTIC : NEAREST>(weight, w + change, count, random);
-  }
+  if (M == KAHAN) change += load(s.carry + i, count);
+  store<M == ROUND_NEAREST ? NEAREST : STOCHASTIC>(weight, w + change, count, random);
+  if (M == KAHAN) store<STOCHASTIC>(s.carry + i, change - (load(weight, count) - w), count, random * CARRY_STREAM);
 }
 
 // The default case, all bf16 and stochastic, in half the instructions: a lane holds two neighbours, which need no
