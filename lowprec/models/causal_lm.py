@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from lowprec.kernels.layers import soft_cap
 from lowprec.models import attention
 from lowprec.models.kinds import is_linear, matrix_of
 from lowprec.nn.loss import Head
+from lowprec.nn.matrix import Matrix
 from lowprec.nn.quantized import OnGrid
 from lowprec.notices import notice_once
 
@@ -56,9 +57,12 @@ class CausalLM(nn.Module):
         """The sum of the trained tokens' losses, in fp32. A `probe` runs instead, here where FSDP has the weights."""
         if probe:
             return probe(batch)
-        states, output = self._states(batch)
+        with self._tied_aliases() as aliases:
+            states, output = self._states(batch)
         if self._shaping:
-            loss = self._head(*self._shaping).loss(states, batch.targets, self._recomputes and self.training)
+            head = self._head(*self._shaping)
+            head = replace(head, matrix=Matrix(aliases[-1])) if aliases else head
+            loss = head.loss(states, batch.targets, self._recomputes and self.training)
         else:
             loss = F.cross_entropy(wide(states), batch.targets, reduction="sum")
         balance = getattr(output, "aux_loss", None)  # a mixture of experts whose config asks for it
@@ -107,6 +111,18 @@ class CausalLM(nn.Module):
             del attributes["forward"]
             if own:
                 attributes["forward"] = own
+
+    @contextlib.contextmanager
+    def _tied_aliases(self) -> Iterator[list[Tensor]]:
+        """Where the head is tied, collects what the embedding's `TiedLookup` wants it to use for its weight."""
+        embedding, head = self.model.get_input_embeddings(), self.model.get_output_embeddings()
+        aliases: list[Tensor] = []
+        if self._shaping and head.weight is getattr(embedding, "weight", None):
+            embedding.aliases_for_head = aliases
+        try:
+            yield aliases
+        finally:
+            embedding.aliases_for_head = None
 
     def _states(self, batch: Batch) -> tuple[Tensor, Any]:
         """For each trained position the head's input, or with a stock head its logits; and the model's output."""

@@ -17,7 +17,7 @@ from lowprec.kernels.layers import activate
 from lowprec.models.probe import first_match, run_stock, same, sample
 from lowprec.nn import fused
 from lowprec.nn.functional import linear
-from lowprec.nn.matrix import Matrix
+from lowprec.nn.matrix import Matrix, TiedLookup
 from lowprec.nn.quantized import OnGrid
 
 Forward = Callable[..., Any]
@@ -68,7 +68,11 @@ def _embedding(module: Any, scale: float, input: Tensor) -> Tensor:
     weight = module.weight
     if not (weight.is_cpu and weight.requires_grad and weight.element_size() == 2):
         return type(module).forward(module, input)
-    rows = Matrix(weight).lookup(input, weight.dtype, module.padding_idx)
+    if (aliases := getattr(module, "aliases_for_head", None)) is None:
+        rows = Matrix(weight).lookup(input, weight.dtype, module.padding_idx)
+    else:
+        rows, alias = TiedLookup.apply(input, weight, module.padding_idx)
+        aliases.append(alias)
     return rows if scale == 1 else rows * weight.new_tensor(scale)
 
 

@@ -83,10 +83,32 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        rows, slots = ctx.saved_tensors[0].flatten().unique(return_inverse=True)
-        parts = _as_rows(wide(grad))
-        sums = parts.new_zeros(len(rows), parts.shape[1]).index_add_(0, slots, parts)
-        dense = empty(grad, (ctx.rows, parts.shape[1])).zero_().index_copy_(0, rows.long(), sums.to(grad.dtype))
-        if ctx.padding is not None:
-            dense[ctx.padding] = 0
-        return None, dense, None, None, None
+        dense = empty(grad, (ctx.rows, grad.shape[-1])).zero_()
+        return None, _add_rows(dense, ctx.saved_tensors[0], grad, ctx.padding), None, None, None
+
+
+class TiedLookup(torch.autograd.Function):
+    """Gives rows of `weight`, and an alias of it for the head, into whose gradient the rows' is added in place.
+
+    A gradient for each would double the largest tensor of a step.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, ids: Tensor, weight: Tensor, padding: int | None) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(ids)
+        ctx.padding = padding
+        return torch.nn.functional.embedding(ids, weight), weight.detach()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor, from_head: Tensor) -> tuple[Tensor | None, ...]:
+        return None, _add_rows(from_head, ctx.saved_tensors[0], grad, ctx.padding), None
+
+
+def _add_rows(total: Tensor, ids: Tensor, grad: Tensor, padding: int | None) -> Tensor:
+    rows, slots = ids.flatten().long().unique(return_inverse=True)
+    parts = _as_rows(wide(grad))
+    sums = parts.new_zeros(len(rows), parts.shape[1]).index_add_(0, slots, parts)
+    if padding is not None:
+        sums[rows == padding] = 0
+    return total.index_copy_(0, rows, sums.add_(total[rows]).to(total.dtype))

@@ -1,6 +1,6 @@
 """A quantized matrix, and the names of the formats."""
 
-from collections.abc import Iterator, Sequence, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch

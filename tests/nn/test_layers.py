@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from lowprec.kernels.attention import Visibility
 from lowprec.nn import fused, loss
 from lowprec.nn.functional import linear
-from lowprec.nn.matrix import Matrix
+from lowprec.nn.matrix import Matrix, TiedLookup
 from tests.numbers import DTYPES, HALVES, assert_rounded_once, error, randn, threads
 
 
@@ -170,3 +170,12 @@ def test_a_frequent_tokens_gradient_is_summed_in_fp32(dtype):
     weight = torch.zeros(3, 4, dtype=dtype, requires_grad=True)
     Matrix(weight).lookup(torch.tensor([[1] * 4096 + [2]]), dtype, padding=2).sum().backward()
     assert weight.grad[:, 0].tolist() == [0, 4096, 0]
+
+
+def test_a_tied_embedding_adds_its_gradient_into_the_heads():
+    generator, ids = torch.Generator().manual_seed(0), torch.tensor([3, 1, 3, 0, 3])
+    weight, slope, from_head = (torch.randn(rows, 8, generator=generator).bfloat16() for rows in (6, 5, 6))
+    exact = from_head.double().index_add(0, ids, slope.double() * (ids != 0)[:, None])
+    outputs = TiedLookup.apply(ids, weight.requires_grad_(), 0)
+    (total,) = torch.autograd.grad(outputs, weight, (slope, from_head))
+    assert torch.equal(total, exact.bfloat16()) and total.data_ptr() == from_head.data_ptr()
