@@ -19,6 +19,7 @@ from lowprec.models.weights import read_weights, weight_reader
 from lowprec.notices import notice
 from lowprec.quant import Blocks, parse_format
 from lowprec.quant.blocks import BLOCK_FORMATS
+from lowprec.quant.rtn import unbiased_q8_0
 
 Weights = Iterator[tuple[str, Tensor | Blocks]]
 
@@ -52,15 +53,25 @@ class QuantizerConfig:
                 f"{source.name} is quantized already ({', '.join(formats)}), and runs as it is. Quantizing it again "
                 "regains nothing, and the report compares with that file."
             )
-        if source.trained_on_format != self.format:
+        if source.trained_on_format != self.format or (self.format, self.chosen_method) == ("q8_0", "rtn"):
             return
         remedy = f"Use quantizer.format={' or '.join(name for name in BLOCK_FORMATS[::-1] if name != self.format)}."
         if self.format == "q8_0":
-            remedy = "quantizer.format=bf16 keeps all of it."
+            remedy = "quantizer.method=rtn keeps it."
         problem = f"This model was fine-tuned on a {self.format} base, and rounding onto the same grid"
-        if self.chosen_method == "rtn" and self.format != "q8_0":
+        if self.chosen_method == "rtn":
             raise ConfigError(f"{problem} would erase what it learned. {remedy}")
         notice(f"{problem} loses part of what it learned. {remedy}")
+
+
+def _keeping_update(source: ModelSource, weights: Weights, seed: int) -> Weights:
+    """A QLoRA base can lie on Q8_0's grid, as IQ4_NL does, and rounding to nearest would then erase the update."""
+    generator = torch.Generator().manual_seed(seed)
+    adaptable = {name for name, format in stored_formats(source, "q4_0").items() if format == "q4_0"}
+    for name, weight in weights:
+        if name in adaptable and isinstance(weight, Tensor):
+            weight = unbiased_q8_0(weight.T if name in source.layout.transposed else weight, generator)
+        yield name, weight
 
 
 def quantized_weights(
@@ -76,7 +87,10 @@ def quantized_weights(
     The model itself, computing in `dtype`, writes whatever text `calibration` does not supply.
     """
     if quantizer.chosen_method == "rtn":
-        yield from tqdm(read_weights(source), "Quantizing", len(source.layout.shapes), leave=False, disable=None)
+        weights = read_weights(source)
+        if quantizer.format == "q8_0" and source.trained_on_format:
+            weights = _keeping_update(source, weights, seed)
+        yield from tqdm(weights, "Quantizing", len(source.layout.shapes), leave=False, disable=None)
         return
     formats, distils = stored_formats(source, quantizer.format), quantizer.chosen_method == "distill"
     given = calibration.numel() if calibration is not None else 0

@@ -56,7 +56,16 @@ def _to_fp16(scales: Tensor) -> Tensor:
 @torch.no_grad()
 def quantize(weight: Tensor, format: str) -> Blocks:
     """Round `weight` [outputs, inputs] to `format`. Quantizing the dequantized result changes no value."""
-    format = parse_format(format, BLOCK_FORMATS)
+    return _round(weight, parse_format(format, BLOCK_FORMATS), None)
+
+
+@torch.no_grad()
+def unbiased_q8_0(weight: Tensor, generator: torch.Generator) -> Blocks:
+    """Round stochastically, so that values a little off the grid keep that difference on average."""
+    return _round(weight, "q8_0", generator)
+
+
+def _round(weight: Tensor, format: str, dither: torch.Generator | None) -> Blocks:
     if weight.ndim != 2 or weight.shape[1] % BLOCK:
         raise ValueError(f"{format} needs a matrix whose width is a multiple of {BLOCK}, not {tuple(weight.shape)}")
     height, count = weight.shape[0], weight.shape[1] // BLOCK
@@ -64,5 +73,7 @@ def quantize(weight: Tensor, format: str) -> Blocks:
     for rows in row_chunks(weight.shape, weight.device):
         blocks = weight[rows].float().contiguous().unflatten(1, (count, BLOCK))
         scales = choose_scales(blocks, format, _PEAKS[format])
+        if dither:
+            blocks = blocks.addcmul(torch.rand(blocks.shape, generator=dither).sub_(0.5).to(blocks.device), scales)
         data[rows] = encode(scales, nearest_codes(blocks, scales, format), format)
     return Blocks(format, data)

@@ -1,6 +1,7 @@
 import json
 import shlex
 import shutil
+from dataclasses import replace
 
 import gguf
 import pytest
@@ -15,7 +16,7 @@ from lowprec.models.causal_lm import Batch
 from lowprec.models.transforms import LoraConfig
 from lowprec.models.weights import read_weights
 from lowprec.nn.quantized import OnGrid
-from lowprec.quant import Blocks
+from lowprec.quant import Blocks, dequantize, quantize
 from tests.numbers import error
 from tests.training.outputs import metrics, report, weights
 
@@ -127,6 +128,17 @@ def test_qlora_reads_a_ggufs_own_blocks_and_quantizing_keeps_the_gain(finetune, 
     for model in (folder, folder / "adapter"):
         with pytest.raises(ConfigError, match="would erase what it learned.*q8_0 or iq4_nl"):
             quantize(model, "erased", "q4_0")
+
+
+@pytest.mark.parametrize("format", ["iq4_nl", "q4_0", "q8_0"])
+def test_a_small_qlora_update_survives_q8_0(finetune, tmp_path, format):
+    folder = finetune("out", f"lora.base_format={format}", "dtype=fp32", "optimizer.lr=3e-4", config="qlora")
+    lowprec.run("quantize", overrides=[f"model={folder}", f"output_dir={tmp_path / 'gguf'}"])
+    adapted, shipped = open_model(folder / "adapter"), dict(read_weights(open_model(tmp_path / "gguf")))
+    stored, exact = dict(read_weights(replace(adapted, adapter=None))), dict(read_weights(adapted))
+    base = {name: dequantize(quantize(stored[name], format)) for name in adapted.adapter.updates}
+    learned, kept = (torch.cat([(tensors[n] - base[n]).flatten() for n in base]) for tensors in (exact, shipped))
+    assert kept @ learned / (learned @ learned) == pytest.approx(1, abs=0.1)
 
 
 def test_merging_into_bf16_reports_its_drift(finetune, models):
