@@ -1,4 +1,4 @@
-"""How much of a fine-tune survives in a GGUF, by held-out loss: python -m benchmarks.low_bit GSM8K_FOLDER [--steps 60]
+"""How much of a fine-tune survives in a GGUF, by held-out loss: python -m benchmarks.low_bit GSM8K_FOLDER [--steps 200]
 
 Every config keeps its own learning rate. Finished runs are kept in --work and not repeated.
 """
@@ -16,7 +16,7 @@ def main():
     parser.add_argument("data", type=Path, help="a folder with train.jsonl and test.jsonl")
     parser.add_argument("--only", nargs="+", choices=("qat", "qlora"), default=("qat", "qlora"))
     parser.add_argument("--work", type=Path, default=Path("runs/low-bit"))
-    parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--steps", type=int, default=200)
     args = parser.parse_args()
     work = args.work / str(args.steps)
 

@@ -1,6 +1,6 @@
 """Held-out loss of each precision setting against fp32, on SmolLM2-135M-Instruct and GSM8K.
 
-    python -m benchmarks.quality GSM8K_FOLDER [--steps 60] [--only fp32 bf16] [--plot docs/quality.svg]
+    python -m benchmarks.quality GSM8K_FOLDER [--steps 200] [--only fp32 bf16] [--plot docs/quality.svg]
 
 Finished runs are kept in --work and not repeated.
 """

@@ -13,7 +13,7 @@ epochs: null  # one, or as many as max_steps takes
 max_steps: null
 batch_size: 4
 optimizer:
-  lr: 5e-5
+  lr: 1e-4
 
 qat:
   format: q4_0  # or iq4_nl, q8_0
