@@ -9,7 +9,7 @@ from lowprec import ConfigError, get_device, get_dtype
 from lowprec.config import announce, check_output, command_line
 from lowprec.data import DatasetConfig, load_examples
 from lowprec.models import open_model
-from lowprec.models.gguf.modelfile import ollama_command
+from lowprec.models.gguf import ollama_command
 from lowprec.notices import is_main_process, notice
 from lowprec.training import Run, TrainingConfig, save_results, train
 

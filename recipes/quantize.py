@@ -12,15 +12,14 @@ from lowprec.compression import (
     calibration_windows,
     compare,
     measuring_windows,
+    overlap,
     peak_memory,
     quantized_weights,
 )
-from lowprec.compression.windows import overlap
 from lowprec.config import RecipeConfig, announce, check_output, command_line, open_output
 from lowprec.data import DatasetConfig
 from lowprec.models import ModelSource, open_model
-from lowprec.models.gguf import check_exportable, write_gguf, write_modelfile
-from lowprec.models.gguf.modelfile import ollama_command
+from lowprec.models.gguf import check_exportable, ollama_command, write_gguf, write_modelfile
 from lowprec.notices import notice
 
 

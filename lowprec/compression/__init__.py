@@ -2,6 +2,14 @@
 
 from lowprec.compression.quality import compare
 from lowprec.compression.quantizer import QuantizerConfig, peak_memory, quantized_weights
-from lowprec.compression.windows import calibration_windows, measuring_windows
+from lowprec.compression.windows import calibration_windows, measuring_windows, overlap
 
-__all__ = ["QuantizerConfig", "calibration_windows", "compare", "measuring_windows", "peak_memory", "quantized_weights"]
+__all__ = [
+    "QuantizerConfig",
+    "calibration_windows",
+    "compare",
+    "measuring_windows",
+    "overlap",
+    "peak_memory",
+    "quantized_weights",
+]

@@ -28,8 +28,7 @@ class Chat:
         for piece in self._decoder.stream(self._ids(messages)):
             answer += piece
             yield piece
-        # Where an answer starts with a space, the template supplies that space itself.
-        self.messages = [*messages, {"role": "assistant", "content": answer.removeprefix(" ")}]
+        self.messages = [*messages, {"role": "assistant", "content": answer}]
 
     def _ids(self, messages: list[dict[str, str]]) -> list[int]:
         return prompt_ids(self._decoder.tokenizer, messages, self._system, self._template)
