@@ -35,7 +35,7 @@ class Sampling:
 
 def probabilities(logits: Tensor, sampling: Sampling) -> Tensor:
     """One row of logits after temperature, then top-k, then top-p."""
-    logits = logits.cpu().double()
+    logits = logits.double()
     logits = (logits - logits.max()) / sampling.temperature
     if sampling.top_k and sampling.top_k < len(logits):
         kept = logits.topk(sampling.top_k)
@@ -50,7 +50,7 @@ def probabilities(logits: Tensor, sampling: Sampling) -> Tensor:
 def pick(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> int:
     """The next token. One draw from a CPU generator a token, so that a seed means the same on every device."""
     if sampling.temperature == 0:
-        return int(logits.cpu().numpy().argmax())  # many times faster than torch's
+        return int(logits.numpy().argmax())  # many times faster than torch's
     running = probabilities(logits, sampling).cumsum(0)
     draw = torch.rand((), dtype=torch.float64, generator=generator) * running[-1]
     return int(torch.searchsorted(running, draw, right=True))

@@ -39,20 +39,16 @@ def load_for_gpu(source: ModelSource, device: torch.device, dtype: torch.dtype, 
     if longrope_switch(model.config) or model.config._attn_implementation != attention.NAME:
         notice_once(_SLOWER)
         return model
-    rotary: Any = getattr(model.base_model, "rotary_emb", None)
-    if getattr(rotary, "rope_type", None) == "longrope":
-        # It never switches, as in a Llama 3 GGUF, so spare it reading each position back, which a graph cannot hold.
-        rotary.rope_type = "default"
     return ReplayedModel(model, dtype)
 
 
 def load_for_decoding(source: ModelSource, device: torch.device, dtype: torch.dtype, format: str | None = None) -> Any:
     """The fastest form of the model that a `Decoder` takes. If that reads blocks, `format` rounds it as it loads."""
     library = active_library() if device.type == "cpu" and dtype.itemsize == 2 else None
+    if library and _covered(source):
+        return NativeModel(source, library, dtype, format)
+    if device.type == "cuda" and _covered(source):
+        return load_for_gpu(source, device, dtype, format)
     if library or device.type == "cuda":
-        if _covered(source):
-            return (
-                NativeModel(source, library, dtype, format) if library else load_for_gpu(source, device, dtype, format)
-            )
         notice_once(_SLOWER)
     return accelerate(load_model(source, device, dtype))
