@@ -1,0 +1,68 @@
+"""Fine-tune a causal language model: all of it, a LoRA adapter, or through a quantization grid."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from lowprec import ConfigError, get_device, get_dtype
+from lowprec.config import announce, check_output, command_line
+from lowprec.data import DatasetConfig, load_examples
+from lowprec.models import open_model
+from lowprec.models.gguf import ollama_command
+from lowprec.notices import is_main_process, notice
+from lowprec.training import Run, TrainingConfig, save_results, train
+
+
+@dataclass
+class Config(TrainingConfig):
+    dataset: DatasetConfig = field(default_factory=DatasetConfig)
+    dataset_val: DatasetConfig | None = None
+    val_fraction: float = 0.0
+
+
+def prepare(cfg: Config, device: torch.device, dtype: torch.dtype) -> Run:
+    """Make every check that needs no weights, and tokenize the data."""
+    check_output(cfg, resume=bool(cfg.resume_from_checkpoint))
+    if cfg.dataset_val and cfg.val_fraction:
+        raise ConfigError("dataset_val and val_fraction are both set. Choose one.")
+    if cfg.dataset_val and cfg.dataset_val.source == DatasetConfig.source != cfg.dataset.source:
+        raise ConfigError("dataset_val has no source of its own. Set dataset_val.source, or use val_fraction.")
+    source = open_model(cfg.model, cfg.adapter, cfg.trust_remote_code)
+    examples = load_examples(cfg.dataset, source.tokenizer, source.context_length)
+    validation = None
+    if cfg.dataset_val:
+        validation = load_examples(cfg.dataset_val, source.tokenizer, source.context_length)
+    elif cfg.val_fraction:
+        examples, validation = examples.split(cfg.val_fraction, cfg.seed)
+    return Run(cfg, source, examples, validation, device, dtype, cfg.dataset.system)
+
+
+def check(cfg: Config) -> dict[str, Any]:
+    device = get_device(cfg.device)
+    return prepare(cfg, device, get_dtype(cfg.dtype, device)).facts()
+
+
+def main(cfg: Config) -> dict[str, Any]:
+    device = get_device(cfg.device)
+    dtype = get_dtype(cfg.dtype, device)
+    announce(device, dtype)
+    run = prepare(cfg, device, dtype)
+    run.source.weight_files()  # a failed download should not cost the results that overwrite=true removes
+
+    with run.start("finetune") as output:
+        model = run.load_model()
+        history = train(model, run, output)
+        report = save_results(model, run, history, output)
+
+    held_out = f", validation loss {report['val_loss']:.4f}" if "val_loss" in report else ""
+    if is_main_process():
+        print(f"{output.path}: {report['steps']:,} steps at {report['tokens_per_second']:,.0f} tokens/s{held_out}")
+    notice(f"Curves and answers: {output.path / 'report.html'}")
+    if cfg.qat:
+        notice(f"For Ollama: {ollama_command(output.path)}")
+    words = ["generate" if cfg.qat else "quantize", f"model={output.path}"]
+    words += [f"system={cfg.dataset.system}"] if cfg.dataset.system else []
+    words += ["trust_remote_code=true"] if cfg.trust_remote_code else []
+    notice(f"Next: {command_line(*words)}")
+    return report
