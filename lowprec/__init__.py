@@ -11,14 +11,14 @@ from lowprec.errors import ConfigError, RunError
 if TYPE_CHECKING:
     from lowprec.cli.runner import run
     from lowprec.kernels.convert import convert
-    from lowprec.models.accelerate import accelerate
+    from lowprec.patching.accelerate import accelerate
     from lowprec.precision import dtype_support, get_device, get_dtype
 
 __version__ = "0.1.0"
 __all__ = ["ConfigError", "RunError", "accelerate", "convert", "dtype_support", "get_device", "get_dtype", "run"]
 
 _HOMES = {
-    "accelerate": "models.accelerate",
+    "accelerate": "patching.accelerate",
     "convert": "kernels.convert",
     "dtype_support": "precision",
     "get_device": "precision",

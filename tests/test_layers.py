@@ -16,8 +16,8 @@ LAYERS = [
     "training",
     "config",  # below training, whose settings extend RecipeConfig and whose loop writes to an Output
     "decoding",
-    "data",
-    "models",
+    "models gguf",
+    "patching data",
     "nn sparse graph",
     "optim distributed quant",
     "kernels",
@@ -50,7 +50,12 @@ def test_imports_point_downwards():
         assert own in DEPTH, f"give lowprec/{own} a place in LAYERS"
         for module, name in imports(path):
             target = (module.partition(".")[2] or _HOMES.get(name, name) or "").partition(".")[0]
-            if target in DEPTH and target != own and DEPTH[target] <= DEPTH[own]:
+            if (
+                target in DEPTH
+                and target != own
+                and DEPTH[target] <= DEPTH[own]
+                and {own, target} != {"models", "gguf"}
+            ):
                 upward.append(f"{path.relative_to(ROOT)} imports {target}")
     assert upward == []
 

@@ -13,10 +13,10 @@ from tqdm import tqdm
 from lowprec.compression.windows import WINDOW
 from lowprec.data.examples import TokenFile
 from lowprec.distributed.world import World
+from lowprec.gguf.write import stored_formats
 from lowprec.kernels.memory import reusing
 from lowprec.models.assemble import Blueprint
 from lowprec.models.causal_lm import Batch, CausalLM
-from lowprec.models.gguf.write import stored_formats
 from lowprec.models.source import ModelSource
 from lowprec.models.weights import weight_reader
 from lowprec.nn.quantized import RescaledLinear
@@ -88,7 +88,7 @@ def distill(
         return {}
     blueprint = Blueprint(dataclasses.replace(source, stored=_Rounded(source, rounded), adapter=None))
     formats = stored_formats(source, next(iter(rounded.values())).format)
-    blueprint.grids = {name: format for name, format in formats.items() if format in BLOCK_FORMATS}
+    blueprint.formats = {name: format for name, format in formats.items() if format in BLOCK_FORMATS}
     student = blueprint.build(device, dtype).requires_grad_(False)
     layers = {}
     for name in rounded:

@@ -13,7 +13,7 @@ from lowprec.compression.distill import distill, distill_bytes
 from lowprec.compression.layers import round_layers
 from lowprec.compression.windows import CALIBRATION_TOKENS, WINDOW, written_windows
 from lowprec.errors import ConfigError
-from lowprec.models.gguf.write import stored_formats
+from lowprec.gguf.write import stored_formats
 from lowprec.models.source import PROCESS_BYTES, ModelSource
 from lowprec.models.weights import read_weights, weight_reader
 from lowprec.notices import notice

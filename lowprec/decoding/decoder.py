@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
+from lowprec.decoding.backends.cpu import NativeModel
+from lowprec.decoding.backends.cuda_graph import ReplayedModel
+from lowprec.decoding.backends.transformers import CachedModel
 from lowprec.decoding.sampling import Sampling, pick
 from lowprec.decoding.text import whole_characters
 from lowprec.errors import ConfigError, RunError
-from lowprec.models.cache import CachedModel
-from lowprec.models.native import NativeModel
-from lowprec.models.replay import ReplayedModel
 from lowprec.models.source import context_length
 from lowprec.models.stops import stop_tokens
 

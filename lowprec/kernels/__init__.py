@@ -1,4 +1,4 @@
-"""Each op here checks its arguments, then runs a native kernel or its plain-torch reference."""
+"""Each op here checks its arguments, then runs a compiled kernel or its plain-torch reference."""
 
 from lowprec.kernels.dispatch import kernel_set
 

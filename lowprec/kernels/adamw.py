@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from lowprec.kernels import gpu
-from lowprec.kernels.dispatch import native, op, require, require_alike, wide
+from lowprec.kernels.dispatch import library_for, op, require, require_alike, wide
 from lowprec.kernels.random import bits_like, uniform
 from lowprec.kernels.rounding import REFERENCE_CHUNK, round_to
 
@@ -116,7 +116,7 @@ def adamw(
     if weight.numel() == 0:
         return
     width, n = 1 if first_scale is None else weight.shape[-1], Numbers(*numbers)
-    if library := native(weight):
+    if library := library_for(weight):
         state = (first, second, first_scale, second_scale, first.element_size() * 8, carry)
         layout = (weight.numel() // width, width, offset)
         library.call("adamw", weight, grad, weight.dtype, *state, stochastic, *layout, key, *n)

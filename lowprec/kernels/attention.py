@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lowprec.kernels.dispatch import native, op, require, require_alike, wide
+from lowprec.kernels.dispatch import library_for, op, require, require_alike, wide
 from lowprec.kernels.layers import soft_cap
 from lowprec.kernels.memory import empty
 
@@ -133,7 +133,7 @@ def _call(
     require(key.shape == value.shape == (keys, key_heads, width) and heads % key_heads == 0, "The heads do not match")
     fits = spans.shape == (tokens, 2) and int(segments[-1, 1]) == tokens and int(segments[-1, 3]) <= keys
     require(fits, "The mask was made for another number of queries or keys")
-    library = native(query)
+    library = library_for(query)
     if library is None:
         raise ValueError(f"No attention kernel for {query.dtype} on {query.device}; use reference_attention")
     inputs = (query.contiguous(), key.contiguous(), value.contiguous(), spans, segments)
@@ -144,7 +144,7 @@ def _call(
 def attention(
     query: Tensor, key: Tensor, value: Tensor, spans: Tensor, segments: Tensor, scale: float, cap: float
 ) -> Tensor:
-    """The native kernel, given the two tensors of a `Visibility`."""
+    """The compiled kernel, given the two tensors of a `Visibility`."""
     out = empty(query)
     _call("attention", query, key, value, spans, segments, out, scale, cap)
     return out

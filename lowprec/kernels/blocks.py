@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lowprec.kernels import gpu
 from lowprec.kernels.cpu.library import FORMAT_CODES
-from lowprec.kernels.dispatch import native, require
+from lowprec.kernels.dispatch import library_for, require
 
 BLOCK = 32
 BLOCK_BYTES = {"q8_0": 34, "q4_0": 18, "iq4_nl": 18}
@@ -54,7 +54,7 @@ def block_dots(data: Tensor, x: Tensor, format: str) -> Tensor:
     """Each block's dot product with the same place of `x` [rows, columns], as fp32 [rows, blocks]."""
     rows, blocks, _ = _split(data, format).shape
     require(x.shape == (rows, blocks * BLOCK) and x.device == data.device, "x must have the matrix's shape")
-    if library := native(x):
+    if library := library_for(x):
         out = x.new_empty(rows, blocks, dtype=torch.float32)
         library.call("block_dots", data.contiguous(), FORMAT_CODES[format], x.contiguous(), x.dtype, out.numel(), out)
         return out

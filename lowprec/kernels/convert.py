@@ -5,7 +5,7 @@ from torch import Tensor
 
 from lowprec.kernels import gpu
 from lowprec.kernels.cpu.library import DTYPE_CODES
-from lowprec.kernels.dispatch import native, op, require, require_alike, wide
+from lowprec.kernels.dispatch import library_for, op, require, require_alike, wide
 from lowprec.kernels.random import bits_like, draw_seed, make_key
 from lowprec.kernels.rounding import REFERENCE_CHUNK, ROUNDINGS, round_to
 
@@ -48,7 +48,7 @@ def convert_into(out: Tensor, x: Tensor, rounding: str, key: int, offset: int) -
         from lowprec.kernels.gpu.convert import convert as launch
 
         launch(out, x, rounding, key, offset)
-    elif (library := native(x)) and native(out):
+    elif (library := library_for(x)) and library_for(out):
         library.call("convert", x, x.dtype, out, out.dtype, x.numel(), ROUNDINGS.index(rounding), key, offset)
         torch.autograd.graph.increment_version(out)
     elif rounding == "nearest":
@@ -71,7 +71,7 @@ def accumulate(total: Tensor, x: Tensor, key: int, offset: int) -> None:
 
         launch(total, x, "stochastic", key, offset, add=True)
         return
-    if library := native(total):
+    if library := library_for(total):
         library.call("accumulate", total, x, x.dtype, x.numel(), key, offset)
         return
     for start in range(0, x.numel(), REFERENCE_CHUNK):
@@ -83,7 +83,7 @@ def accumulate(total: Tensor, x: Tensor, key: int, offset: int) -> None:
 @op(fake=lambda x: x.new_empty((), dtype=torch.float32))
 def sum_squares(x: Tensor) -> Tensor:
     """An fp32 scalar, which is not finite if any element is not."""
-    if library := native(x):
+    if library := library_for(x):
         grain = 1 << 15
         sums = x.new_empty(-(-x.numel() // grain), dtype=torch.float32)
         library.call("sum_squares", x.contiguous(), x.dtype, x.numel(), grain, sums)

@@ -73,7 +73,7 @@ def active_library() -> Library | None:
     return portable
 
 
-def native(tensor: Tensor) -> Library | None:
+def library_for(tensor: Tensor) -> Library | None:
     """The library that has kernels for this tensor's device and dtype, if any."""
     return active_library() if tensor.is_cpu and tensor.dtype in DTYPE_CODES else None
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lowprec.kernels import gpu
-from lowprec.kernels.dispatch import native, op, require, wide
+from lowprec.kernels.dispatch import library_for, op, require, wide
 from lowprec.kernels.graph_axes import align, plan_axes
 from lowprec.kernels.rounding import REFERENCE_CHUNK
 
@@ -53,7 +53,7 @@ def aggregate(
         return out.zero_(), chosen.fill_(-1)
     if operation == "mul" and b is not None and a.shape[1:].numel() < b.shape[1:].numel():
         a, a_index, b, b_index = b, b_index, a, a_index  # the fast loop scales its first operand by its second
-    triton, library = gpu.serves(a), native(a)
+    triton, library = gpu.serves(a), library_for(a)
     if not (triton or library):
         _reference(a, a_index, b, b_index, operation, reducer, offsets, out_index, out, chosen)
         return out, chosen

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from lowprec.kernels import gpu
-from lowprec.kernels.dispatch import native, op, require, require_alike
+from lowprec.kernels.dispatch import library_for, op, require, require_alike
 from lowprec.kernels.matmul import exact_requested, matmul, onednn_is_faster
 
 
@@ -36,7 +36,7 @@ def segment_products(a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
         from lowprec.kernels.gpu.graph_mm import launch
 
         launch(a, b, out, offsets)
-    elif (library := native(a)) and a.itemsize == 2 and not (bf16 and onednn_is_faster()):
+    elif (library := library_for(a)) and a.itemsize == 2 and not (bf16 and onednn_is_faster()):
         sizes = (len(offsets) - 1, a.shape[1], out.shape[-1])
         exact = not bf16 or exact_requested()
         library.call("segment_mm", a, b, out, a.dtype, offsets, *sizes, transposed, outer, exact)

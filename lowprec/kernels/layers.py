@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lowprec.kernels.dispatch import active_library, native, op, require, require_alike, wide
+from lowprec.kernels.dispatch import active_library, library_for, op, require, require_alike, wide
 from lowprec.kernels.memory import empty
 
 
@@ -21,7 +21,7 @@ def _check_gain(x: Tensor, gain: Tensor) -> None:
 def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
     """`x / rms(x) * gain` along the last axis."""
     _check_gain(x, gain)
-    if library := native(x):
+    if library := library_for(x):
         out, width = empty(x), x.shape[-1]
         library.call(
             "rms_norm", x.contiguous(), gain.float().contiguous(), out, x.dtype, x.numel() // width, width, eps
@@ -37,7 +37,7 @@ def rms_norm_backward(grad: Tensor, x: Tensor, gain: Tensor, eps: float) -> tupl
     require_alike("rms_norm", x, grad)
     require(grad.shape == x.shape, "The gradient must have the input's shape")
     width, grain = x.shape[-1], 64
-    if library := native(x):
+    if library := library_for(x):
         rows = x.numel() // width
         out, sums = empty(x), x.new_zeros(-(-rows // grain), width, dtype=torch.float32)
         tensors = (grad.contiguous(), x.contiguous(), gain.float().contiguous(), out, sums)
@@ -62,7 +62,7 @@ def activate(x: Tensor, gelu: bool) -> Tensor:
 def gated(gate: Tensor, up: Tensor, gelu: bool) -> Tensor:
     """`activation(gate) * up`, with SiLU or GELU's tanh form."""
     _check_same("gated", gate, up)
-    if library := native(gate):
+    if library := library_for(gate):
         out = empty(gate)
         library.call("gated", gate.contiguous(), up.contiguous(), out, gate.dtype, gate.numel(), gelu)
         return out
@@ -74,7 +74,7 @@ def gated_backward(grad: Tensor, gate: Tensor, up: Tensor, gelu: bool) -> tuple[
     """The gradients of `gate` and `up`."""
     _check_same("gated", gate, up, grad)
     for_gate, for_up = empty(gate), empty(gate)
-    if library := native(gate):
+    if library := library_for(gate):
         inputs = (grad.contiguous(), gate.contiguous(), up.contiguous())
         library.call("gated_backward", *inputs, for_gate, for_up, gate.dtype, gate.numel(), gelu)
         return for_gate, for_up
@@ -89,7 +89,7 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> Tensor:
     require_alike("rotary", x, cos, sin)
     batch, tokens, heads, width = x.shape
     require(cos.shape == sin.shape == (batch, tokens, width) and width % 2 == 0, "cos and sin must match x")
-    if library := native(x):
+    if library := library_for(x):
         out, inputs = empty(x), (x.contiguous(), cos.contiguous(), sin.contiguous())
         library.call("rotary", *inputs, out, x.dtype, batch * tokens, heads, width, backward)
         return out
@@ -110,7 +110,7 @@ def cross_entropy(logits: Tensor, labels: Tensor, cap: float, grad: Tensor | Non
     rows, width = logits.shape
     require(labels.shape == (rows,) and labels.dtype == torch.int64, "labels must be one int64 for each row")
     require(grad is None or (grad.shape == logits.shape and grad.is_contiguous()), "grad must match the logits")
-    on_cpu = logits.is_cpu and labels.is_cpu and (grad is None or native(grad) is not None)
+    on_cpu = logits.is_cpu and labels.is_cpu and (grad is None or library_for(grad) is not None)
     if on_cpu and logits.dtype == torch.float32 and (library := active_library()):
         require(bool(((labels >= 0) & (labels < width)).all()), f"A label lies outside the {width} classes")
         losses, dtype = logits.new_empty(rows), logits.dtype if grad is None else grad.dtype

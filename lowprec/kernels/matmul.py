@@ -10,7 +10,7 @@ from lowprec.errors import ConfigError
 from lowprec.kernels import gpu
 from lowprec.kernels.blocks import BLOCK, BLOCK_BYTES, decode
 from lowprec.kernels.cpu.library import DTYPE_CODES, FORMAT_CODES, Argument
-from lowprec.kernels.dispatch import native, op, require, wide
+from lowprec.kernels.dispatch import library_for, op, require, wide
 from lowprec.kernels.memory import empty
 from lowprec.notices import notice_once
 from lowprec.precision import dtype_support, facts
@@ -93,7 +93,7 @@ def matmul(
         out = _fake(a, b, None, format, dtype)
         matvec(out, a, b, None if bias is None else bias.contiguous(), format, alpha)
         return out
-    library = native(a)
+    library = library_for(a)
     # oneDNN gives only bf16 from bf16: it would round an fp32 result, and need blocks decoded whole and rounded.
     all_bf16 = a.dtype == b.dtype == dtype == torch.bfloat16
     by_hardware = not a.is_cpu or (all_bf16 and onednn_is_faster() and len(a) > 4)

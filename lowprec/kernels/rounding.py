@@ -1,4 +1,4 @@
-"""The plain-torch definition of each rounding. The native kernels match it bit for bit."""
+"""The plain-torch definition of each rounding. The compiled kernels match it bit for bit."""
 
 import torch
 from torch import Tensor

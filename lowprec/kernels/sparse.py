@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lowprec.kernels import gpu
 from lowprec.kernels.cpu.library import DTYPE_CODES
-from lowprec.kernels.dispatch import native, op, require
+from lowprec.kernels.dispatch import library_for, op, require
 from lowprec.kernels.random import random_bits
 from lowprec.kernels.rounding import REFERENCE_CHUNK, round_to
 
@@ -16,7 +16,7 @@ _INTEGERS = (torch.int64, torch.int32)
 
 
 class _Refusal(threading.local):
-    """The native kernel's verdict. Making and reading a tensor for each call would slow a small batch."""
+    """The compiled kernel's verdict. Making and reading a tensor for each call would slow a small batch."""
 
     def __init__(self) -> None:
         self.flag = torch.zeros(1, dtype=torch.bool, device="cpu")
@@ -83,7 +83,7 @@ def rowwise_adagrad(
     if bags != (count if lengths is None else lengths.shape[0]):
         raise ValueError(f"grad needs a row for each bag, but has {bags}")
     grad, triton = grad.contiguous(), gpu.serves(weight)
-    if not triton and (library := native(weight)):
+    if not triton and (library := library_for(weight)):
         table, batch = (weight, weight.dtype, rows, width, state), (grad, grad.dtype, bags, indices, count, lengths)
         library.call(
             "rowwise_adagrad", *table, *batch, scales, stochastic, key, first_row, _REFUSAL.flag, lr, eps, grad_scale

@@ -1,7 +1,16 @@
-"""Open and load models. The only package that knows transformers' classes and GGUF's names."""
+"""Open, build and save models."""
 
-from lowprec.models.fastest import load_for_decoding
+import importlib
+from typing import Any
+
 from lowprec.models.load import load_model
 from lowprec.models.source import ModelSource, open_model
 
 __all__ = ["ModelSource", "load_for_decoding", "load_model", "open_model"]
+
+
+def __getattr__(name: str) -> Any:
+    # A public name of this package whose home is a layer above it, so it is fetched only when asked for.
+    if name == "load_for_decoding":
+        return importlib.import_module("lowprec.decoding").load_for_decoding
+    raise AttributeError(f"module 'lowprec.models' has no attribute {name!r}")

@@ -47,7 +47,7 @@ class Adapter:
     updates: dict[str, Update]  # by the name of the weight
     replaced: dict[str, Tensor] = field(default_factory=dict)  # tensors that were trained whole
     base_format: str | None = None
-    grids: dict[str, str] = field(
+    formats: dict[str, str] = field(
         default_factory=dict
     )  # the block format of each weight that was quantized in training
     transposed: Collection[str] = ()  # weights stored with a row for each input
@@ -82,10 +82,10 @@ class Adapter:
         """The tensor as the adapted model computes with it, in fp32; `weight` itself if the adapter leaves it alone."""
         if name in self.replaced:
             return self.replaced[name]
-        if name not in self.grids and name not in self.updates:
+        if name not in self.formats and name not in self.updates:
             return weight
         rows = weight.T if self._flipped(name) else weight
-        rows = dequantize(quantize(rows, self.grids[name])) if name in self.grids else rows.float()
+        rows = dequantize(quantize(rows, self.formats[name])) if name in self.formats else rows.float()
         if update := self.updates.get(name):
             rows = torch.addmm(rows, update.up.to(rows), update.down.to(rows), alpha=update.scale)
             if update.magnitude is not None:
@@ -127,7 +127,7 @@ def _read(folder: Path) -> Adapter:
         raise ConfigError(f"The adapter in {folder} uses {key}={config[key]}. Merge it with PEFT, and use the result.")
 
     adapter = Adapter(config.get("base_model_name_or_path") or "", {}, folder=folder)
-    adapter.base_format, adapter.grids = ours.get("base_format"), ours.get("grids", {})
+    adapter.base_format, adapter.formats = ours.get("base_format"), ours.get("grids", {})
     parts: dict[str, dict[str, Tensor]] = {}
     for key, stored in load_file(folder / "adapter_model.safetensors").items():
         key, tensor = key.removeprefix(_PREFIX), stored.clone()  # not left mapped to a file that may be replaced
@@ -167,7 +167,7 @@ def write_adapter(folder: Path, adapter: Adapter, dropout: float) -> None:
         "fan_in_fan_out": any(name in adapter.transposed for name in adapter.updates),
         "bias": "none",
     }
-    ours = {"format_version": _VERSION, "base_format": adapter.base_format, "grids": adapter.grids}
+    ours = {"format_version": _VERSION, "base_format": adapter.base_format, "grids": adapter.formats}
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
     for name, content in ((_SIDECAR, ours), ("adapter_config.json", config)):

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from lowprec.errors import ConfigError
-from lowprec.models.accelerate import accelerate
 from lowprec.models.adapter import Adapter, read_adapter
 from lowprec.models.causal_lm import CausalLM
 from lowprec.models.folder import FolderWeights
 from lowprec.models.load import empty_model
 from lowprec.models.source import ModelSource
-from lowprec.models.transforms import LoraConfig, add_lora, default_grids, initial_lora, lora_targets, put_on_grids
+from lowprec.models.transforms import LoraConfig, add_lora, default_grids, initial_lora, lora_targets, quantize_layers
 from lowprec.models.weights import dense, read_weights, weight_reader
 from lowprec.optim.shards import shard_like
+from lowprec.patching.accelerate import accelerate
 from lowprec.quant import Blocks, quantize
 
 
@@ -35,7 +35,7 @@ def stored_tensors(model: Any) -> dict[str, Tensor]:
     return dict(tensors.values())
 
 
-def blocks_of(model: Any) -> list[nn.Module]:
+def decoder_layers(model: Any) -> list[nn.Module]:
     """The repeated decoder blocks, which are compiled and sharded one by one."""
     kinds = set(model._no_split_modules or ())
     return [module for module in model.modules() if type(module).__name__.removeprefix("FSDP") in kinds]
@@ -48,12 +48,12 @@ class Blueprint:
         self.source, self.lora, self.qat_format = source, lora, qat_format
         self.continued: Adapter | None = None
         self.targets: dict[str, tuple[int, int]] = {}
-        self.grids: dict[str, str] = {}
+        self.formats: dict[str, str] = {}
         self.base_format = lora.base_format if lora else None
         stock = empty_model(source, torch.float32)
         self.can_recompute: bool = stock.supports_gradient_checkpointing
         if qat_format:
-            self.grids = default_grids(stock, qat_format)
+            self.formats = default_grids(stock, qat_format)
         if lora:
             self.targets = lora_targets(stock, lora.targets)
             # An adapter is trained further, not merged: a new one on top would have no stored base to be applied to.
@@ -61,11 +61,11 @@ class Blueprint:
             if self.continued:
                 self._check_continued(self.continued, lora)
             if self.base_format:
-                self.grids = default_grids(stock, self.base_format)
-            if stored := self._stored_grids(stock):  # a GGUF's blocks are used as they are
-                self.grids, self.base_format = stored, min(stored.values())  # a 4-bit one, if there is any
+                self.formats = default_grids(stock, self.base_format)
+            if stored := self._stored_formats(stock):  # a GGUF's blocks are used as they are
+                self.formats, self.base_format = stored, min(stored.values())  # a 4-bit one, if there is any
 
-    def _stored_grids(self, stock: Any) -> dict[str, str]:
+    def _stored_formats(self, stock: Any) -> dict[str, str]:
         if isinstance(self.source.stored, FolderWeights):
             return {}
         usable, weights = default_grids(stock, "q8_0"), read_weights(self.source, blocks=True)
@@ -74,7 +74,7 @@ class Blueprint:
     def keep_blocks(self, format: str | None = None) -> None:
         """Leave a GGUF's blocks undecoded, and round the other matrices to `format` if one is given."""
         stock = empty_model(self.source, torch.float32)
-        self.grids = (default_grids(stock, format) if format else {}) | self._stored_grids(stock)
+        self.formats = (default_grids(stock, format) if format else {}) | self._stored_formats(stock)
 
     def _check_continued(self, adapter: Adapter, lora: LoraConfig) -> None:
         updates = adapter.updates.values()
@@ -97,7 +97,7 @@ class Blueprint:
     def empty(self, dtype: torch.dtype) -> Any:
         """The transformed transformers model, with its parameters on the meta device."""
         model = empty_model(self.source, dtype)
-        put_on_grids(model, self.grids, dtype, frozen=not self.qat_format)
+        quantize_layers(model, self.formats, dtype, frozen=not self.qat_format)
         if self.lora:
             add_lora(model, self.targets, self.lora, dtype)
         return model
@@ -152,10 +152,10 @@ class Blueprint:
             if name in lora:
                 return lora.pop(name)
             weight = read_stored(name)
-            if self.qat_format or name not in self.grids:
+            if self.qat_format or name not in self.formats:
                 return dense(source, name, weight)
             if isinstance(weight, Tensor):
-                weight = quantize(weight.T if name in source.layout.transposed else weight, self.grids[name])
+                weight = quantize(weight.T if name in source.layout.transposed else weight, self.formats[name])
             return weight.data
 
         return read

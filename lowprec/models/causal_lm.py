@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from lowprec.kernels.dispatch import wide
 from lowprec.kernels.layers import soft_cap
-from lowprec.models import attention
-from lowprec.models.kinds import is_linear, matrix_of
 from lowprec.nn.loss import Head
 from lowprec.nn.matrix import Matrix
-from lowprec.nn.quantized import OnGrid
+from lowprec.nn.quantized import QuantizedLayer
 from lowprec.notices import notice_once
+from lowprec.patching import attention
+from lowprec.patching.kinds import is_linear, matrix_of
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class CausalLM(nn.Module):
 
     def weights_changed(self) -> None:
         for module in self.modules():
-            if isinstance(module, OnGrid):
+            if isinstance(module, QuantizedLayer):
                 module.rounded = None
 
     def _head(self, scale: float, cap: float) -> Head:
@@ -188,7 +188,7 @@ class CausalLM(nn.Module):
     def _find_shaping(self) -> tuple[float, float] | None:
         """Feed known values out of the head, and read from the model's logits what it does to them."""
         layer = self.model.get_output_embeddings()
-        if layer is None or not (isinstance(layer, OnGrid) or is_linear(layer)):
+        if layer is None or not (isinstance(layer, QuantizedLayer) or is_linear(layer)):
             return None
         magnitudes = 2.0 ** torch.arange(-14, 15, device=self.device)
         known = torch.cat([magnitudes, -magnitudes])

@@ -37,7 +37,7 @@ def trained_adapter(model: CausalLM, blueprint: Blueprint) -> Adapter:
     }
     base = Path(source.name).expanduser()
     name = str(base.resolve()) if base.exists() else source.name
-    return Adapter(name, updates, {}, blueprint.base_format, blueprint.grids, source.layout.transposed)
+    return Adapter(name, updates, {}, blueprint.base_format, blueprint.formats, source.layout.transposed)
 
 
 def _save_tokenizer(folder: Path, tokenizer: Any) -> None:
@@ -81,15 +81,15 @@ class Merge:
         return math.sqrt(self._lost / self._learned) if self._learned else 0.0
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
-        source, grids = self._blueprint.source, self._blueprint.grids
+        source, formats = self._blueprint.source, self._blueprint.formats
         for name, base in own_weights(self._model, self._blueprint):
             if name not in self._adapter.updates:
-                if name in grids:
-                    base = dequantize(Blocks(grids[name], base), self._dtype)
+                if name in formats:
+                    base = dequantize(Blocks(formats[name], base), self._dtype)
                     base = base.T if name in source.layout.transposed else base
                 yield name, base
                 continue
-            base = dense(source, name, Blocks(grids[name], base)) if name in grids else base.float()
+            base = dense(source, name, Blocks(formats[name], base)) if name in formats else base.float()
             exact = self._adapter.merge(name, base)
             rounded = exact.to(self._dtype)
             self._learned += float(torch.dist(exact, base)) ** 2

@@ -145,7 +145,7 @@ def _is_merged_into(model: Path, adapter: Adapter) -> bool:
 
 def _open(name: str, path: Path, repo: str | None, trust_remote_code: bool) -> ModelSource:
     if path.is_file():
-        from lowprec.models.gguf.read import open_gguf
+        from lowprec.gguf.read import open_gguf
 
         return open_gguf(name, path)
     config = read_config(path, name, trust_remote_code)

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from lowprec.errors import ConfigError
 from lowprec.kernels.blocks import BLOCK, BLOCK_BYTES
-from lowprec.models.kinds import embedding_scale, is_linear, is_transposed, matrix_of
 from lowprec.nn.lora import LoraLinear
 from lowprec.nn.quantized import QuantizedEmbedding, QuantizedLinear
+from lowprec.patching.kinds import embedding_scale, is_linear, is_transposed, matrix_of
 from lowprec.quant.blocks import BLOCK_FORMATS, parse_format
 
 
@@ -56,7 +56,7 @@ def lora_targets(model: Any, wanted: list[str] | None) -> dict[str, tuple[int, i
     return {name: tuple(matrix_of(layer).data.shape) for name, layer in linears.items() if name in chosen}  # type: ignore[misc]
 
 
-def _grid_layers(model: Any) -> Iterator[tuple[str, Any]]:
+def _quantizable_layers(model: Any) -> Iterator[tuple[str, Any]]:
     embedding = model.get_input_embeddings()
     for name, module in model.named_modules():
         if is_linear(module) or (module is embedding and embedding_scale(module) is not None):
@@ -66,8 +66,8 @@ def _grid_layers(model: Any) -> Iterator[tuple[str, Any]]:
 def default_grids(model: Any, format: str) -> dict[str, str]:
     """The block format of each weight that can take one: Q8_0 for the embedding and head, as in a GGUF file."""
     ends = (model.get_input_embeddings(), model.get_output_embeddings())
-    layers = dict(_grid_layers(model))
-    grids: dict[str, str] = {}
+    layers = dict(_quantizable_layers(model))
+    formats: dict[str, str] = {}
     owners: dict[int, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         owners.setdefault(id(parameter), []).append(name)
@@ -75,16 +75,16 @@ def default_grids(model: Any, format: str) -> dict[str, str]:
         modules = [layers.get(name.removesuffix(".weight")) for name in names]
         # A tied weight becomes blocks only if every layer that shares it can read them.
         if all(module is not None for module in modules) and matrix_of(modules[0]).data.shape[1] % BLOCK == 0:
-            grids[names[0]] = "q8_0" if modules[0] in ends else format
-    return grids
+            formats[names[0]] = "q8_0" if modules[0] in ends else format
+    return formats
 
 
-def put_on_grids(model: Any, grids: dict[str, str], dtype: torch.dtype, frozen: bool) -> None:
-    """Make the layers whose weights `grids` names compute with blocks, which they either store or round to."""
+def quantize_layers(model: Any, formats: dict[str, str], dtype: torch.dtype, frozen: bool) -> None:
+    """Make the layers whose weights `formats` names compute with blocks, which they either store or round to."""
     weights: dict[int, tuple[nn.Parameter, str]] = {}
-    for name, module in list(_grid_layers(model)):
+    for name, module in list(_quantizable_layers(model)):
         weight = module.weight
-        if id(weight) not in weights and (format := grids.get(f"{name}.weight")):
+        if id(weight) not in weights and (format := formats.get(f"{name}.weight")):
             rows, columns = matrix_of(module).data.shape
             blocks = torch.empty(rows, columns // BLOCK * BLOCK_BYTES[format], dtype=torch.uint8, device="meta")
             weights[id(weight)] = nn.Parameter(blocks, requires_grad=False) if frozen else weight, format

@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 from lowprec.kernels import attention as attention_kernels
 from lowprec.kernels import layers
 from lowprec.kernels.attention import Visibility
-from lowprec.kernels.dispatch import native, wide
+from lowprec.kernels.dispatch import library_for, wide
 
 
 class _RMSNorm(torch.autograd.Function):
@@ -88,7 +88,7 @@ def attention(
     query: Tensor, key: Tensor, value: Tensor, visible: Visibility, scale: float, cap: float = 0.0, dropout: float = 0.0
 ) -> Tensor:
     """Attention on [tokens, heads, width], with grouped key heads and an optional soft cap on the scores."""
-    if native(query) and not dropout and value.shape == key.shape:
+    if library_for(query) and not dropout and value.shape == key.shape:
         return _Attention.apply(query, key, value, visible.spans, visible.segments, scale, cap)
     if not (query.is_cpu or cap) and len(query) == len(key) and visible.causal_lengths:
         return attention_kernels.causal_attention(query, key, value, visible, scale, dropout)

@@ -10,7 +10,7 @@ from lowprec.nn.matrix import Matrix
 from lowprec.quant import quantize
 
 
-class OnGrid(nn.Module):
+class QuantizedLayer(nn.Module):
     """`weight` is either frozen uint8 blocks, a row for each output, or trained values that are rounded for use.
 
     Blocks are a parameter because FSDP does not shard buffers.
@@ -30,7 +30,7 @@ class OnGrid(nn.Module):
         return Matrix(self.rounded, self.format, values)
 
 
-class QuantizedLinear(OnGrid):
+class QuantizedLinear(QuantizedLayer):
     def __init__(self, weight: nn.Parameter, bias: nn.Parameter | None, format: str, transposed: bool) -> None:
         super().__init__(weight, format, transposed)
         self.bias = bias
@@ -66,7 +66,7 @@ class _ThroughScales(torch.autograd.Function):
         return block_dots(ctx.blocks, grad, ctx.format), None, None, None
 
 
-class QuantizedEmbedding(OnGrid):
+class QuantizedEmbedding(QuantizedLayer):
     def __init__(
         self, weight: nn.Parameter, format: str, dtype: torch.dtype, scale: float, padding: int | None
     ) -> None:

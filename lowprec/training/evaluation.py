@@ -11,9 +11,9 @@ from tqdm import tqdm
 from lowprec.data import Examples
 from lowprec.distributed.world import World
 from lowprec.errors import RunError
-from lowprec.models.accelerate import accelerate
 from lowprec.models.causal_lm import Batch, CausalLM
 from lowprec.notices import is_main_process
+from lowprec.patching.accelerate import accelerate
 from lowprec.training.plan import in_lockstep, in_order, pack, token_budget
 
 

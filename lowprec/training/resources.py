@@ -10,7 +10,7 @@ import torch
 
 from lowprec.distributed.world import World
 from lowprec.errors import ConfigError
-from lowprec.models.assemble import Blueprint, blocks_of
+from lowprec.models.assemble import Blueprint, decoder_layers
 from lowprec.models.save import shard_bytes
 from lowprec.models.source import PROCESS_BYTES
 from lowprec.models.transforms import LoraConfig
@@ -75,7 +75,7 @@ class Footprint:
         if not blueprint.lora or self.cfg.save_adapter_weights_only:
             return 0
         merged = [math.prod(shape) for shape in blueprint.targets.values()]
-        names = {*blueprint.grids, *(f"{name}.weight" for name in blueprint.targets)}
+        names = {*blueprint.formats, *(f"{name}.weight" for name in blueprint.targets)}
         made = [
             math.prod(shape) * self._dtype.itemsize for n, shape in blueprint.source.layout.shapes.items() if n in names
         ]
@@ -89,7 +89,7 @@ class Footprint:
         if spread.strategy == "ddp":  # its buckets, and int8's residual
             return alone + self.gradients * (2 if spread.wire_dtype == "int8" else 1)
         held = self.weights + self.state + (0 if self.cfg.optimizer_in_bwd else self.gradients)
-        blocks = [sum(parameter.nbytes for parameter in block.parameters()) for block in blocks_of(self._empty)]
+        blocks = [sum(parameter.nbytes for parameter in block.parameters()) for block in decoder_layers(self._empty)]
         # The embeddings and two blocks are whole at a time, each beside its gradient or a buffer in transit.
         gathered = max(0, self.weights - sum(blocks)) + 2 * max(blocks, default=0)
         return alone - held + held // ranks + 2 * gathered

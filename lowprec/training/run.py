@@ -20,11 +20,11 @@ from lowprec.distributed.world import SharedError, World
 from lowprec.errors import ConfigError, RunError
 from lowprec.kernels import kernel_set
 from lowprec.models import ModelSource
-from lowprec.models.accelerate import compile_block
-from lowprec.models.assemble import Blueprint, blocks_of
+from lowprec.models.assemble import Blueprint, decoder_layers
 from lowprec.models.causal_lm import CausalLM
 from lowprec.models.gguf import check_exportable
 from lowprec.notices import notice
+from lowprec.patching.accelerate import compile_layer
 from lowprec.precision import dtype_name, dtype_support
 from lowprec.training.checkpoints import find_checkpoint
 from lowprec.training.identity import identify, require_agreement, require_same
@@ -216,14 +216,14 @@ class Run(Course):
         if cfg.enable_activation_checkpointing:
             model.recompute_activations()
         if cfg.compile:
-            for block in blocks_of(model.model):
-                compile_block(block, self.device)
-        if self.blueprint.grids:
+            for block in decoder_layers(model.model):
+                compile_layer(block, self.device)
+        if self.blueprint.formats:
             self._report_unquantized()
         return model
 
     def _shard(self, model: CausalLM) -> None:
-        shard(model, blocks_of(model.model), self.device, self.wire_dtype)
+        shard(model, decoder_layers(model.model), self.device, self.wire_dtype)
 
     @torch.no_grad()
     def _overflows(self, model: CausalLM) -> bool:
@@ -231,7 +231,7 @@ class Run(Course):
 
     def _report_unquantized(self) -> None:
         shapes = self.source.layout.shapes
-        left = sum(math.prod(shape) for name, shape in shapes.items() if name not in self.blueprint.grids)
+        left = sum(math.prod(shape) for name, shape in shapes.items() if name not in self.blueprint.formats)
         if (share := left / self.source.parameter_count) >= 0.01:
             notice(
                 f"{share:.0%} of the weights are outside linear layers or not whole blocks wide, and stay unquantized."

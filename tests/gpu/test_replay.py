@@ -7,11 +7,12 @@ from hypothesis import strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from lowprec.decoding import Decoder, Sampling
+from lowprec.decoding.backends import cuda_graph as replay
+from lowprec.decoding.backends.choice import load_for_gpu
 from lowprec.kernels import gpu
-from lowprec.models import load_model, replay
-from lowprec.models.fastest import load_for_gpu
+from lowprec.models import load_model
 from tests import tiny_models
-from tests.models.test_native import CPU, IDS, LLAMA3, LONGROPE, ORIGINAL, error, source_of
+from tests.decoding.test_cpu_backend import CPU, IDS, LLAMA3, LONGROPE, ORIGINAL, error, source_of
 
 
 @pytest.fixture

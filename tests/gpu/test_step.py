@@ -12,9 +12,9 @@ import lowprec
 from lowprec.kernels import attention, matmul
 from lowprec.kernels.attention import Visibility
 from lowprec.models import open_model
-from lowprec.models.accelerate import compile_block
-from lowprec.models.assemble import Blueprint, blocks_of
+from lowprec.models.assemble import Blueprint, decoder_layers
 from lowprec.models.causal_lm import Batch
+from lowprec.patching.accelerate import compile_layer
 from tests import tiny_models
 from tests.training.outputs import report
 
@@ -70,8 +70,8 @@ def test_further_layers_and_new_lengths_compile_nothing_more(place, tmp_path):
     source = open_model(tiny_models.build("llama", tmp_path, num_hidden_layers=10))
     model, counter, counts = Blueprint(source).build(place, torch.float16).train(), CompileCounter(), []
     torch.compiler.reset()
-    for block in blocks_of(model.model):
-        compile_block(block, place, backend=counter)
+    for block in decoder_layers(model.model):
+        compile_layer(block, place, backend=counter)
         block.register_forward_hook(torch.compiler.disable(lambda *_: counts.append(counter.frame_count)))
     for lengths in ([9, 12], [23], [30, 7, 11], [41], [5, 6]):
         model(Batch.pack([(torch.arange(n), torch.arange(n)) for n in lengths], place)).backward()

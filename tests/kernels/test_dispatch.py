@@ -88,7 +88,7 @@ def test_ops_keep_to_their_schemas_and_fakes():
         (layers.rotary, (heads[None], heads[None, :, 0], heads[None, :, 1], False)),
         (layers.cross_entropy, (x.float(), torch.arange(6), 2.0, x.clone(), 1.0)),
     ]
-    if dispatch.native(x):
+    if dispatch.library_for(x):
         cases.append((attention.attention, (heads, heads, heads, seen.spans, seen.segments, 0.3, 0.0)))
         cases.append((attention.attention_backward, (heads, heads, heads, heads, seen.spans, seen.segments, 0.3, 0.0)))
     for op, arguments in cases:

@@ -11,9 +11,9 @@ import torch
 import lowprec
 from lowprec.cli import main
 from lowprec.compression import quantizer
+from lowprec.gguf.container import Container, pack_header
 from lowprec.models import load_model, open_model
 from lowprec.models.folder import FolderWeights
-from lowprec.models.gguf.container import Container, pack_header
 from tests import llama_cpp, tiny_models
 
 SHORT = {"generate": ["max_new_tokens=8"], "quantize": []}

@@ -15,7 +15,7 @@ from lowprec.models.assemble import Blueprint
 from lowprec.models.causal_lm import Batch
 from lowprec.models.transforms import LoraConfig
 from lowprec.models.weights import read_weights
-from lowprec.nn.quantized import OnGrid
+from lowprec.nn.quantized import QuantizedLayer
 from lowprec.quant import Blocks, dequantize, quantize
 from tests.numbers import error
 from tests.training.outputs import metrics, report, weights
@@ -188,5 +188,6 @@ def test_qat_exports_the_bytes_that_it_trained(finetune, data, tmp_path, arch, f
     exported = {n: w for n, w in read_weights(open_model(str(folder)), blocks=True) if isinstance(w, Blocks)}
     layers = {name: model.get_submodule(name.removesuffix(".weight")) for name in exported}
     assert all(
-        isinstance(layer, OnGrid) and torch.equal(layer.matrix().data, exported[n].data) for n, layer in layers.items()
+        isinstance(layer, QuantizedLayer) and torch.equal(layer.matrix().data, exported[n].data)
+        for n, layer in layers.items()
     )

@@ -298,7 +298,7 @@ def test_the_resolved_device_reaches_get_dtype_before_any_kernel(models, data, t
 
     monkeypatch.setattr(module, "get_dtype", get_dtype)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(lowprec.kernels.matmul, "native", lambda x: calls.append("kernel"))
+    monkeypatch.setattr(lowprec.kernels.matmul, "library_for", lambda x: calls.append("kernel"))
     settings = [
         f"model={models('llama')}",
         f"dataset.source={data}",

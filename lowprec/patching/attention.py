@@ -12,10 +12,10 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from lowprec.kernels.attention import Visibility, masked_attention
-from lowprec.kernels.dispatch import native
-from lowprec.models.kinds import Forward
-from lowprec.models.probe import same, sample
+from lowprec.kernels.dispatch import library_for
 from lowprec.nn import fused
+from lowprec.patching.kinds import Forward
+from lowprec.patching.probe import same, sample
 
 NAME = "lowprec"
 _ROTARY = "apply_rotary_pos_emb"
@@ -110,7 +110,7 @@ def _with_fused_rotary(kind: Any) -> Forward | None:
 
     def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *args: Any, **kwargs: Any) -> Any:
         plain = not args and not kwargs and query.ndim == 4 and cos.shape[1:] == query.shape[2:] == key.shape[2:]
-        if plain and native(query) and query.dtype == key.dtype == cos.dtype and not cos.requires_grad:
+        if plain and library_for(query) and query.dtype == key.dtype == cos.dtype and not cos.requires_grad:
             return fused.rotary(query, cos, sin), fused.rotary(key, cos, sin)
         return stock(query, key, cos, sin, *args, **kwargs)
 

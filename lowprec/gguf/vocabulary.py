@@ -9,8 +9,8 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from transformers import PreTrainedTokenizerFast
 
 from lowprec.errors import ConfigError
-from lowprec.models.gguf.architectures import Values
-from lowprec.models.gguf.pretokenizers import PRE_TOKENIZERS, identify, steps
+from lowprec.gguf.architectures import Values
+from lowprec.gguf.pretokenizers import PRE_TOKENIZERS, identify, steps
 
 _PREFIX = "tokenizer.ggml."
 _ROLES = {"bos": "bos_token_id", "eos": "eos_token_id", "unk": "unknown_token_id", "pad": "padding_token_id"}

@@ -10,7 +10,7 @@ from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from lowprec.errors import ConfigError
-from lowprec.models.gguf.architectures import ARCHITECTURES, SUPPORTED, Architecture, Values
+from lowprec.gguf.architectures import ARCHITECTURES, SUPPORTED, Architecture, Values
 
 # Tensors that divide each rotary frequency: at any length, or up to and beyond the original context.
 ROPE_TENSORS = FREQS, SHORT, LONG = "rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight"

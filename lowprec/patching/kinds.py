@@ -12,13 +12,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from lowprec.kernels.dispatch import native
+from lowprec.kernels.dispatch import library_for
 from lowprec.kernels.layers import activate
-from lowprec.models.probe import first_match, run_stock, same, sample
 from lowprec.nn import fused
 from lowprec.nn.functional import linear
 from lowprec.nn.matrix import Matrix, TiedLookup
-from lowprec.nn.quantized import OnGrid
+from lowprec.nn.quantized import QuantizedLayer
+from lowprec.patching.probe import first_match, run_stock, same, sample
 
 Forward = Callable[..., Any]
 
@@ -39,7 +39,7 @@ def is_linear(module: nn.Module) -> bool:
 
 def matrix_of(module: Any) -> Matrix:
     """The weight of a linear layer of any kind."""
-    if isinstance(module, OnGrid):
+    if isinstance(module, QuantizedLayer):
         return module.matrix()
     return Matrix(module.weight.T if is_transposed(module) else module.weight)
 
@@ -86,7 +86,7 @@ def is_rms_norm(module: nn.Module) -> bool:
 
 
 def _rms_norm(module: Any, eps: float, offset: float, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if args or kwargs or x.dtype != module.weight.dtype or not native(x):
+    if args or kwargs or x.dtype != module.weight.dtype or not library_for(x):
         return type(module).forward(module, x, *args, **kwargs)
     return fused.rms_norm(x, module.weight, eps, offset)
 
@@ -116,7 +116,7 @@ def _gate_and_up(module: Any, x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _gated_mlp(module: Any, gelu: bool, *args: Any, **kwargs: Any) -> Tensor:
-    if len(args) != 1 or kwargs or not native(args[0]):
+    if len(args) != 1 or kwargs or not library_for(args[0]):
         return type(module).forward(module, *args, **kwargs)
     gate, up = _gate_and_up(module, args[0])
     return module.down_proj(fused.gated(gate, up, gelu) if gate.dtype == up.dtype else activate(gate, gelu) * up)
@@ -166,7 +166,8 @@ def has_bare_matrices(module: nn.Module) -> bool:
     """Fused experts and their routers multiply by parameters of their own."""
     own = any(parameter.ndim >= 2 for parameter in module.parameters(recurse=False))
     return own and not isinstance(
-        module, nn.Embedding | nn.EmbeddingBag | nn.modules.conv._ConvNd | nn.RNNBase | nn.MultiheadAttention | OnGrid
+        module,
+        nn.Embedding | nn.EmbeddingBag | nn.modules.conv._ConvNd | nn.RNNBase | nn.MultiheadAttention | QuantizedLayer,
     )
 
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowprec.gguf.architectures import ARCHITECTURES
+from lowprec.gguf.metadata import layer_windows
 from lowprec.kernels.cpu.library import Library
 from lowprec.kernels.panels import Panels
 from lowprec.kernels.program import Program
-from lowprec.models.gguf.architectures import ARCHITECTURES
-from lowprec.models.gguf.hyperparameters import layer_windows
 from lowprec.models.source import ModelSource
 from lowprec.quant import Blocks
 

@@ -8,14 +8,11 @@ from typing import Any
 from jinja2 import TemplateError
 
 from lowprec.errors import ConfigError
-from lowprec.models.source import ModelSource
-from lowprec.models.stops import stop_tokens
 from lowprec.notices import notice
 
 
-def write_modelfile(folder: Path, source: ModelSource, system: str | None = None) -> Path:
+def write_modelfile(folder: Path, tokenizer: Any, stop_ids: list[int], system: str | None) -> Path:
     """Write `Modelfile` for the `model.gguf` in `folder`, with the chat template, stop tokens and `system` prompt."""
-    tokenizer = source.tokenizer
     template = _go_template(tokenizer) if tokenizer.chat_template else f"{_PLAIN_SYSTEM}{{{{ .Prompt }}}}"
     lines = ["FROM ./model.gguf"]
     if template is None:
@@ -24,7 +21,7 @@ def write_modelfile(folder: Path, source: ModelSource, system: str | None = None
         lines.append(f'TEMPLATE """{template}"""')
     lines += system_line(system)
     # One that cannot be quoted is left out: Ollama stops at the GGUF's own stop tokens too.
-    stops = [tokenizer.decode([index]) for index in stop_tokens(tokenizer, source.generation_config)]
+    stops = [tokenizer.decode([index]) for index in stop_ids]
     lines += [f'PARAMETER stop "{stop}"' for stop in stops if stop.strip() and stop.isprintable() and '"' not in stop]
     lines.append("PARAMETER repeat_penalty 1")  # none, as in `generate`
     path = folder / "Modelfile"

@@ -8,10 +8,10 @@ import torch
 from tokenizers import AddedToken, Regex, Tokenizer, pre_tokenizers
 from transformers import AutoModelForCausalLM, GemmaTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 
+from lowprec.gguf.container import Container
+from lowprec.gguf.pretokenizers import PRE_TOKENIZERS
+from lowprec.gguf.vocabulary import read_tokenizer
 from lowprec.models import load_model, open_model
-from lowprec.models.gguf.container import Container
-from lowprec.models.gguf.pretokenizers import PRE_TOKENIZERS
-from lowprec.models.gguf.vocabulary import read_tokenizer
 from lowprec.models.weights import read_weights
 from tests import llama_cpp, tiny_models
 

@@ -11,13 +11,13 @@ from gguf import GGML_QUANT_VERSION, GGMLQuantizationType, LlamaFileType
 from torch import Tensor
 
 from lowprec.errors import RunError
+from lowprec.gguf.architectures import Values
+from lowprec.gguf.container import ALIGNMENT, TensorInfo, pack_header
+from lowprec.gguf.metadata import architecture_of, describe_config
+from lowprec.gguf.modelfile import system_line
+from lowprec.gguf.read import FLOATS
+from lowprec.gguf.vocabulary import describe_tokenizer, model_name, spaces_differ
 from lowprec.kernels.blocks import BLOCK
-from lowprec.models.gguf.architectures import Values
-from lowprec.models.gguf.container import ALIGNMENT, TensorInfo, pack_header
-from lowprec.models.gguf.hyperparameters import architecture_of, describe_config
-from lowprec.models.gguf.modelfile import system_line
-from lowprec.models.gguf.read import FLOATS
-from lowprec.models.gguf.vocabulary import describe_tokenizer, model_name, spaces_differ
 from lowprec.models.source import ModelSource
 from lowprec.models.stops import stop_tokens
 from lowprec.notices import notice

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowprec.models.cache import first_unseen, grown_capacity
-from lowprec.models.gguf.hyperparameters import layer_windows
+from lowprec.decoding.backends.transformers import first_unseen, grown_capacity
+from lowprec.gguf.metadata import layer_windows
 
 _CHUNK = 1024  # tokens of a prompt at a time, which bounds the mask and the activations
 Step = Callable[[Tensor], Tensor]

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from lowprec.decoding.backends.lowering import Translation
+from lowprec.decoding.backends.transformers import first_unseen, grown_capacity, longrope_switch
+from lowprec.gguf.write import stored_formats
 from lowprec.kernels.cpu.library import Library
 from lowprec.kernels.layers import soft_cap
 from lowprec.kernels.program import Cache
-from lowprec.models.cache import first_unseen, grown_capacity, longrope_switch
-from lowprec.models.gguf.write import stored_formats
 from lowprec.models.load import empty_model
 from lowprec.models.source import ModelSource
-from lowprec.models.translate import Translation
 from lowprec.models.weights import weight_reader
 from lowprec.quant import Blocks, quantize
 from lowprec.quant.blocks import BLOCK_FORMATS

@@ -4,19 +4,19 @@ from typing import Any
 
 import torch
 
+from lowprec.decoding.backends.cpu import NativeModel
+from lowprec.decoding.backends.cuda_graph import ReplayedModel
+from lowprec.decoding.backends.transformers import longrope_switch
 from lowprec.errors import ConfigError
+from lowprec.gguf.metadata import describe_config
 from lowprec.kernels import gpu
 from lowprec.kernels.dispatch import active_library
-from lowprec.models import attention
-from lowprec.models.accelerate import accelerate
 from lowprec.models.assemble import Blueprint
-from lowprec.models.cache import longrope_switch
-from lowprec.models.gguf.hyperparameters import describe_config
 from lowprec.models.load import load_model
-from lowprec.models.native import NativeModel
-from lowprec.models.replay import ReplayedModel
 from lowprec.models.source import ModelSource
 from lowprec.notices import notice_once
+from lowprec.patching import attention
+from lowprec.patching.accelerate import accelerate
 
 _SLOWER = "This model is not one that the native decoder covers, so transformers runs it, more slowly."
 

@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 
 from lowprec import RunError
 from lowprec.decoding import Chat, Decoder, Sampling
+from lowprec.decoding.backends.cpu import NativeModel
 from lowprec.kernels import dispatch
 from lowprec.kernels.panels import Panels
 from lowprec.kernels.program import Cache, Program
 from lowprec.models import load_for_decoding, load_model, open_model
 from lowprec.models.gguf import write_gguf
-from lowprec.models.native import NativeModel
 from lowprec.models.weights import read_weights
 from lowprec.quant import dequantize, quantize
 from tests import tiny_models

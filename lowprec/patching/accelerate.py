@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from lowprec.models import kinds
 from lowprec.notices import notice_once
+from lowprec.patching import kinds
 from lowprec.precision import get_dtype
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -37,7 +37,7 @@ def accelerate(model: Module, dtype: str | torch.dtype | None = None) -> Module:
         _cast(model, get_dtype(dtype, next(devices, "cpu")))
     rules, changed = _RULES, False
     if transformers := sys.modules.get("transformers"):  # without it loaded, no module here is one of its models
-        from lowprec.models import attention
+        from lowprec.patching import attention
 
         rules = [*rules, (attention.has_rotary, attention.rotary_forward)]
         for module in model.modules():
@@ -73,7 +73,7 @@ def _method(function: kinds.Forward, *settings: Any) -> kinds.Forward:
     return lambda module, *args, **kwargs: function(module, *settings, *args, **kwargs)
 
 
-def compile_block(block: nn.Module, device: torch.device, **options: Any) -> None:
+def compile_layer(block: nn.Module, device: torch.device, **options: Any) -> None:
     """Compile `block` for any length, so that all like it share one compilation.
 
     The compiler takes each partial for different code. Off a CPU ours only lead to the stock code, which it fuses.

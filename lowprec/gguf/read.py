@@ -11,11 +11,11 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from lowprec.errors import ConfigError
+from lowprec.gguf.architectures import ARCHITECTURES
+from lowprec.gguf.container import Container
+from lowprec.gguf.metadata import ROPE_TENSORS, read_config
+from lowprec.gguf.vocabulary import read_stop_tokens, read_tokenizer
 from lowprec.models.folder import reading
-from lowprec.models.gguf.architectures import ARCHITECTURES
-from lowprec.models.gguf.container import Container
-from lowprec.models.gguf.hyperparameters import ROPE_TENSORS, read_config
-from lowprec.models.gguf.vocabulary import read_stop_tokens, read_tokenizer
 from lowprec.models.skeleton import Layout, build_skeleton
 from lowprec.models.source import ModelSource
 from lowprec.notices import notice

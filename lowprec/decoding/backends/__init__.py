@@ -1,0 +1,1 @@
+"""The ways to run a model a few tokens at a time."""

@@ -1,0 +1,1 @@
+"""The single-file format that llama.cpp and Ollama run."""
