@@ -6,7 +6,7 @@ BIN := .venv/bin
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt $(wildcard lowprec/kernels/cpu/src/*)
+.venv/installed: pyproject.toml constraints.txt $(wildcard lowprec/kernels/cpu/src/* lowprec/kernels/cpu/src/formats/*)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[dev]"
 	touch $@

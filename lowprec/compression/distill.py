@@ -13,7 +13,7 @@ from tqdm import tqdm
 from lowprec.compression.windows import WINDOW
 from lowprec.data.examples import TokenFile
 from lowprec.distributed.world import World
-from lowprec.gguf.write import stored_formats
+from lowprec.formats.plan import only_blocks
 from lowprec.kernels.memory import reusing
 from lowprec.models.assemble import Blueprint
 from lowprec.models.causal_lm import Batch, CausalLM
@@ -21,7 +21,6 @@ from lowprec.models.source import ModelSource
 from lowprec.models.weights import weight_reader
 from lowprec.nn.quantized import RescaledLinear
 from lowprec.quant import Blocks
-from lowprec.quant.blocks import BLOCK_FORMATS
 from lowprec.training import loop
 from lowprec.training.plan import Plan, token_budget
 from lowprec.training.run import Course
@@ -76,6 +75,7 @@ def _course(windows: Sequence[Tensor], tokens: int, device: torch.device, dtype:
 
 def distill(
     source: ModelSource,
+    formats: dict[str, str],
     rounded: dict[str, Blocks],
     windows: Sequence[Tensor],
     tokens: int,
@@ -87,8 +87,7 @@ def distill(
     if not rounded:
         return {}
     blueprint = Blueprint(dataclasses.replace(source, stored=_Rounded(source, rounded), adapter=None))
-    formats = stored_formats(source, next(iter(rounded.values())).format)
-    blueprint.formats = {name: format for name, format in formats.items() if format in BLOCK_FORMATS}
+    blueprint.formats = only_blocks(formats)
     student = blueprint.build(device, dtype).requires_grad_(False)
     layers = {}
     for name in rounded:

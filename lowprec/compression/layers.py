@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from lowprec.formats import FORMATS
 from lowprec.models.layerwise import Layerwise
 from lowprec.models.source import ModelSource
 from lowprec.quant import Blocks
-from lowprec.quant.blocks import BLOCK_FORMATS
 from lowprec.quant.gptq import gptq, tamed
 
 Rounded = Iterator[tuple[str, Blocks]]
@@ -25,15 +25,16 @@ def round_layers(source: ModelSource, formats: dict[str, str], calibration: Tens
 def _gptq_layer(source: ModelSource, model: Layerwise, index: int, formats: dict[str, str]) -> Rounded:
     with model.layer(index) as modules:
         matrices = {f"{name}.weight": module for name, module in modules.items()}
-        matrices = {name: module for name, module in matrices.items() if formats.get(name) in BLOCK_FORMATS}
+        matrices = {name: module for name, module in matrices.items() if formats.get(name) in FORMATS}
         inputs = _Inputs(matrices)
         model.advance(index)
-        for names, hessian in inputs.groups():
-            weights = [matrices[name].get_parameter("weight").detach() for name in names]
-            weights = [w.T if name in source.layout.transposed else w for name, w in zip(names, weights, strict=True)]
-            blocks = gptq(torch.cat(weights), hessian, formats[names[0]])
-            for name, data in zip(names, blocks.data.split([len(weight) for weight in weights]), strict=True):
-                yield name, Blocks(blocks.format, data)
+        for sharing, hessian in inputs.groups():
+            for format in dict.fromkeys(formats[name] for name in sharing):  # those of one format go as one matrix
+                names = [name for name in sharing if formats[name] == format]
+                weights = [source.layout.by_output(name, matrices[name].get_parameter("weight")) for name in names]
+                blocks = gptq(torch.cat(weights).detach(), hessian, format)
+                for name, data in zip(names, blocks.data.split([len(weight) for weight in weights]), strict=True):
+                    yield name, Blocks(format, data)
 
 
 class _Inputs:

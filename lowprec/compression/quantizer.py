@@ -13,12 +13,11 @@ from lowprec.compression.distill import distill, distill_bytes
 from lowprec.compression.layers import round_layers
 from lowprec.compression.windows import CALIBRATION_TOKENS, WINDOW, written_windows
 from lowprec.errors import ConfigError
-from lowprec.gguf.write import stored_formats
+from lowprec.formats import FORMATS
 from lowprec.models.source import PROCESS_BYTES, ModelSource
 from lowprec.models.weights import read_weights, weight_reader
 from lowprec.notices import notice
 from lowprec.quant import Blocks, parse_format
-from lowprec.quant.blocks import BLOCK_FORMATS
 from lowprec.quant.rtn import unbiased_q8_0
 
 Weights = Iterator[tuple[str, Tensor | Blocks]]
@@ -35,19 +34,20 @@ class QuantizerConfig:
         self.method = self.method and self.method.strip().lower()
         if self.method not in (None, "rtn", "gptq", "distill"):
             raise ConfigError(f"Unsupported quantizer.method {self.method!r}. Use rtn, gptq or distill.")
-        if self.chosen_method != "rtn" and self.format not in BLOCK_FORMATS:
+        if self.chosen_method != "rtn" and self.format not in FORMATS:
             raise ConfigError(
-                f"{self.method} rounds onto {', '.join(BLOCK_FORMATS)}. For {self.format}, use quantizer.method=rtn."
+                f"{self.method} rounds onto {', '.join(FORMATS)}. For {self.format}, use quantizer.method=rtn."
             )
         if not WINDOW <= self.distill_tokens <= 2**30:
             raise ConfigError(f"quantizer.distill_tokens must be from {WINDOW} to 2^30, not {self.distill_tokens}.")
 
     @property
     def chosen_method(self) -> str:
-        return self.method or ("gptq" if self.format in ("q4_0", "iq4_nl") else "rtn")
+        below_a_byte = self.format in FORMATS and FORMATS[self.format].bits_per_weight < 8
+        return self.method or ("gptq" if below_a_byte else "rtn")
 
     def check(self, source: ModelSource) -> None:
-        """A QLoRA update is smaller than its base's step, so rounding onto that same grid takes it away again."""
+        """A QLoRA update is smaller than its base's step, so rounding to that same format takes it away again."""
         if not source.adapter and (formats := source.block_formats):
             notice(
                 f"{source.name} is quantized already ({', '.join(formats)}), and runs as it is. Quantizing it again "
@@ -55,22 +55,22 @@ class QuantizerConfig:
             )
         if source.trained_on_format != self.format or (self.format, self.chosen_method) == ("q8_0", "rtn"):
             return
-        remedy = f"Use quantizer.format={' or '.join(name for name in BLOCK_FORMATS[::-1] if name != self.format)}."
+        remedy = f"Use quantizer.format={' or '.join(name for name in reversed(FORMATS) if name != self.format)}."
         if self.format == "q8_0":
             remedy = "quantizer.method=rtn keeps it."
-        problem = f"This model was fine-tuned on a {self.format} base, and rounding onto the same grid"
+        problem = f"This model was fine-tuned on a {self.format} base, and rounding to the same format"
         if self.chosen_method == "rtn":
             raise ConfigError(f"{problem} would erase what it learned. {remedy}")
         notice(f"{problem} loses part of what it learned. {remedy}")
 
 
 def _keeping_update(source: ModelSource, weights: Weights, seed: int) -> Weights:
-    """A QLoRA base can lie on Q8_0's grid, as IQ4_NL does, and rounding to nearest would then erase the update."""
+    """A QLoRA base can lie on Q8_0's levels, as IQ4_NL does, and rounding to nearest would then erase the update."""
     generator = torch.Generator().manual_seed(seed)
-    adaptable = {name for name, format in stored_formats(source, "q4_0").items() if format == "q4_0"}
+    adaptable = {name for name, format in source.layout.plan("q4_0").items() if format == "q4_0"}
     for name, weight in weights:
         if name in adaptable and isinstance(weight, Tensor):
-            weight = unbiased_q8_0(weight.T if name in source.layout.transposed else weight, generator)
+            weight = unbiased_q8_0(source.layout.by_output(name, weight), generator)
         yield name, weight
 
 
@@ -92,7 +92,7 @@ def quantized_weights(
             weights = _keeping_update(source, weights, seed)
         yield from tqdm(weights, "Quantizing", len(source.layout.shapes), leave=False, disable=None)
         return
-    formats, distils = stored_formats(source, quantizer.format), quantizer.chosen_method == "distill"
+    formats, distils = source.layout.plan(quantizer.format), quantizer.chosen_method == "distill"
     given = calibration.numel() if calibration is not None else 0
     wanted = max(0 if given else CALIBRATION_TOKENS, quantizer.distill_tokens - given if distils else 0)
     if given and wanted:
@@ -104,7 +104,9 @@ def quantized_weights(
     rounded = round_layers(source, formats, first, device)
     if distils:
         windows = [window for text in texts for window in text]
-        rounded = iter(distill(source, dict(rounded), windows, quantizer.distill_tokens, device, dtype, seed).items())
+        rounded = iter(
+            distill(source, formats, dict(rounded), windows, quantizer.distill_tokens, device, dtype, seed).items()
+        )
     pending = dict(formats)
     for name, blocks in rounded:
         del pending[name]

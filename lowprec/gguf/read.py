@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from lowprec.errors import ConfigError
+from lowprec.formats import FLOATS, FORMATS
 from lowprec.gguf.architectures import ARCHITECTURES
 from lowprec.gguf.container import Container
 from lowprec.gguf.metadata import ROPE_TENSORS, read_config
@@ -20,9 +21,7 @@ from lowprec.models.skeleton import Layout, build_skeleton
 from lowprec.models.source import ModelSource
 from lowprec.notices import notice
 from lowprec.quant import Blocks, dequantize
-from lowprec.quant.blocks import BLOCK_FORMATS, row_chunks
-
-FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+from lowprec.quant.blocks import row_chunks
 
 
 def open_gguf(name: str, path: Path) -> ModelSource:
@@ -41,7 +40,7 @@ def open_gguf(name: str, path: Path) -> ModelSource:
         layout = Layout(build_skeleton(config, torch.float32))
         stored = GgufWeights(file, config, layout)
         generation_config = GenerationConfig(**ids, pad_token_id=tokenizer.pad_token_id)
-    if others := [format.upper() for format in stored.block_formats if format not in BLOCK_FORMATS]:
+    if others := [format.upper() for format in stored.block_formats if format not in FORMATS]:
         notice(f"{path} holds {', '.join(others)} blocks, which are expanded to floating point as they load.")
     return ModelSource(name, config, tokenizer, generation_config, layout, stored)
 
@@ -52,7 +51,7 @@ def _values(file: Container, name: str) -> Tensor:
     format = info.type.name.lower()
     if format in FLOATS:
         return torch.from_numpy(data).view(FLOATS[format]).view(info.shape)
-    if format in BLOCK_FORMATS:
+    if format in FORMATS:
         return dequantize(Blocks(format, torch.from_numpy(data))).view(info.shape)
     values = torch.empty(len(data), info.shape[-1])
     for rows in row_chunks(values.shape, values.device):
@@ -72,6 +71,8 @@ class GgufWeights:
             shape = layout.shapes[name][::-1] if name in layout.transposed else layout.shapes[name]
             if key not in file.tensors or file.tensors[key].shape != shape:
                 raise ValueError(f"{key} is missing or is not {shape}")
+        kinds = {name: file.tensors[key].type.name.lower() for name, key in self._names.items()}
+        self.formats = {name: kind for name, kind in kinds.items() if kind in FORMATS and len(layout.shapes[name]) == 2}
         if extra := file.tensors.keys() - self._names.values() - set(ROPE_TENSORS):
             raise ValueError(f"its {self._arch.name} has no place for {min(extra)}")
 
@@ -89,7 +90,7 @@ class GgufWeights:
         key = self._names[name]
         info = self._file.tensors[key]
         format = info.type.name.lower()
-        if blocks and format in BLOCK_FORMATS and len(info.shape) == 2:
+        if blocks and format in FORMATS and len(info.shape) == 2:
             data = self._arch.reorder(key, torch.from_numpy(self._file.read(key)), self._config, back=True)
             _check_finite(key, Blocks(format, data).scales)
             return Blocks(format, data)

@@ -11,13 +11,12 @@ from gguf import GGML_QUANT_VERSION, GGMLQuantizationType, LlamaFileType
 from torch import Tensor
 
 from lowprec.errors import RunError
+from lowprec.formats import FLOATS
 from lowprec.gguf.architectures import Values
 from lowprec.gguf.container import ALIGNMENT, TensorInfo, pack_header
 from lowprec.gguf.metadata import architecture_of, describe_config
 from lowprec.gguf.modelfile import system_line
-from lowprec.gguf.read import FLOATS
 from lowprec.gguf.vocabulary import describe_tokenizer, model_name, spaces_differ
-from lowprec.kernels.blocks import BLOCK
 from lowprec.models.source import ModelSource
 from lowprec.models.stops import stop_tokens
 from lowprec.notices import notice
@@ -35,22 +34,6 @@ def _describe(source: ModelSource) -> tuple[Values, dict[str, Tensor]]:
     stops = stop_tokens(source.tokenizer, source.generation_config)
     metadata["general.name"] = model_name(Path(source.name).name or "model", source.tokenizer)
     return metadata | describe_tokenizer(source.name, source.tokenizer, source.config.vocab_size, stops), rope
-
-
-def stored_formats(source: ModelSource, format: str) -> dict[str, str]:
-    """The format that each tensor takes in a file of `format`: that one, q8_0, f16 or f32."""
-    arch, formats = architecture_of(source.config), {}
-    for name, shape in source.layout.shapes.items():
-        key = arch.tensor_name(name)
-        if len(shape) == 1 or key == "position_embd.weight":
-            formats[name] = "f32"
-        elif format in FLOATS:
-            formats[name] = format
-        elif shape[0 if name in source.layout.transposed else 1] % BLOCK:
-            formats[name] = "f16"
-        else:
-            formats[name] = "q8_0" if key in ("token_embd.weight", "output.weight") else format
-    return formats
 
 
 def write_gguf(
@@ -103,7 +86,7 @@ def _write(
     weights: Iterable[tuple[str, Tensor | Blocks]],
     format: str,
 ) -> dict[str, TensorInfo]:
-    arch, layout, pending = architecture_of(source.config), source.layout, stored_formats(source, format)
+    arch, layout, pending = architecture_of(source.config), source.layout, source.layout.plan(format)
     shapes = {
         arch.tensor_name(n): shape[::-1] if n in layout.transposed else shape for n, shape in layout.shapes.items()
     }

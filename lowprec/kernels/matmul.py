@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from lowprec.errors import ConfigError
+from lowprec.formats import block_format
 from lowprec.kernels import gpu
-from lowprec.kernels.blocks import BLOCK, BLOCK_BYTES, decode
-from lowprec.kernels.cpu.library import DTYPE_CODES, FORMAT_CODES, Argument
+from lowprec.kernels.blocks import decode
+from lowprec.kernels.cpu.library import DTYPE_CODES, Argument
 from lowprec.kernels.dispatch import library_for, op, require, wide
 from lowprec.kernels.memory import empty
 from lowprec.notices import notice_once
@@ -49,15 +50,15 @@ def _shape(b: Tensor, format: str | None) -> tuple[int, int]:
     rows, depth = b.shape
     if format is None:
         return rows, depth
-    size = BLOCK_BYTES[format]
-    return (rows, depth // size * BLOCK) if b.stride(1) == 1 else (rows // size * BLOCK, depth)
+    width = block_format(format).width
+    return (rows, width(depth)) if b.stride(1) == 1 else (width(rows), depth)
 
 
 def _operand(x: Tensor, format: str | None) -> tuple[Argument, ...]:
     if 1 not in x.stride():
         x = x.contiguous()
     transposed = x.stride(1) != 1
-    code = FORMAT_CODES[format] if format else DTYPE_CODES[x.dtype]
+    code = block_format(format).ggml_type if format else DTYPE_CODES[x.dtype]
     return x, code, x.stride(int(transposed)) * x.element_size(), transposed
 
 
@@ -138,7 +139,7 @@ def _check(a: Tensor, b: Tensor, bias: Tensor | None, format: str | None) -> Non
     if b.dtype != (torch.uint8 if format else a.dtype) or a.device != b.device:
         raise ValueError(f"Cannot multiply {a.dtype} on {a.device} by {b.dtype} on {b.device}")
     if format:
-        whole = 1 in b.stride() and b.shape[int(b.stride(1) == 1)] % BLOCK_BYTES[format] == 0
+        whole = 1 in b.stride() and b.shape[int(b.stride(1) == 1)] % block_format(format).block_bytes == 0
         require(whole, "The rows of a quantized matrix must be contiguous, whole blocks")
     rows, depth = _shape(b, format)
     if depth != a.shape[1]:

@@ -1,7 +1,7 @@
 """A weight matrix laid out for decoding: in panels of rows, so that a vector holds the same place of several rows.
 
-16-bit values lie as [panel, input, row]. Blocks keep their bytes: codes as [panel, block, quad, row], a quad being
-four bytes, and scales as [panel, block, row]. cpu/src/panels.h reads them.
+16-bit values lie as [panel, input, row]. Blocks keep their bytes: their fp16 factors as [panel, block, factor, row],
+and the rest as [panel, block, cell, row], a cell being four bytes. cpu/src/panels.h reads them.
 """
 
 from dataclasses import dataclass
@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lowprec.kernels.blocks import BLOCK, BLOCK_BYTES
-from lowprec.kernels.cpu.library import DTYPE_CODES, FORMAT_CODES, Library
+from lowprec.formats import block_format
+from lowprec.kernels.cpu.library import DTYPE_CODES, Library
 from lowprec.kernels.dispatch import require
 
 _CHUNK_BYTES = 1 << 20  # reordered at a time, which stays in cache
@@ -24,7 +24,7 @@ def panel_rows(library: Library) -> int:
 @dataclass(frozen=True, eq=False)
 class Panels:
     codes: Tensor
-    scales: Tensor | None
+    factors: Tensor | None
     type: int
     rows: int
     depth: int
@@ -37,9 +37,12 @@ class Panels:
         height, (rows, length) = panel_rows(library), data.shape
         if format is None:
             return cls(_interleave(data, height), None, DTYPE_CODES[data.dtype], rows, length)
-        blocks = data.unflatten(1, (-1, BLOCK_BYTES[format])).view(torch.int16)
-        codes, scales = _interleave(blocks[..., 1:], height, torch.int32), _interleave(blocks[..., 0], height)
-        return cls(codes, scales, FORMAT_CODES[format], rows, blocks.shape[1] * BLOCK)
+        traits = block_format(format)
+        halves = traits.split(data).view(torch.int16)
+        first, end = traits.factors.start // 2, traits.factors.stop // 2
+        body = halves[..., end:] if first == 0 else halves[..., :first]
+        cells, factors = _interleave(body, height, torch.int32), _interleave(halves[..., first:end], height)
+        return cls(cells, factors, traits.ggml_type, rows, traits.width(length))
 
 
 def _interleave(rows: Tensor, height: int, cell: torch.dtype = torch.int16) -> Tensor:

@@ -69,7 +69,7 @@ class Program:
         self._linked = None
 
     def _matrix(self, matrix: Panels, bias: Tensor | None = None) -> tuple[int, ...]:
-        addresses = self._keep(matrix.codes), self._keep(matrix.scales), self._vector(bias, matrix.rows)
+        addresses = self._keep(matrix.codes), self._keep(matrix.factors), self._vector(bias, matrix.rows)
         return matrix.type, *addresses, matrix.rows
 
     def lookup(self, table: Panels, out: range, scale: float = 1.0, *, by_position: bool = False) -> None:

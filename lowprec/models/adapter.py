@@ -3,7 +3,6 @@
 import json
 import math
 import re
-from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from lowprec.errors import ConfigError
+from lowprec.models.skeleton import Layout
 from lowprec.quant import dequantize, quantize
 
 _PREFIX = "base_model.model."
@@ -47,50 +47,52 @@ class Adapter:
     updates: dict[str, Update]  # by the name of the weight
     replaced: dict[str, Tensor] = field(default_factory=dict)  # tensors that were trained whole
     base_format: str | None = None
-    formats: dict[str, str] = field(
-        default_factory=dict
-    )  # the block format of each weight that was quantized in training
-    transposed: Collection[str] = ()  # weights stored with a row for each input
+    formats: dict[str, str] = field(default_factory=dict)  # of each weight that was quantized in training
     folder: Path | None = None
 
-    def check(self, shapes: Mapping[str, Any], transposed: Collection[str], aliases: Mapping[str, list[str]]) -> None:
-        """Refuse a base model, given by its tensors' shapes, that this adapter does not fit."""
-        self.transposed = transposed
-        wanted = {name: tuple(value.shape) for name, value in self.replaced.items()}
-        for name, update in self.updates.items():
-            shape: tuple[int, ...] = (len(update.up), update.down.shape[1])
-            wanted[name] = shape[::-1] if self._flipped(name) else shape
-        for name, shape in wanted.items():
-            if name not in shapes or tuple(shapes[name]) != shape:
-                found = (
-                    f"which is {tuple(shapes[name])} there" if name in shapes else "which it lacks or ties to another"
-                )
+    def check(self, layout: Layout) -> None:
+        """Refuse a base model that this adapter does not fit."""
+        for name in (*self.replaced, *self.updates):
+            self._check_shape(name, layout)
+            if len(layout.aliases[name]) > 1:  # PEFT leaves the other uses alone, and a merge would change them too
                 raise ConfigError(
-                    f"The adapter {self.folder} does not fit this model: it changes {name} {shape}, {found}. "
-                    f"It was trained on {self.base_model}."
-                )
-            if len(aliases[name]) > 1:  # PEFT leaves the other uses alone, and a merge would change them too
-                raise ConfigError(
-                    f"The adapter {self.folder} changes {name} but not {aliases[name][1]}, which this model ties to "
-                    "it. Save a copy of the model with the two untied (tie_word_embeddings=false), and use that."
+                    f"The adapter {self.folder} changes {name} but not {layout.aliases[name][1]}, which this model "
+                    "ties to it. Save a copy of the model with the two untied (tie_word_embeddings=false), and use it."
                 )
 
-    def _flipped(self, name: str) -> bool:
-        return name in self.transposed or (name in self.updates and self.updates[name].embedding)
+    def _check_shape(self, name: str, layout: Layout) -> None:
+        if update := self.updates.get(name):
+            product = torch.empty(len(update.up), update.down.shape[1], device="meta")
+            shape = tuple(self._by_output(name, product, layout).shape)
+        else:
+            shape = tuple(self.replaced[name].shape)
+        if layout.shapes.get(name) != shape:
+            there = layout.shapes.get(name)
+            found = f"which is {there} there" if there else "which it lacks or ties to another"
+            raise ConfigError(
+                f"The adapter {self.folder} does not fit this model: it changes {name} {shape}, {found}. "
+                f"It was trained on {self.base_model}."
+            )
 
-    def merge(self, name: str, weight: Tensor) -> Tensor:
-        """The tensor as the adapted model computes with it, in fp32; `weight` itself if the adapter leaves it alone."""
+    def _by_output(self, name: str, tensor: Tensor, layout: Layout) -> Tensor:
+        """To PEFT, an embedding is a layer with an input for each token."""
+        is_embedding = name in self.updates and self.updates[name].embedding
+        return tensor.T if is_embedding else layout.by_output(name, tensor)
+
+    def changes(self, name: str) -> bool:
+        return name in self.replaced or name in self.formats or name in self.updates
+
+    def merge(self, name: str, weight: Tensor, layout: Layout) -> Tensor:
+        """A tensor that the adapter `changes`, as the adapted model computes with it, in fp32."""
         if name in self.replaced:
             return self.replaced[name]
-        if name not in self.formats and name not in self.updates:
-            return weight
-        rows = weight.T if self._flipped(name) else weight
+        rows = self._by_output(name, weight, layout)
         rows = dequantize(quantize(rows, self.formats[name])) if name in self.formats else rows.float()
         if update := self.updates.get(name):
             rows = torch.addmm(rows, update.up.to(rows), update.down.to(rows), alpha=update.scale)
             if update.magnitude is not None:
                 rows *= update.magnitude.to(rows)[:, None] / rows.norm(dim=1, keepdim=True)
-        return rows.T.contiguous() if self._flipped(name) else rows
+        return self._by_output(name, rows, layout).contiguous()
 
 
 def _by_pattern(patterns: dict[str, Any] | None, module: str, default: Any) -> Any:
@@ -147,7 +149,7 @@ def _read(folder: Path) -> Adapter:
     return adapter
 
 
-def write_adapter(folder: Path, adapter: Adapter, dropout: float) -> None:
+def write_adapter(folder: Path, adapter: Adapter, dropout: float, layout: Layout) -> None:
     """Write an adapter whose updates share one rank and scale."""
     modules = {name.removesuffix(".weight"): update for name, update in adapter.updates.items()}
     tensors = {
@@ -164,7 +166,7 @@ def write_adapter(folder: Path, adapter: Adapter, dropout: float) -> None:
         "lora_alpha": first.scale * len(first.down),
         "lora_dropout": dropout,
         "target_modules": sorted(modules),
-        "fan_in_fan_out": any(name in adapter.transposed for name in adapter.updates),
+        "fan_in_fan_out": not layout.transposed.isdisjoint(adapter.updates),
         "bias": "none",
     }
     ours = {"format_version": _VERSION, "base_format": adapter.base_format, "grids": adapter.formats}

@@ -10,16 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from lowprec.errors import ConfigError
+from lowprec.formats.plan import coarsest, only_blocks
 from lowprec.models.adapter import Adapter, read_adapter
 from lowprec.models.causal_lm import CausalLM
 from lowprec.models.folder import FolderWeights
 from lowprec.models.load import empty_model
 from lowprec.models.source import ModelSource
-from lowprec.models.transforms import LoraConfig, add_lora, default_grids, initial_lora, lora_targets, quantize_layers
-from lowprec.models.weights import dense, read_weights, weight_reader
+from lowprec.models.transforms import LoraConfig, add_lora, initial_lora, lora_targets, quantize_layers
+from lowprec.models.weights import dense, weight_reader
 from lowprec.optim.shards import shard_like
 from lowprec.patching.accelerate import accelerate
-from lowprec.quant import Blocks, quantize
+from lowprec.quant import quantize
 
 
 def stored_name(name: str) -> str:
@@ -36,7 +37,7 @@ def stored_tensors(model: Any) -> dict[str, Tensor]:
 
 
 def decoder_layers(model: Any) -> list[nn.Module]:
-    """The repeated decoder blocks, which are compiled and sharded one by one."""
+    """The repeated decoder layers, which are compiled and sharded one by one."""
     kinds = set(model._no_split_modules or ())
     return [module for module in model.modules() if type(module).__name__.removeprefix("FSDP") in kinds]
 
@@ -53,7 +54,7 @@ class Blueprint:
         stock = empty_model(source, torch.float32)
         self.can_recompute: bool = stock.supports_gradient_checkpointing
         if qat_format:
-            self.formats = default_grids(stock, qat_format)
+            self.formats = only_blocks(source.layout.plan(qat_format))
         if lora:
             self.targets = lora_targets(stock, lora.targets)
             # An adapter is trained further, not merged: a new one on top would have no stored base to be applied to.
@@ -61,20 +62,19 @@ class Blueprint:
             if self.continued:
                 self._check_continued(self.continued, lora)
             if self.base_format:
-                self.formats = default_grids(stock, self.base_format)
-            if stored := self._stored_formats(stock):  # a GGUF's blocks are used as they are
-                self.formats, self.base_format = stored, min(stored.values())  # a 4-bit one, if there is any
+                self.formats = only_blocks(source.layout.plan(self.base_format))
+            if stored := self._stored_formats():  # a GGUF's blocks are used as they are
+                self.formats, self.base_format = stored, coarsest(stored.values())
 
-    def _stored_formats(self, stock: Any) -> dict[str, str]:
-        if isinstance(self.source.stored, FolderWeights):
-            return {}
-        usable, weights = default_grids(stock, "q8_0"), read_weights(self.source, blocks=True)
-        return {name: weight.format for name, weight in weights if isinstance(weight, Blocks) and name in usable}
+    def _stored_formats(self) -> dict[str, str]:
+        """The weights that the source holds as blocks, and whose layers can read them so."""
+        readable = only_blocks(self.source.layout.plan("q8_0"))
+        return {name: format for name, format in self.source.stored_formats.items() if name in readable}
 
     def keep_blocks(self, format: str | None = None) -> None:
         """Leave a GGUF's blocks undecoded, and round the other matrices to `format` if one is given."""
-        stock = empty_model(self.source, torch.float32)
-        self.formats = (default_grids(stock, format) if format else {}) | self._stored_formats(stock)
+        rounded = only_blocks(self.source.layout.plan(format)) if format else {}
+        self.formats = rounded | self._stored_formats()
 
     def _check_continued(self, adapter: Adapter, lora: LoraConfig) -> None:
         updates = adapter.updates.values()
@@ -155,7 +155,7 @@ class Blueprint:
             if self.qat_format or name not in self.formats:
                 return dense(source, name, weight)
             if isinstance(weight, Tensor):
-                weight = quantize(weight.T if name in source.layout.transposed else weight, self.formats[name])
+                weight = quantize(source.layout.by_output(name, weight), self.formats[name])
             return weight.data
 
         return read

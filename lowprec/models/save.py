@@ -37,7 +37,7 @@ def trained_adapter(model: CausalLM, blueprint: Blueprint) -> Adapter:
     }
     base = Path(source.name).expanduser()
     name = str(base.resolve()) if base.exists() else source.name
-    return Adapter(name, updates, {}, blueprint.base_format, blueprint.formats, source.layout.transposed)
+    return Adapter(name, updates, {}, blueprint.base_format, blueprint.formats)
 
 
 def _save_tokenizer(folder: Path, tokenizer: Any) -> None:
@@ -51,7 +51,7 @@ def _save_tokenizer(folder: Path, tokenizer: Any) -> None:
 
 def save_adapter(folder: Path, adapter: Adapter, blueprint: Blueprint) -> None:
     assert blueprint.lora
-    write_adapter(folder, adapter, blueprint.lora.dropout)
+    write_adapter(folder, adapter, blueprint.lora.dropout, blueprint.source.layout)
     _save_tokenizer(folder, blueprint.source.tokenizer)  # with the template that the adapter learned
 
 
@@ -72,7 +72,7 @@ class Merge:
 
     def __init__(self, model: CausalLM, blueprint: Blueprint, adapter: Adapter, dtype: torch.dtype) -> None:
         self._model, self._blueprint, self._dtype = model, blueprint, dtype
-        self._adapter = Adapter(adapter.base_model, adapter.updates, transposed=adapter.transposed)
+        self._adapter = Adapter(adapter.base_model, adapter.updates)
         self._lost = self._learned = 0.0
 
     @property
@@ -85,12 +85,11 @@ class Merge:
         for name, base in own_weights(self._model, self._blueprint):
             if name not in self._adapter.updates:
                 if name in formats:
-                    base = dequantize(Blocks(formats[name], base), self._dtype)
-                    base = base.T if name in source.layout.transposed else base
+                    base = source.layout.by_output(name, dequantize(Blocks(formats[name], base), self._dtype))
                 yield name, base
                 continue
             base = dense(source, name, Blocks(formats[name], base)) if name in formats else base.float()
-            exact = self._adapter.merge(name, base)
+            exact = self._adapter.merge(name, base, source.layout)
             rounded = exact.to(self._dtype)
             self._learned += float(torch.dist(exact, base)) ** 2
             del base

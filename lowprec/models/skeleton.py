@@ -5,11 +5,13 @@ import re
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AutoModelForCausalLM
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
-from transformers.pytorch_utils import Conv1D
+
+from lowprec.formats.plan import Quantizable, plan_formats
+from lowprec.patching.kinds import embedding_scale, is_linear, is_transposed, matrix_of
 
 
 def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
@@ -49,10 +51,37 @@ class Layout:
             name = first.setdefault(id(tensor), alias)
             self.shapes[name] = tuple(tensor.shape)
             self.aliases.setdefault(name, []).append(alias)
-        # Matrices that are stored [inputs, outputs].
-        self.transposed = {f"{name}.weight" for name, module in model.named_modules() if isinstance(module, Conv1D)}
+        # Matrices that are stored [inputs, outputs], as GPT-2's are.
+        self.transposed = {f"{name}.weight" for name, module in model.named_modules() if is_transposed(module)}
+        self._quantizable = _quantizable(model, self.aliases)
         self.parameter_count = sum(parameter.numel() for parameter in model.parameters())
         self.prefix: str = getattr(model, "base_model_prefix", "")
         # Whether transformers has rules that rename or fuse this model's stored tensors, as it has for experts.
         kinds = (type(model).__name__, model.config.model_type)
         self.renamed_on_load = any(get_checkpoint_conversion_mapping(kind) for kind in kinds)
+
+    def by_output(self, name: str, tensor: Tensor) -> Tensor:
+        """A view of the model's tensor with a row for each output, as blocks and GGUF files have it; and back."""
+        return tensor.T if name in self.transposed else tensor
+
+    def shape_by_output(self, name: str) -> tuple[int, ...]:
+        return tuple(self.by_output(name, torch.empty(self.shapes[name], device="meta")).shape)
+
+    def plan(self, format: str) -> dict[str, str]:
+        """The format that each tensor takes in a model of `format`."""
+        return plan_formats(self.shapes, self._quantizable, format)
+
+
+def _quantizable(model: Any, aliases: dict[str, list[str]]) -> dict[str, Quantizable]:
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    readers = {
+        f"{name}.weight": module
+        for name, module in model.named_modules()
+        if is_linear(module) or (module is embedding and embedding_scale(module) is not None)
+    }
+    found = {}
+    for name, users in aliases.items():
+        if all(user in readers for user in users):  # every layer that shares a tied weight must read blocks
+            layer = readers[name]
+            found[name] = Quantizable(matrix_of(layer).data.shape[1], layer is embedding or layer is head)
+    return found

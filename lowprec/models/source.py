@@ -61,6 +61,12 @@ class ModelSource:
         """The quantized types that a GGUF holds."""
         return getattr(self.stored, "block_formats", [])
 
+    @property
+    def stored_formats(self) -> dict[str, str]:
+        """The format of each weight that is read as `Blocks`: those that a GGUF holds so, and no adapter changes."""
+        formats = getattr(self.stored, "formats", {})
+        return {name: format for name, format in formats.items() if not (self.adapter and self.adapter.changes(name))}
+
     def weight_files(self) -> list[Path]:
         """The files that hold the weights, downloaded if need be."""
         return self.stored.files()
@@ -108,7 +114,7 @@ def open_model(name: str, adapter: str | None = None, trust_remote_code: bool = 
             raise ConfigError(f"{error} It is the base of this adapter: pass model=BASE adapter={name}.") from error
         name = loaded.base_model
     source = _open(name, path, repo, trust_remote_code)
-    loaded.check(source.layout.shapes, source.layout.transposed, source.layout.aliases)
+    loaded.check(source.layout)
     source.adapter = loaded
     if (adapter_folder / "tokenizer_config.json").is_file():  # it has the template that the adapter learned
         source.tokenizer = read_tokenizer(adapter_folder, source.config, trust_remote_code)

@@ -1,7 +1,6 @@
 """Changes to a model's modules, made before its weights are read: block formats and LoRA."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,11 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from lowprec.errors import ConfigError
-from lowprec.kernels.blocks import BLOCK, BLOCK_BYTES
+from lowprec.formats import FORMATS, block_format, parse_format
 from lowprec.nn.lora import LoraLinear
 from lowprec.nn.quantized import QuantizedEmbedding, QuantizedLinear
 from lowprec.patching.kinds import embedding_scale, is_linear, is_transposed, matrix_of
-from lowprec.quant.blocks import BLOCK_FORMATS, parse_format
 
 
 @dataclass
@@ -32,7 +30,7 @@ class LoraConfig:
         if not 0 <= self.dropout < 1:
             raise ConfigError(f"lora.dropout must be at least 0 and below 1, not {self.dropout}.")
         if self.base_format is not None:
-            self.base_format = parse_format(self.base_format, BLOCK_FORMATS)
+            self.base_format = parse_format(self.base_format, FORMATS)
 
     @property
     def scale(self) -> float:
@@ -56,44 +54,22 @@ def lora_targets(model: Any, wanted: list[str] | None) -> dict[str, tuple[int, i
     return {name: tuple(matrix_of(layer).data.shape) for name, layer in linears.items() if name in chosen}  # type: ignore[misc]
 
 
-def _quantizable_layers(model: Any) -> Iterator[tuple[str, Any]]:
-    embedding = model.get_input_embeddings()
-    for name, module in model.named_modules():
-        if is_linear(module) or (module is embedding and embedding_scale(module) is not None):
-            yield name, module
-
-
-def default_grids(model: Any, format: str) -> dict[str, str]:
-    """The block format of each weight that can take one: Q8_0 for the embedding and head, as in a GGUF file."""
-    ends = (model.get_input_embeddings(), model.get_output_embeddings())
-    layers = dict(_quantizable_layers(model))
-    formats: dict[str, str] = {}
-    owners: dict[int, list[str]] = {}
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        owners.setdefault(id(parameter), []).append(name)
-    for names in owners.values():
-        modules = [layers.get(name.removesuffix(".weight")) for name in names]
-        # A tied weight becomes blocks only if every layer that shares it can read them.
-        if all(module is not None for module in modules) and matrix_of(modules[0]).data.shape[1] % BLOCK == 0:
-            formats[names[0]] = "q8_0" if modules[0] in ends else format
-    return formats
-
-
 def quantize_layers(model: Any, formats: dict[str, str], dtype: torch.dtype, frozen: bool) -> None:
     """Make the layers whose weights `formats` names compute with blocks, which they either store or round to."""
-    weights: dict[int, tuple[nn.Parameter, str]] = {}
-    for name, module in list(_quantizable_layers(model)):
-        weight = module.weight
-        if id(weight) not in weights and (format := formats.get(f"{name}.weight")):
-            rows, columns = matrix_of(module).data.shape
-            blocks = torch.empty(rows, columns // BLOCK * BLOCK_BYTES[format], dtype=torch.uint8, device="meta")
-            weights[id(weight)] = nn.Parameter(blocks, requires_grad=False) if frozen else weight, format
-        if id(weight) in weights:
-            weight, format = weights[id(weight)]
-            if (scale := embedding_scale(module)) is not None:
-                model.set_submodule(name, QuantizedEmbedding(weight, format, dtype, scale, module.padding_idx))
-            else:
-                model.set_submodule(name, QuantizedLinear(weight, module.bias, format, is_transposed(module)))
+    replacements: dict[int, tuple[nn.Parameter, str]] = {}  # by the stock weight, which tied layers share
+    for name, format in formats.items():
+        layer = model.get_submodule(name.removesuffix(".weight"))
+        rows, inputs = matrix_of(layer).data.shape
+        blocks = torch.empty(rows, block_format(format).row_bytes(inputs), dtype=torch.uint8, device="meta")
+        replacements[id(layer.weight)] = nn.Parameter(blocks, requires_grad=False) if frozen else layer.weight, format
+    for name, layer in list(model.named_modules()):
+        if id(getattr(layer, "weight", None)) not in replacements:
+            continue
+        weight, format = replacements[id(layer.weight)]
+        if (scale := embedding_scale(layer)) is not None:
+            model.set_submodule(name, QuantizedEmbedding(weight, format, dtype, scale, layer.padding_idx))
+        else:
+            model.set_submodule(name, QuantizedLinear(weight, layer.bias, format, is_transposed(layer)))
 
 
 def add_lora(model: Any, targets: dict[str, tuple[int, int]], lora: LoraConfig, dtype: torch.dtype) -> None:

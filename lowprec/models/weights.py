@@ -12,24 +12,21 @@ def dense(source: ModelSource, name: str, weight: Tensor | Blocks) -> Tensor:
     """`weight` as a tensor in the layout that the model's module has."""
     if isinstance(weight, Tensor):
         return weight
-    values = dequantize(weight)
-    return values.T.contiguous() if name in source.layout.transposed else values
+    return source.layout.by_output(name, dequantize(weight)).contiguous()
 
 
 def weight_reader(source: ModelSource, *, blocks: bool = False) -> Callable[[str], Tensor | Blocks]:
     """A function from a name in `state_dict()` to that tensor, in its stored dtype or, if an adapter changed it, fp32.
 
-    With `blocks`, a GGUF's Q4_0, IQ4_NL and Q8_0 matrices stay undecoded unless an adapter changes them.
+    With `blocks`, the matrices of `source.stored_formats` stay undecoded.
     """
     read_stored = source.stored.reader(blocks)
 
     def read(name: str) -> Tensor | Blocks:
         stored = read_stored(name)
-        if source.adapter is None:
-            return stored
-        base = dense(source, name, stored)
-        merged = source.adapter.merge(name, base)
-        return stored if merged is base else merged
+        if source.adapter and source.adapter.changes(name):
+            return source.adapter.merge(name, dense(source, name, stored), source.layout)
+        return stored
 
     return read
 

@@ -1,11 +1,12 @@
-"""Layers that compute with a weight on a block format's grid: frozen (QLoRA) or trained through it (QAT)."""
+"""Layers that compute with a quantized weight: frozen (QLoRA), or trained through its rounding (QAT)."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lowprec.kernels.blocks import BLOCK, block_dots, block_scales, with_scales
+from lowprec.formats import block_format
+from lowprec.kernels.blocks import block_dots
 from lowprec.nn.matrix import Matrix
 from lowprec.quant import quantize
 
@@ -40,16 +41,17 @@ class QuantizedLinear(QuantizedLayer):
 
 
 class RescaledLinear(QuantizedLinear):
-    """Frozen codes whose scales are trained: each is multiplied by `exp(gain)`."""
+    """Frozen codes whose scales are trained: each block is multiplied by `exp(gain)`."""
 
     def __init__(self, frozen: QuantizedLinear, dtype: torch.dtype) -> None:
         super().__init__(frozen.weight, frozen.bias, frozen.format, frozen.transposed)
-        self.dtype, self._scales = dtype, block_scales(self.weight, self.format)[..., 0].clone()
-        self.gain = nn.Parameter(torch.zeros_like(self._scales, dtype=torch.float32))
+        self.dtype, self._factors = dtype, block_format(self.format).read_factors(self.weight).clone()
+        self.gain = nn.Parameter(torch.zeros_like(self._factors[..., 0], dtype=torch.float32))
 
     def matrix(self) -> Matrix:
         if self.rounded is None:
-            self.rounded = with_scales(self.weight.data, self._scales * self.gain.detach().exp(), self.format)
+            self.rounded = self.weight.data
+            block_format(self.format).write_factors(self.rounded, self._factors * self.gain.detach().exp()[..., None])
         return Matrix(self.rounded, self.format, _ThroughScales.apply(self.gain, self.rounded, self.format, self.dtype))
 
 
@@ -59,7 +61,7 @@ class _ThroughScales(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gain: Tensor, blocks: Tensor, format: str, dtype: torch.dtype) -> Tensor:
         ctx.blocks, ctx.format = blocks, format
-        return gain.new_zeros((), dtype=dtype).expand(len(gain), gain.shape[1] * BLOCK)
+        return gain.new_zeros((), dtype=dtype).expand(len(gain), gain.shape[1] * block_format(format).block)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -1,6 +1,7 @@
-"""Block formats and rounding onto them, on plain tensors."""
+"""Quantized matrices, and rounding plain tensors to them."""
 
-from lowprec.quant.blocks import Blocks, dequantize, parse_format
+from lowprec.formats import parse_format
+from lowprec.quant.blocks import Blocks, dequantize
 from lowprec.quant.rtn import quantize
 
 __all__ = ["Blocks", "dequantize", "parse_format", "quantize"]

@@ -1,4 +1,4 @@
-"""A quantized matrix, and the names of the formats."""
+"""A quantized matrix."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -6,20 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lowprec.errors import ConfigError
-from lowprec.kernels.blocks import BLOCK, BLOCK_BYTES, block_scales, decode
-
-BLOCK_FORMATS = ("q4_0", "iq4_nl", "q8_0")
-FORMATS = (*BLOCK_FORMATS, "bf16", "f16")
-
-
-def parse_format(text: str, allowed: Sequence[str] = FORMATS) -> str:
-    """The canonical name of a format typed in any letter case; `fp16` is `f16`."""
-    name = str(text).strip().lower()
-    name = "f16" if name == "fp16" else name
-    if name not in allowed:
-        raise ConfigError(f"Unsupported format {text!r}. Use one of: {', '.join(allowed)}.")
-    return name
+from lowprec.formats import FORMATS
+from lowprec.kernels.blocks import decode
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,17 +18,20 @@ class Blocks:
     data: Tensor
 
     def __post_init__(self) -> None:
-        size = BLOCK_BYTES.get(self.format)
-        if size is None or self.data.dtype != torch.uint8 or self.data.ndim != 2 or self.data.shape[1] % size:
+        rows_of_bytes = self.data.dtype == torch.uint8 and self.data.ndim == 2
+        if not (
+            self.format in FORMATS and rows_of_bytes and self.data.shape[1] % FORMATS[self.format].block_bytes == 0
+        ):
             raise ValueError(f"{self.data.dtype} {tuple(self.data.shape)} is not rows of {self.format} blocks")
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.data.shape[0], self.data.shape[1] // BLOCK_BYTES[self.format] * BLOCK
+        return self.data.shape[0], FORMATS[self.format].width(self.data.shape[1])
 
     @property
     def scales(self) -> Tensor:
-        return block_scales(self.data, self.format)
+        """The fp16 numbers [rows, blocks, count] that multiply all else in each block."""
+        return FORMATS[self.format].read_factors(self.data)
 
     def __getitem__(self, rows: slice | Tensor) -> "Blocks":
         return Blocks(self.format, self.data[rows])

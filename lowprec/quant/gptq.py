@@ -1,23 +1,17 @@
-"""Error-compensated rounding onto the block grids, after GPTQ (Frantar et al., 2022)."""
+"""Error-compensated rounding to a block format, after GPTQ (Frantar et al., 2022)."""
 
 import torch
 from torch import Tensor
 
 from lowprec.errors import RunError
-from lowprec.kernels.blocks import BLOCK, encode, levels
+from lowprec.formats import Fit, Format, block_format
 from lowprec.quant.blocks import Blocks, row_chunks
-from lowprec.quant.rtn import choose_scales, nearest_codes
 
 # The diagonal grows by these shares of itself and of its median, to guard against directions that the calibration text
 # missed. Not of its mean: a few inputs can be a million times the rest, and would swamp them.
 DAMPING, FLOOR = 0.25, 0.03
 _PANEL = 64  # columns rounded before their errors reach the rest in one matmul
-# The levels on which a block's largest value is tried: either end of the grid, and a little short of and beyond it.
-_PEAKS = {
-    "q8_0": (127,),
-    "q4_0": (-7.0, -7.3, -7.6, -7.8, -8.0, -8.2, -8.4, -8.7, -9.0, -9.5, 6.7, 7.0, 7.3, 7.7),
-    "iq4_nl": (-104, -112, -118, -123, -127, -131, -136, -142, -150, 100, 107, 113, 119, 126),
-}
+_HUGE = 3  # times the median norm of a token's inputs
 
 
 def tamed(inputs: Tensor) -> Tensor:
@@ -26,7 +20,7 @@ def tamed(inputs: Tensor) -> Tensor:
     A text's first token can be a thousand times the others, and GPTQ would spoil every weight to suit it.
     """
     norms = inputs.norm(dim=1, keepdim=True)
-    limit = 3 * norms.median()
+    limit = _HUGE * norms.median()
     return inputs * (limit / norms).where((norms > limit) & (limit > 0), 1)
 
 
@@ -41,13 +35,22 @@ def gptq(weight: Tensor, hessian: Tensor, format: str) -> Blocks:
     # The busiest inputs go first, while the most columns remain to absorb their errors.
     order = hessian.diagonal().argsort(descending=True, stable=True)
     spread = _inverse_factor(hessian[order][:, order])
-    importance = (spread.diagonal() ** -2)[order.argsort()].view(-1, BLOCK)  # what an error in each column costs
+    traits = block_format(format)
+    importance = (spread.diagonal() ** -2)[order.argsort()]  # what an error in each column costs
     weight = weight.float().contiguous()
-    blocks = weight.unflatten(1, (-1, BLOCK))
-    chunks = row_chunks(weight.shape, weight.device)
-    scales = torch.cat([choose_scales(blocks[rows], format, _PEAKS[format], importance) for rows in chunks])
-    codes = _round_columns(weight, scales, order, spread, format).unflatten(1, (-1, BLOCK))
-    return Blocks(format, encode(_refit(weight, levels(codes, format), scales, hessian), codes, format))
+    fit = _fit(weight, importance, traits)
+    codes = _round_columns(weight, fit, order, spread, traits).unflatten(1, (-1, traits.group))
+    data = traits.pack(fit, codes)
+    if traits.group == traits.block:  # otherwise a group's scale is not free to move alone
+        traits.write_fit(data, _refit(weight, traits.levels(codes), fit, hessian))
+    return Blocks(format, data)
+
+
+def _fit(weight: Tensor, importance: Tensor, format: Format) -> Fit:
+    groups, importance = weight.unflatten(1, (-1, format.group)), importance.view(-1, format.group)
+    fits = [format.fit(groups[rows], importance) for rows in row_chunks(weight.shape, weight.device)]
+    offsets = [fit.offsets for fit in fits if fit.offsets is not None]
+    return Fit(torch.cat([fit.scales for fit in fits]), torch.cat(offsets) if offsets else None)
 
 
 def _inverse_factor(hessian: Tensor) -> Tensor:
@@ -57,31 +60,35 @@ def _inverse_factor(hessian: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(lower.flip(0, 1), identity, upper=True).contiguous()
 
 
-def _round_columns(weight: Tensor, scales: Tensor, order: Tensor, spread: Tensor, format: str) -> Tensor:
+def _round_columns(weight: Tensor, fit: Fit, order: Tensor, spread: Tensor, format: Format) -> Tensor:
     """Round a column at a time, moving each one's error onto the columns still to come."""
-    columns, by_block = weight.T[order].contiguous(), scales[..., 0].T.contiguous()
+    columns = weight.T[order].contiguous()
+    parts = [part[..., 0].T.contiguous() for part in fit if part is not None]
+    by_group = [Fit(*its) for its in zip(*parts, strict=True)]
     codes = torch.empty(columns.shape, dtype=torch.int8, device=weight.device)
     shares, places = spread / spread.diagonal()[:, None], order.tolist()
     for start in range(0, len(columns), _PANEL):
         end = min(start + _PANEL, len(columns))
         for index in range(start, end):
-            scale = by_block[places[index] // BLOCK]
-            codes[places[index]] = code = nearest_codes(columns[index], scale, format)
-            error = columns[index].addcmul_(levels(code, format), scale, value=-1)
+            its = by_group[places[index] // format.group]
+            codes[places[index]] = code = format.nearest(columns[index], its)
+            error = columns[index].addcmul_(format.levels(code), its.scales, value=-1)
+            if its.offsets is not None:
+                error.sub_(its.offsets)
             columns[index + 1 : end].addr_(shares[index, index + 1 : end], error, alpha=-1)
         columns[end:].addmm_(shares[start:end, end:].T, columns[start:end], alpha=-1)
     return codes.T.contiguous()
 
 
-def _refit(weight: Tensor, unscaled: Tensor, scales: Tensor, hessian: Tensor) -> Tensor:
-    """With the codes settled, move each block's scale in turn to where the outputs' error is least."""
-    scales = scales.clone()
-    slope = (weight - (unscaled * scales).flatten(1)) @ hessian
-    for block in range(scales.shape[1]):
-        span, values = slice(block * BLOCK, (block + 1) * BLOCK), unscaled[:, block]
+def _refit(weight: Tensor, levels: Tensor, fit: Fit, hessian: Tensor) -> Fit:
+    """With the codes settled, move each group's scale in turn to where the outputs' error is least."""
+    scales, width = fit.scales.clone(), levels.shape[-1]
+    slope = (weight - fit.values(levels.clone()).flatten(1)) @ hessian
+    for group in range(scales.shape[1]):
+        span, values = slice(group * width, (group + 1) * width), levels[:, group]
         curvature = (values @ hessian[span, span] * values).sum(1, keepdim=True)
         step = (values * slope[:, span]).sum(1, keepdim=True) / curvature.clamp(min=1e-12)
-        moved = (scales[:, block] + step).half().float()
-        slope.addmm_(values * (moved - scales[:, block]), hessian[span], alpha=-1)
-        scales[:, block] = moved
-    return scales
+        moved = (scales[:, group] + step).half().float()
+        slope.addmm_(values * (moved - scales[:, group]), hessian[span], alpha=-1)
+        scales[:, group] = moved
+    return Fit(scales, fit.offsets)

@@ -7,8 +7,8 @@ from typing import Any
 from lowprec.config import RecipeConfig
 from lowprec.distributed.wire import WIRE_DTYPES
 from lowprec.errors import ConfigError
+from lowprec.formats import FORMATS, parse_format
 from lowprec.models.transforms import LoraConfig
-from lowprec.quant.blocks import BLOCK_FORMATS, parse_format
 
 
 def choose(key: str, value: str, choices: tuple[str, ...]) -> str:
@@ -71,7 +71,7 @@ class QatConfig:
     format: str = "q4_0"
 
     def __post_init__(self) -> None:
-        self.format = parse_format(self.format, BLOCK_FORMATS)
+        self.format = parse_format(self.format, FORMATS)
 
 
 @dataclass

@@ -3,6 +3,7 @@ import torch
 
 from lowprec.compression import QuantizerConfig, calibration_windows, compare, measuring_windows, quantized_weights
 from lowprec.data import DatasetConfig
+from lowprec.formats import FORMATS
 from lowprec.models import load_model, open_model
 from lowprec.models.gguf import write_gguf
 from lowprec.nn.loss import Head
@@ -54,7 +55,7 @@ def test_distilling_moves_only_scales_and_loses_less_than_gptq(arch, format, tmp
     assert torch.equal(layers["distill"][:, 2:], layers["gptq"][:, 2:])
 
 
-@pytest.mark.parametrize("format", ["q4_0", "iq4_nl", "q8_0"])
+@pytest.mark.parametrize("format", FORMATS)
 def test_the_divergence_and_its_gradient_by_the_scales_equal_float64(format, kernels):
     generator = torch.Generator().manual_seed(0)
     x, weight, head, wanted = (torch.randn(rows, 64, generator=generator) for rows in (9, 64, 50, 9))

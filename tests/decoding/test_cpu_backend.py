@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from lowprec import RunError
 from lowprec.decoding import Chat, Decoder, Sampling
 from lowprec.decoding.backends.cpu import NativeModel
+from lowprec.formats import FORMATS
 from lowprec.kernels import dispatch
 from lowprec.kernels.panels import Panels
 from lowprec.kernels.program import Cache, Program
@@ -59,8 +60,14 @@ def test_logits_equal_those_of_transformers_as_the_cache_grows(arch, changes, tm
         assert error(model.logits(IDS[:length], last), source, IDS[:length]) < 0.006
 
 
-@pytest.mark.parametrize(("format", "bound"), [("q4_0", 0.04), ("iq4_nl", 0.01), ("q8_0", 0.01), ("bf16", 0.01)])
-def test_each_format_decodes_from_its_file(format, bound, kernels, tmp_path):
+def takes_bytes(format):
+    """Whether inputs are rounded to 8 bits against this format, and not to 12."""
+    return format in FORMATS and FORMATS[format].code_range[1] < 127 and not FORMATS[format].table
+
+
+@pytest.mark.parametrize("format", [*FORMATS, "bf16"])
+def test_each_format_decodes_from_its_file(format, kernels, tmp_path):
+    bound = 0.04 if takes_bytes(format) else 0.01
     source = source_of("qwen2", tmp_path, format)
     model = load_for_decoding(source, CPU, torch.bfloat16)
     assert isinstance(model, NativeModel) == (kernels != "reference")
@@ -68,7 +75,7 @@ def test_each_format_decodes_from_its_file(format, bound, kernels, tmp_path):
         assert error(model.logits(IDS[:47], 47), source, IDS[:47]) < bound
 
 
-@pytest.mark.parametrize("format", ["q4_0", "iq4_nl", "q8_0"])
+@pytest.mark.parametrize("format", FORMATS)
 @given(st.integers(1, 70), st.integers(1, 4), st.integers(1, 19), st.sampled_from([1e-20, 1.0, 1e20]), st.booleans())
 def test_products_are_within_the_inputs_rounding_of_float64(format, rows, blocks, tokens, size, extreme):
     generator = torch.Generator().manual_seed(rows)
@@ -76,8 +83,8 @@ def test_products_are_within_the_inputs_rounding_of_float64(format, rows, blocks
     if extreme:  # every product at its largest and of one sign, which is where an integer sum would overflow
         weight, x = -weight.abs().sign(), x.abs().sign()
     data = quantize(weight, format)
-    if extreme and format != "iq4_nl":
-        data.data.view(rows, blocks, -1)[..., 2:] = 128 if format == "q8_0" else 255
+    if extreme and not FORMATS[format].table:
+        data.data.view(rows, blocks, -1)[..., FORMATS[format].factors.stop :] = 255 if takes_bytes(format) else 128
     program = Program(library := dispatch.active_library())
     inputs, outputs = program.columns(32 * blocks), program.columns(rows)
     program.project(inputs, outputs, Panels.pack(library, data.data, format))
@@ -85,7 +92,9 @@ def test_products_are_within_the_inputs_rounding_of_float64(format, rows, blocks
     work[:, : len(inputs)] = x * size
     program.run(work)
     values = dequantize(data).double()
-    half_step = x.unflatten(1, (-1, 32)).abs().amax(-1).repeat_interleave(32, 1) / (254 if format == "q4_0" else 4094)
+    half_step = x.unflatten(1, (-1, 32)).abs().amax(-1).repeat_interleave(32, 1) / (
+        254 if takes_bytes(format) else 4094
+    )
     difference = work[:, outputs.start : outputs.stop].double() / size - x.double() @ values.T
     assert (difference.abs() <= half_step.double() @ values.abs().T * (0.01 if extreme else 1.01)).all()
 

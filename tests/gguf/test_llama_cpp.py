@@ -8,6 +8,7 @@ import torch
 from tokenizers import AddedToken, Regex, Tokenizer, pre_tokenizers
 from transformers import AutoModelForCausalLM, GemmaTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 
+from lowprec.formats import FORMATS
 from lowprec.gguf.container import Container
 from lowprec.gguf.pretokenizers import PRE_TOKENIZERS
 from lowprec.gguf.vocabulary import read_tokenizer
@@ -109,7 +110,7 @@ def test_the_tiny_gemma_reaches_both_soft_caps(tmp_path):
 
 
 @pytest.mark.parametrize("arch", ["llama", "gpt2"])
-@pytest.mark.parametrize("format", ["q8_0", "q4_0", "iq4_nl", "bf16"])
+@pytest.mark.parametrize("format", [*FORMATS, "bf16"])
 def test_llama_cpp_agrees_on_each_format(arch, format, tmp_path):
     path = llama_cpp.export(tiny_models.build(arch, tmp_path / "model"), tmp_path / "model.gguf", format)
     ids, theirs = llama_cpp.logits(path, TEXT)

@@ -5,6 +5,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from lowprec.formats import FORMATS
 from lowprec.graph import Graph, gsddmm, gspmm, segment_mm
 from lowprec.kernels import gpu
 from lowprec.kernels.gpu import adamw, blocks, convert, graph, graph_mm, sparse
@@ -61,10 +62,10 @@ def main():
         weight = torch.nn.Parameter(x)
         weight.grad = x
         AdamW([weight], rounding=("stochastic", "kahan")[turn // 3 % 2], state_bits=(16, 8, 32, 8)[turn % 4]).step()
-        format = ("iq4_nl", "q4_0", "q8_0")[turn % 3]
-        data = torch.zeros(2, 34 if format == "q8_0" else 18, dtype=torch.uint8)
-        blocks.decode(data, format, x.dtype)
-        matmul(x, data, x[0, :2] if turn % 2 else None, format)
+        for format, row in [*FORMATS.items()][turn % 3 :: 3]:
+            data = torch.zeros(2, row.block_bytes, dtype=torch.uint8)
+            blocks.decode(data, format, x.dtype)
+            matmul(x.new_ones(2, row.block), data, x[0, :2] if turn % 2 else None, format)
         if turn % 2:
             graph_mm.launch(x, x, x.new_empty(1, 32, 32), torch.tensor([0, 2]))
         else:

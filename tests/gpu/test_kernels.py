@@ -6,6 +6,7 @@ import torch
 from torch.nn import Parameter
 
 from lowprec import convert
+from lowprec.formats import FORMATS
 from lowprec.kernels import gpu
 from lowprec.kernels.blocks import decode
 from lowprec.kernels.convert import accumulate, convert_into
@@ -17,7 +18,6 @@ from lowprec.quant import quantize
 from tests.kernels.test_convert import hard_floats
 from tests.numbers import DTYPES, HALVES, assert_rounded_once, error, randn, same_bits
 
-FORMATS = ["q4_0", "iq4_nl", "q8_0"]
 SHAPES = [(), (0,), (37,), (5, 131), (20, 144), (4096,)]
 
 

@@ -68,7 +68,7 @@ def load(name, cache):
     missing += ["x86-64 Linux"] * ((platform.system(), platform.machine()) != ("Linux", "x86_64"))
     if missing:
         (pytest.fail if os.environ.get("LOWPREC_REQUIRE_EMULATORS") else pytest.skip)(f"{name} needs {missing[0]}")
-    sources = b"".join(path.read_bytes() for path in sorted(build.SOURCES.iterdir())) + str(flags).encode()
+    sources = b"".join(path.read_bytes() for path in sorted(build.SOURCES.rglob("*.*"))) + str(flags).encode()
     library = cache / f"{name}-{hashlib.sha256(sources).hexdigest()[:12]}.so"
     with FileLock(cache / f"{name}.lock"):  # parallel workers build it once
         if not library.exists():

@@ -3,7 +3,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lowprec.formats import FORMATS
+from lowprec.kernels import dispatch
 from lowprec.kernels import matmul as module
+from lowprec.kernels.blocks import block_dots
 from lowprec.kernels.matmul import matmul
 from lowprec.quant import dequantize, quantize
 from tests.numbers import HALVES, assert_rounded_once, error, randn, threads
@@ -118,14 +121,14 @@ def test_bf16_hardware_does_not_round_an_fp32_result(monkeypatch):
     assert error(matmul(a, b, bias, None, torch.float32, 0.3), 0.3 * exact(a, b) + bias) < 3e-4
 
 
-@pytest.mark.parametrize("format", ["q8_0", "q4_0", "iq4_nl"])
+@pytest.mark.parametrize("format", FORMATS)
 def test_bf16_hardware_does_not_round_the_values_of_blocks(monkeypatch, format):
     monkeypatch.setattr(module, "onednn_is_faster", lambda: True)
     x, blocks = randn(50, 224, dtype=BF16), quantize(randn(75, 224), format)
     assert_rounded_once(matmul(x, blocks.data, None, format), exact(x, dequantize(blocks)))
 
 
-@pytest.mark.parametrize("format", ["q8_0", "q4_0", "iq4_nl"])
+@pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("rows", [1, 50])
 def test_block_formats_forward_and_transposed(kernels, format, rows):
     blocks = quantize(randn(75, 224), format)
@@ -144,6 +147,17 @@ def test_thread_count_changes_no_bit(shape):
     with threads(5):
         assert torch.equal(matmul(a, b), alone)
     assert_rounded_once(alone, exact(a, b))
+
+
+def test_a_format_that_the_kernels_lack_is_an_error_and_not_read_as_another(kernels, monkeypatch):
+    x, data = randn(8, 32, dtype=BF16), quantize(randn(4, 32), "q4_0").data
+    with pytest.raises(ValueError, match="No kernel knows"):
+        matmul(x, data, None, "q3_k")
+    if kernels in dispatch.available_isas():
+        monkeypatch.setattr(FORMATS["q4_0"], "ggml_type", 11)
+        for call in (lambda: matmul(x, data, None, "q4_0"), lambda: block_dots(data, x[:4], "q4_0")):
+            with pytest.raises(ValueError, match="does not know"):
+                call()
 
 
 def test_mismatched_arguments_are_refused():

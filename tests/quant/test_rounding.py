@@ -5,12 +5,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lowprec import ConfigError, RunError
-from lowprec.kernels.blocks import BLOCK_BYTES, IQ4_NL_LEVELS
+from lowprec.formats import FORMATS
 from lowprec.quant import Blocks, dequantize, parse_format, quantize
 from lowprec.quant.gptq import gptq, tamed
 
-each_format = pytest.mark.parametrize("format", ["q8_0", "q4_0", "iq4_nl"])
-LEVELS = {"q8_0": range(-127, 128), "q4_0": range(-8, 8), "iq4_nl": IQ4_NL_LEVELS}
+each_format = pytest.mark.parametrize("format", FORMATS)
 
 
 def normal(*shape, seed=0):
@@ -19,8 +18,8 @@ def normal(*shape, seed=0):
 
 @each_format
 def test_any_bytes_decode_as_in_the_gguf_package(format):
-    data = torch.randint(256, (50, 3, BLOCK_BYTES[format]), generator=torch.Generator().manual_seed(0)).byte()
-    data[..., 1] &= 0xBF  # finite scales
+    data = torch.randint(256, (50, 3, FORMATS[format].block_bytes), generator=torch.Generator().manual_seed(0)).byte()
+    data[..., FORMATS[format].factors][..., 1::2] &= 0xBF  # finite scales
     expected = gguf.dequantize(data.flatten(1).numpy(), gguf.GGMLQuantizationType[format.upper()])
     assert torch.equal(dequantize(Blocks(format, data.flatten(1))), torch.from_numpy(expected))
 
@@ -32,13 +31,26 @@ def test_each_value_takes_its_nearest_level_and_stays_there(format, seed, expone
     weight = (normal(64, 6, seed=seed).T + shift) * 10**exponent
     blocks = quantize(weight, format)
     values = dequantize(blocks)
-    grid = blocks.scales.double().repeat_interleave(32, 1) * torch.tensor(LEVELS[format])
-    least = (grid - weight[..., None]).abs().amin(-1)
+    row, kind = FORMATS[format], gguf.GGMLQuantizationType[format.upper()]
+    fit, codes = row.unpack(blocks.data)
+    every_code = (
+        row.pack(fit, torch.full_like(codes, code)) for code in range(row.code_range[0], row.code_range[1] + 1)
+    )
+    levels = torch.stack([torch.from_numpy(gguf.dequantize(data.numpy(), kind)) for data in every_code], -1)
+    least = (levels.double() - weight[..., None]).abs().amin(-1)
     assert ((values - weight).abs() <= least + 1e-6 * weight.abs().max()).all()
     assert torch.equal(dequantize(quantize(values, format)), values)
 
 
-@pytest.mark.parametrize("format", ["q8_0", "q4_0"])
+@each_format
+def test_a_row_agrees_with_the_gguf_package_and_packs_what_it_unpacks(format):
+    row, kind = FORMATS[format], gguf.GGMLQuantizationType[format.upper()]
+    assert (row.ggml_type, row.block, row.block_bytes) == (kind, *gguf.GGML_QUANT_SIZES[kind])
+    data = quantize(normal(5, 2 * row.block), format).data
+    assert torch.equal(row.pack(*row.unpack(data)), data)
+
+
+@pytest.mark.parametrize("format", [name for name, row in FORMATS.items() if row.block == 32 and not row.table])
 def test_the_error_is_no_more_than_the_gguf_packages(format):
     weight, kind = normal(3000, 256) * 0.02, gguf.GGMLQuantizationType[format.upper()]
     theirs = torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind))
@@ -80,8 +92,8 @@ def test_one_huge_input_does_not_stop_gptq_from_compensating_the_rest(format):
 
 def test_mistakes():
     assert [parse_format(text) for text in ("Q4_0", " IQ4_nl", "FP16", "f16")] == ["q4_0", "iq4_nl", "f16", "f16"]
-    with pytest.raises(ConfigError, match="q4_0, iq4_nl, q8_0"):
-        parse_format("q4_k_m")
+    with pytest.raises(ConfigError, match="q4_0, iq4_nl, .*q8_0"):
+        parse_format("q2_k")
     with pytest.raises(ValueError, match="multiple of 32"):
         quantize(torch.ones(2, 40), "q4_0")
     with pytest.raises(RunError, match="NaN"):

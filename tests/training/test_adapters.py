@@ -10,6 +10,7 @@ import transformers
 
 import lowprec
 from lowprec import ConfigError
+from lowprec.formats import FORMATS
 from lowprec.models import load_model, open_model
 from lowprec.models.assemble import Blueprint
 from lowprec.models.causal_lm import Batch
@@ -130,7 +131,7 @@ def test_qlora_reads_a_ggufs_own_blocks_and_quantizing_keeps_the_gain(finetune, 
             quantize(model, "erased", "q4_0")
 
 
-@pytest.mark.parametrize("format", ["iq4_nl", "q4_0", "q8_0"])
+@pytest.mark.parametrize("format", FORMATS)
 def test_a_small_qlora_update_survives_q8_0(finetune, tmp_path, format):
     folder = finetune("out", f"lora.base_format={format}", "dtype=fp32", "optimizer.lr=3e-4", config="qlora")
     lowprec.run("quantize", overrides=[f"model={folder}", f"output_dir={tmp_path / 'gguf'}"])

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lowprec.decoding.backends.lowering import Translation
 from lowprec.decoding.backends.transformers import first_unseen, grown_capacity, longrope_switch
-from lowprec.gguf.write import stored_formats
+from lowprec.formats import FORMATS
 from lowprec.kernels.cpu.library import Library
 from lowprec.kernels.layers import soft_cap
 from lowprec.kernels.program import Cache
@@ -15,7 +15,6 @@ from lowprec.models.load import empty_model
 from lowprec.models.source import ModelSource
 from lowprec.models.weights import weight_reader
 from lowprec.quant import Blocks, quantize
-from lowprec.quant.blocks import BLOCK_FORMATS
 
 _CHUNK = 64  # tokens a run: enough to hide reading the weights, few enough to stay in cache
 
@@ -25,11 +24,11 @@ class NativeModel:
 
     def __init__(self, source: ModelSource, library: Library, dtype: torch.dtype, format: str | None = None) -> None:
         stock, stored = empty_model(source, torch.float32), weight_reader(source, blocks=True)
-        formats = stored_formats(source, format) if format else {}
+        formats = source.layout.plan(format) if format else {}
 
         def read(name: str) -> Tensor | Blocks:
             weight = stored(name)
-            if isinstance(weight, Blocks) or formats.get(name) not in BLOCK_FORMATS:
+            if isinstance(weight, Blocks) or formats.get(name) not in FORMATS:
                 return weight
             return quantize(weight.T if name in source.layout.transposed else weight, formats[name])
 

@@ -23,9 +23,9 @@ class Addresses:
 
 Argument = Tensor | Addresses | torch.dtype | int | float | None
 
-# The Type enum of src/dtypes.h.
-DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-FORMAT_CODES = {"q8_0": 3, "q4_0": 4, "iq4_nl": 5}
+# The Type and Status enums of src/dtypes.h and src/runtime.h.
+DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 30}
+_OUT_OF_MEMORY = 1
 
 _NUMBERS, _CODED = {int, float, bool}, {torch.dtype, type(None)}
 _CODES: dict[Any, int] = DTYPE_CODES | {None: 0}
@@ -55,5 +55,8 @@ class Library:
                 (f"lowprec_{function}", self._handle)
             )
         given: Any = arguments
-        if entry(*[x if type(x) in _NUMBERS else _CODES[x] if type(x) in _CODED else x.data_ptr() for x in given]):
+        status = entry(*[x if type(x) in _NUMBERS else _CODES[x] if type(x) in _CODED else x.data_ptr() for x in given])
+        if status == _OUT_OF_MEMORY:
             raise MemoryError(f"No memory is left for the work space of the {function} kernel")
+        if status:
+            raise ValueError(f"The {function} kernel was given a format or an instruction that it does not know")

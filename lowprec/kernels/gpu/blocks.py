@@ -1,41 +1,71 @@
-"""Decode GGUF's blocks, and multiply a few tokens straight from them."""
+"""Decode blocks, and multiply a few tokens straight from them. A format's row gives the kernels its layout."""
+
+import functools
+import struct
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from lowprec.kernels.blocks import BLOCK, BLOCK_BYTES, IQ4_NL_LEVELS
+from lowprec.formats import Format, block_format
 from lowprec.kernels.gpu.dtypes import narrow, run, widen
 
-# Four levels to an int32, so that looking one up is a choice and a shift, with no memory to wait for.
-_A, _B, _C, _D = (
-    tl.constexpr(int(word)) for word in torch.tensor(IQ4_NL_LEVELS, dtype=torch.int8, device="cpu").view(torch.int32)
-)
+_BLOCK = 32
+
+
+@functools.cache
+def _description(format: str) -> tuple[Any, ...]:
+    """What `_values` is told of a format."""
+    row = block_format(format)
+    plain_fit = type(row).read_fit is Format.read_fit and row.factors.start == 0
+    if not (row.block == row.group == _BLOCK and plain_fit and len(row.fields) <= 2):
+        raise ValueError(f"No Triton kernel knows the block format {format!r}")
+    # Four levels to an int32, so that looking one up is a choice and a shift, with no memory to wait for.
+    words = struct.unpack("<4i", struct.pack("16b", *row.table)) if row.table else (0,) * 4
+    fields = [number for field in row.fields for number in (field.start, field.bits, field.run)]
+    has_offset = row.factors.stop == 4
+    return row.block_bytes, has_offset, row.zero, bool(row.table), *words, *[*fields, 0, 0, 0][:6]
 
 
 @triton.jit
-def _level(code: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    if FORMAT == "q4_0":
-        level = code - 8
-    else:
-        word = tl.where(code < 8, tl.where(code < 4, _A, _B), tl.where(code < 12, _C, _D))
-        level = (word << (24 - 8 * (code & 3))) >> 24
-    return level.to(tl.float32)
+def _field(block, index, live, START: tl.constexpr, BITS: tl.constexpr, RUN: tl.constexpr):  # type: ignore[no-untyped-def]
+    """As `Field.read`. A whole byte keeps its sign."""
+    stored = tl.load(block + START + index // (8 // BITS * RUN) * RUN + index % RUN, live, 0).to(tl.int32)
+    if BITS < 8:
+        stored = (stored >> (index // RUN % (8 // BITS) * BITS)) & ((1 << BITS) - 1)
+    return stored
 
 
 @triton.jit
-def _halves(data, block, live, FORMAT: tl.constexpr):  # type: ignore[no-untyped-def]
-    """The first and the last 16 values of each `block`, whose last axis has length 1."""
-    start = data + block * (34 if FORMAT == "q8_0" else 18)
-    scale = tl.load(start.to(tl.pointer_type(tl.float16)), live, 0).to(tl.float32)
-    codes = start + 2 + tl.arange(0, 16)
-    if FORMAT == "q8_0":
-        low, high = tl.load(codes, live, 0).to(tl.float32), tl.load(codes + 16, live, 0).to(tl.float32)
-    else:
-        both = tl.load(codes, live, 0).to(tl.int32)
-        low, high = _level(both & 15, FORMAT), _level((both >> 4) & 15, FORMAT)
-    return low * scale, high * scale
+def _values(  # type: ignore[no-untyped-def]
+    data, number, index, live,
+    BYTES: tl.constexpr, HAS_OFFSET: tl.constexpr, ZERO: tl.constexpr,
+    HAS_TABLE: tl.constexpr, A: tl.constexpr, B: tl.constexpr, C: tl.constexpr, D: tl.constexpr,
+    START: tl.constexpr, BITS: tl.constexpr, RUN: tl.constexpr,
+    HIGH_START: tl.constexpr, HIGH_BITS: tl.constexpr, HIGH_RUN: tl.constexpr,
+):  # fmt: skip
+    """The values at `index` of each block `number`, whose last axis has length 1."""
+    block = data + number * BYTES
+    code = _field(block, index, live, START, BITS, RUN)
+    if HIGH_BITS > 0:
+        code |= _field(block, index, live, HIGH_START, HIGH_BITS, HIGH_RUN) << BITS
+    if HAS_TABLE:
+        word = tl.where(code < 8, tl.where(code < 4, A, B), tl.where(code < 12, C, D))
+        code = (word << (24 - 8 * (code & 3))) >> 24
+    factors = block.to(tl.pointer_type(tl.float16))
+    values = (code - ZERO).to(tl.float32) * tl.load(factors, live, 0).to(tl.float32)
+    if HAS_OFFSET:
+        values += tl.load(factors + 1, live, 0).to(tl.float32)
+    return values
+
+
+@triton.jit
+def _halves(data, number, live, FORMAT: tl.constexpr):  # type: ignore[no-untyped-def]
+    """The first and the last 16 values of each block."""
+    index = tl.arange(0, 16)
+    return _values(data, number, index, live, *FORMAT), _values(data, number, index + 16, live, *FORMAT)
 
 
 @triton.jit
@@ -74,9 +104,17 @@ def _signed(data: Tensor) -> Tensor:
 
 
 def decode(data: Tensor, format: str, dtype: torch.dtype) -> Tensor:
-    out = data.new_empty(*data.shape[:-1], data.shape[-1] // BLOCK_BYTES[format] * BLOCK, dtype=dtype)
-    if blocks := out.numel() // BLOCK:
-        run(decode_kernel, (triton.cdiv(blocks, 64),), out, _signed(data), blocks, FORMAT=format, BLOCKS=64)
+    out = data.new_empty(*data.shape[:-1], block_format(format).width(data.shape[-1]), dtype=dtype)
+    if blocks := out.numel() // _BLOCK:
+        run(
+            decode_kernel,
+            (triton.cdiv(blocks, 64),),
+            out,
+            _signed(data),
+            blocks,
+            FORMAT=_description(format),
+            BLOCKS=64,
+        )
     return out
 
 
@@ -84,5 +122,5 @@ def matvec(out: Tensor, x: Tensor, data: Tensor, bias: Tensor | None, format: st
     """Each of a few rows of `x` reads the whole matrix, so more than a few are better decoded first."""
     (tokens, rows), stride = out.shape, 0 if bias is None else out.shape[1] * (bias.ndim - 1)
     if out.numel():
-        arguments = (out, x.contiguous(), _signed(data), bias, rows, x.shape[1] // BLOCK, stride, alpha)
-        run(matvec_kernel, (triton.cdiv(rows, 8), tokens), *arguments, FORMAT=format, ROWS=8, BLOCKS=16)
+        arguments = (out, x.contiguous(), _signed(data), bias, rows, x.shape[1] // _BLOCK, stride, alpha)
+        run(matvec_kernel, (triton.cdiv(rows, 8), tokens), *arguments, FORMAT=_description(format), ROWS=8, BLOCKS=16)

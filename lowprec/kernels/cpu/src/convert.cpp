@@ -61,7 +61,8 @@ EXPORT int lowprec_sum_squares(const void* x, i64 type, i64 size, i64 grain, flo
 
 // The dot product of each block with the same 32 places of x.
 EXPORT int lowprec_block_dots(const void* data, i64 format, const void* x, i64 type, i64 blocks, float* out) {
-  with_format(format, [&](auto b) {
+  const bool known = with_format(format, [&](auto b) {
+    constexpr i64 BLOCK = decltype(b)::SIZE;
     with_type(type, [&](auto t) {
       parallel_ranges(blocks, ELEMENT_GRAIN / BLOCK, [=](i64 begin, i64 end) {
         for (i64 block = begin; block < end; block++) {
@@ -73,5 +74,5 @@ EXPORT int lowprec_block_dots(const void* data, i64 format, const void* x, i64 t
       });
     });
   });
-  return OK;
+  return known ? OK : UNKNOWN_KIND;
 }

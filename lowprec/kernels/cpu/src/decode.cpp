@@ -10,7 +10,7 @@ enum Op { LOOKUP, NORM, PROJECT, ACTIVATE, ATTEND };
 struct Instruction {
   i64 op, from, from_width, to, to_width, add;
   union {
-    struct { i64 type, codes, scales, bias, rows, by_position; } matrix;
+    struct { i64 type, codes, factors, bias, rows, by_position; } matrix;
     struct { i64 gain, bias, width, centred; } norm;
     struct { i64 gelu; } activation;
     struct { i64 layer, key_heads, width, window, angles, turned; } attention;
@@ -35,7 +35,7 @@ struct Machine {
 
   const float* floats(i64 index) const { return (const float*)tensors[index]; }
   PanelMatrix matrix(const Instruction& s, i64 depth) const {
-    return {tensors[s.matrix.codes], (const fp16*)tensors[s.matrix.scales], s.matrix.type, s.matrix.rows, depth};
+    return {tensors[s.matrix.codes], (const fp16*)tensors[s.matrix.factors], s.matrix.type, s.matrix.rows, depth};
   }
   template <class Body> void each_token(const Instruction& s, Body body) const {
     parallel_ranges(count, TOKENS, [&](i64 begin, i64 end) {
@@ -43,12 +43,22 @@ struct Machine {
     });
   }
 
-  void lookup(const Instruction& s) const {
+  Status lookup(const Instruction& s) const {
     const PanelMatrix table = matrix(s, s.to_width);
-    each_token(s, [&](const Token& token, const float*, float* out) {
-      for (i64 k = 0; k < s.to_width; k++)
-        out[k] = (s.add ? out[k] : 0) + table.at(s.matrix.by_position ? token.position : token.id, k) * (float)s.scale;
-    });
+    for (i64 t = 0; t < count; t++) {
+      float* out = work + t * stride + s.to;
+      const i64 row = s.matrix.by_position ? tokens[t].position : tokens[t].id;
+      const bool known = table.read_row(row, [&](i64 i, F values, i64 n) {
+        store(out + i, (s.add ? load(out + i, n) : F{}) + values * (float)s.scale, n);
+      });
+      if (!known) return UNKNOWN_KIND;
+    }
+    return OK;
+  }
+
+  Status project(const Instruction& s) const {
+    const Projection job{work + s.from, work + s.to, stride, count, floats(s.matrix.bias), (float)s.scale, s.add != 0};
+    return matrix(s, s.from_width).project(job);
   }
 
   void norm(const Instruction& s) const {
@@ -149,12 +159,14 @@ struct Machine {
   }
 
   Status run(const Instruction& s) const {
-    if (s.op == PROJECT) return matrix(s, s.from_width).project(work + s.from, work + s.to, stride, count, floats(s.matrix.bias), s.add);
-    if (s.op == ATTEND) return cache_type == BF16 ? attend<bf16>(s) : attend<fp16>(s);
-    if (s.op == LOOKUP) lookup(s);
-    else if (s.op == NORM) norm(s);
-    else activation(s);
-    return OK;
+    switch (s.op) {
+      case LOOKUP: return lookup(s);
+      case NORM: return norm(s), OK;
+      case PROJECT: return project(s);
+      case ACTIVATE: return activation(s), OK;
+      case ATTEND: return cache_type == BF16 ? attend<bf16>(s) : attend<fp16>(s);
+    }
+    return UNKNOWN_KIND;
   }
 };
 

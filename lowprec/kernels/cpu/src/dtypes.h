@@ -5,8 +5,8 @@
 struct bf16 { uint16_t bits; };
 struct fp16 { uint16_t bits; };
 
-// The codes that kernels/cpu/library.py passes.
-enum Type { FP32, BF16, FP16, Q8_0, Q4_0, IQ4_NL };
+// GGUF's numbers, which the block formats go by too.
+enum Type { FP32 = 0, FP16 = 1, BF16 = 30 };
 enum Rounding { NEAREST, STOCHASTIC, NEAREST_AWAY };
 
 // Calls body with a value of the C++ type that `type` names.

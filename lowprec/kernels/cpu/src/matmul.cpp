@@ -38,7 +38,7 @@ struct Output {
   }
 };
 
-void multiply_group(const Panels& a, i64 group, i64 rows, const Panels& b, i64 panel, i64 columns, F* totals) {
+void multiply_group(const Packed& a, i64 group, i64 rows, const Packed& b, i64 panel, i64 columns, F* totals) {
   for (i64 i = 0; i < PANEL_VECTORS * GROUP_ROWS; i++) totals[i] = F{};
   for (i64 block = 0, step = 0; block < a.blocks; block++, step += a.block_steps()) {
     const Piece piece{(const float*)a.panel(group) + step * GROUP_ROWS, a.scales(group, block),
@@ -88,8 +88,8 @@ float sum_of_squares(const F* totals, i64 rows, i64 columns) {
 enum Outcome { DONE, NO_MEMORY, NEEDS_FLOATS };
 
 Outcome multiply_packed(const Operand& a, const Operand& b, const Output& out, bool integer) {
-  Panels left(integer, GROUP_ROWS, a.depth);
-  const Panels right(integer, PANEL_COLUMNS, b.depth);
+  Packed left(integer, GROUP_ROWS, a.depth);
+  const Packed right(integer, PANEL_COLUMNS, b.depth);
   const i64 threads = thread_count(), steps = greater<i64>(left.steps, 1), pack_rows = 2 * GROUP_ROWS;
   const i64 slabs = ceil_div(a.rows, greater(SLAB_CELLS / steps, 8 * pack_rows));
   const i64 slab = round_up(ceil_div(a.rows, slabs), GROUP_ROWS), panels = ceil_div(b.rows, PANEL_COLUMNS);
@@ -103,7 +103,7 @@ Outcome multiply_packed(const Operand& a, const Operand& b, const Output& out, b
   auto tally = [&](i64 worker) { return (Tally*)(tallies + worker * tally_bytes); };
 
   bool representable = true;
-  auto pack = [&](const Panels& into, const Operand& m, i64 begin, i64 end, i64 first, Energy* energy) {
+  auto pack = [&](const Packed& into, const Operand& m, i64 begin, i64 end, i64 first, Energy* energy) {
     if (!into.pack(m, begin, end, first, energy)) __atomic_store_n(&representable, false, __ATOMIC_RELAXED);
     return __atomic_load_n(&representable, __ATOMIC_RELAXED);
   };
@@ -117,7 +117,7 @@ Outcome multiply_packed(const Operand& a, const Operand& b, const Output& out, b
     parallel_shrinking(panels * parts, parts > 1 ? 1 : widest, [&](i64 from, i64 to, i64 worker) {
       const i64 part = from % parts, first = groups * part / parts, last = groups * (part + 1) / parts;
       const i64 begin = from / parts * PANEL_COLUMNS, end = lesser(b.rows, begin + (to - from) * PANEL_COLUMNS);
-      Panels mine = right;
+      Packed mine = right;
       mine.cells = left.cells + left.size(slab) + worker * own_cells;
       Energy* energy = top == 0 && part == parts - 1 ? tally(worker)->blocks + left.blocks : nullptr;  // counted once
       if (first == last || !pack(mine, b, begin, end, 0, energy)) return;
@@ -169,8 +169,7 @@ Status multiply_unpacked(const Operand& a, const Operand& b, const Output& out) 
         store(wide + r * padded + k, load((const decltype(t)*)(a.data + r * a.stride) + k, count));
       });
   });
-  with_storage(b.type, [&](auto t) { multiply_few<decltype(t)>(wide, a.rows, b, out); });
-  return OK;
+  return with_storage(b.type, [&](auto t) { multiply_few<decltype(t)>(wide, a.rows, b, out); }) ? OK : UNKNOWN_KIND;
 }
 
 }  // namespace
@@ -178,6 +177,7 @@ Status multiply_unpacked(const Operand& a, const Operand& b, const Output& out) 
 EXPORT int lowprec_matmul(const char* a_data, i64 a_type, i64 a_stride, i64 a_transposed, const char* b_data,
                           i64 b_type, i64 b_stride, i64 b_transposed, i64 rows, i64 columns, i64 depth, void* result,
                           i64 result_type, const void* bias, i64 bias_stride, i64 exact, double alpha) {
+  if (!with_storage(a_type, [](auto) {}) || !with_storage(b_type, [](auto) {})) return UNKNOWN_KIND;
   if (rows == 0 || columns == 0) return OK;
   const Operand a{a_data, a_type, rows, depth, a_stride, a_transposed != 0};
   const Operand b{b_data, b_type, columns, depth, b_stride, b_transposed != 0};

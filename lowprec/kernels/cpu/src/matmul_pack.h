@@ -20,7 +20,7 @@ template <class T> static void gather_as(const Operand m, i64 row, i64 k0, i64 d
   const i64 rows = lesser(W, m.rows - row);
   if (m.transposed) {
     const char* line = m.data + k0 * m.stride;
-    const i64 ahead = (row + W) * sizeof(T) / (sizeof(T) > 4 ? BLOCK : 1) + 64;  // no prefetcher follows this stride
+    const i64 ahead = (row + W) * sizeof(T) / values_in<T>() + 64;  // no prefetcher follows this stride
     for_vectors(0, rows, VECTOR_BODY(, count) {
       for (i64 k = 0; k < depth; k++, line += m.stride) {
         __builtin_prefetch(line + ahead, 0, 2);
@@ -40,10 +40,10 @@ template <class T> static void gather_as(const Operand m, i64 row, i64 k0, i64 d
 }
 
 // strip[k] becomes rows [row, row + W) at depth k0 + k, for one block. Returns the block's depth, made a
-// multiple of DEPTH_UNIT with zeros.
+// multiple of DEPTH_UNIT with zeros. The entry point has checked the operand's type.
 static i64 gather(const Operand& m, i64 row, i64 k0, F* strip) {
   const i64 depth = lesser(DEPTH_BLOCK, m.depth - k0), padded = round_up(depth, DEPTH_UNIT), filled = row < m.rows ? depth : 0;
-  if (filled) with_storage(m.type, [&](auto t) { gather_as<decltype(t)>(m, row, k0, depth, strip); });
+  if (filled) (void)with_storage(m.type, [&](auto t) { gather_as<decltype(t)>(m, row, k0, depth, strip); });
   for (i64 k = filled; k < padded; k++) strip[k] = F{};
   return padded;
 }
@@ -75,14 +75,14 @@ struct Energy {
   double values, steps;
 };
 
-// Panels of `width` rows. A panel is a sequence of steps, each `width` 32-bit cells: one fp32 or two int16 of
+// A packed operand: panels of `width` rows. A panel is a sequence of steps, each `width` 32-bit cells: one fp32 or two int16 of
 // every row. After the steps come, for each block, `width` scales and `width` corrections for paired products.
-struct Panels {
+struct Packed {
   bool integer;
   i64 width, steps, blocks;
   uint32_t* cells = nullptr;
 
-  Panels(bool integer, i64 width, i64 depth)
+  Packed(bool integer, i64 width, i64 depth)
       : integer(integer), width(width), steps(round_up(depth, DEPTH_UNIT) / (integer ? 2 : 1)),
         blocks(ceil_div(depth, DEPTH_BLOCK)) {}
   i64 block_steps() const { return DEPTH_BLOCK / (integer ? 2 : 1); }

@@ -10,7 +10,7 @@
 #define EXPORT extern "C" __attribute__((visibility("default")))
 #endif
 
-enum Status { OK = 0, OUT_OF_MEMORY = 1 };
+enum Status { OK = 0, OUT_OF_MEMORY = 1, UNKNOWN_KIND = 2 };
 
 // torch's own pool, handed over by lowprec_init: a second pool would fight it for the cores.
 struct Runtime {

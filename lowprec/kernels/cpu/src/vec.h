@@ -15,6 +15,7 @@
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
+#define MEMBER inline __attribute__((always_inline))
 #define LAMBDA_INLINE __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 
