@@ -16,11 +16,13 @@ LAYERS = [
     "training",
     "config",  # below training, whose settings extend RecipeConfig and whose loop writes to an Output
     "decoding",
-    "models gguf",
-    "patching data",
+    "models",
+    "gguf patching",
+    "data architectures",
     "nn sparse graph",
     "optim distributed quant",
     "kernels",
+    "formats",
     "precision",
     "hub notices paths",
     "errors",
@@ -50,12 +52,7 @@ def test_imports_point_downwards():
         assert own in DEPTH, f"give lowprec/{own} a place in LAYERS"
         for module, name in imports(path):
             target = (module.partition(".")[2] or _HOMES.get(name, name) or "").partition(".")[0]
-            if (
-                target in DEPTH
-                and target != own
-                and DEPTH[target] <= DEPTH[own]
-                and {own, target} != {"models", "gguf"}
-            ):
+            if target in DEPTH and target != own and DEPTH[target] <= DEPTH[own]:
                 upward.append(f"{path.relative_to(ROOT)} imports {target}")
     assert upward == []
 

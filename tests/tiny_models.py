@@ -11,9 +11,9 @@ import torch
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from lowprec import testing
+from lowprec import architectures, testing
 
-ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3", "phi3", "gpt2")
+ARCHITECTURES = tuple(name.removesuffix("_text") for name in architectures.ARCHITECTURES)
 WINDOW = 16
 
 _SHAPE = {
@@ -108,7 +108,9 @@ def build(arch: str, folder, tokenizer=None, **changes) -> Path:
         "pad_token_id": None,
         "initializer_range": 0.15,
     }
-    config = AutoConfig.for_model("gemma3_text" if arch == "gemma3" else arch, **values | changes)
+    config = AutoConfig.for_model(
+        f"{arch}_text" if f"{arch}_text" in architectures.ARCHITECTURES else arch, **values | changes
+    )
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
         model = AutoModelForCausalLM.from_config(config)

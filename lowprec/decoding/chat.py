@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from lowprec.data import prompt_ids
-from lowprec.decoding.decoder import Decoder, check_prompt
+from lowprec.decoding.decoder import Decoder
+from lowprec.decoding.request import check_prompt
 from lowprec.notices import notice
 
 

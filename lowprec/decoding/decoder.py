@@ -1,47 +1,28 @@
-"""The decoding loop."""
+"""Text from prompts, with one sampling for all: the engine as a recipe wants it."""
 
-import math
-import time
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
-from lowprec.decoding.backends.cpu import NativeModel
-from lowprec.decoding.backends.cuda_graph import ReplayedModel
-from lowprec.decoding.backends.transformers import CachedModel
-from lowprec.decoding.sampling import Sampling, pick
+from lowprec.decoding.backends import as_backend
+from lowprec.decoding.engine import Engine
+from lowprec.decoding.request import Request, check_prompt
+from lowprec.decoding.sampling import Sampling
 from lowprec.decoding.text import whole_characters
-from lowprec.errors import ConfigError, RunError
-from lowprec.models.source import context_length
-from lowprec.models.stops import stop_tokens
-
-
-def check_prompt(ids: Sequence[int], context: int | None, where: str = "The prompt") -> None:
-    """Raise ConfigError unless `ids` leave room for an answer in a context of that many tokens."""
-    if not ids:
-        raise ConfigError(f"{where} is empty. Give some text.")
-    if context is not None and len(ids) >= context:
-        raise ConfigError(
-            f"{where} has {len(ids):,} tokens, which leaves no room for an answer in the model's context of "
-            f"{context:,}. Shorten it."
-        )
 
 
 class Decoder:
-    """Continues prompts, and keeps the model's cache from one `stream` to the next."""
+    """Continues prompts with what `load_for_decoding` gave, or any transformers model. The cache is kept between them."""
 
     def __init__(self, model: Any, tokenizer: Any, sampling: Sampling) -> None:
         self.tokenizer, self.sampling = tokenizer, sampling
-        self.context = context_length(model.config)
-        self.stops = stop_tokens(tokenizer, getattr(model, "generation_config", None))
+        self.engine = Engine(as_backend(model), tokenizer)
+        weakref.finalize(self, self.engine.close)  # the backend may serve another decoder next
+        self.context, self.stops = self.engine.backend.context, self.engine.stops
         self.cut_short = 0  # answers that a length limit ended
-        self._model = model if isinstance(model, NativeModel | ReplayedModel) else CachedModel(model)
-        self._dtype = model.dtype
         self._generator = torch.Generator().manual_seed(sampling.seed)
-        self._vocabulary = max(tokenizer.get_vocab().values()) + 1  # rows beyond it are spare, and have no text
-        self._tokens = {"prompt": 0, "decode": 0}
-        self._seconds = {"prompt": 0.0, "decode": 0.0}
         self._generated = 0
 
     def stream(self, ids: Sequence[int]) -> Iterator[str]:
@@ -51,60 +32,48 @@ class Decoder:
 
     def complete(self, prompts: Sequence[Sequence[int]], batch_size: int = 1) -> Iterator[str]:
         """The text that follows each prompt, in order. Each starts from the seed, as it would alone."""
-        for ids in prompts:
-            check_prompt(ids, self.context)
-        size = batch_size if self._model.can_batch else 1
-        for start in range(0, len(prompts), size):
-            batch = prompts[start : start + size]
-            answers: list[list[int]] = [[] for _ in batch]
-            self._model.reset()
-            for row, token in self.tokens(batch, [torch.Generator().manual_seed(self.sampling.seed) for _ in batch]):
-                answers[row].append(token)
-            yield from ("".join(whole_characters(self.tokenizer, answer)) for answer in answers)
+        requests = [Request(list(ids), self.sampling) for ids in prompts]
+        done = 0
+        for _ in self._run(requests, batch_size):
+            while done < len(requests) and requests[done].finish:
+                yield "".join(whole_characters(self.tokenizer, requests[done].tokens))
+                done += 1
 
     def tokens(
         self, prompts: Sequence[Sequence[int]], generators: Sequence[torch.Generator]
     ) -> Iterator[tuple[int, int]]:
         """(row, token) for each token that follows a batch of prompts, up to but not including its stop token."""
-        rows = [list(prompt) for prompt in prompts]
-        if len(rows) > 1:
-            self._model.reset()
-        limits = [min(self.sampling.max_new_tokens, (self.context or math.inf) - len(prompt)) for prompt in prompts]
-        live, step = list(range(len(prompts))), 0
-        while live:
-            began, computed = time.perf_counter(), self._model.computed
-            logits = self._model(rows, live)[:, : self._vocabulary].cpu()
-            self._check_finite(logits)
-            if step < self.sampling.min_new_tokens:
-                logits[:, [stop for stop in self.stops if stop < logits.shape[1]]] = -math.inf
-            chosen = {row: pick(its, self.sampling, generators[row]) for row, its in zip(live, logits, strict=True)}
-            phase = "decode" if step else "prompt"
-            self._seconds[phase] += time.perf_counter() - began
-            self._tokens[phase] += len(live) if step else self._model.computed - computed
-            step += 1
-            for row, token in chosen.items():
-                if token not in self.stops:
-                    self._generated += 1
-                    self.cut_short += step >= limits[row]
-                    yield row, token
-            live = [row for row, token in chosen.items() if token not in self.stops and step < limits[row]]
-            for row in live:
-                rows[row].append(chosen[row])
+        pairs = enumerate(zip(prompts, generators, strict=True))
+        rows = {Request(list(ids), self.sampling, generator): row for row, (ids, generator) in pairs}
+        for request in self._run(list(rows), len(rows)):
+            if request.finish != "stop":
+                yield rows[request], request.tokens[-1]
 
-    def _check_finite(self, logits: torch.Tensor) -> None:
-        if not all(map(math.isfinite, logits.amax(-1).tolist())):
-            remedy = (
-                "It overflows fp16: use dtype=bf16 or fp32." if self._dtype == torch.float16 else "Check its weights."
-            )
-            raise RunError(f"The model's output is NaN or infinite. {remedy}")
+    def _run(self, requests: list[Request], batch_size: int) -> Iterator[Request]:
+        """A request each time that it advances."""
+        if self.engine.busy:  # with an answer that the caller stopped reading
+            self.engine.close()
+        self.engine.batch_size = batch_size
+        try:
+            for request in requests:
+                self.engine.add(request)
+            while self.engine.busy:
+                for request in self.engine.step():
+                    self._generated += request.finish != "stop"
+                    self.cut_short += request.finish == "length"
+                    yield request
+        finally:
+            for request in requests:
+                self.engine.cancel(request)
 
     def report(self) -> dict[str, Any]:
         """Counts and speeds so far. A prompt's time includes its first new token; cached tokens do not count."""
-        speeds = {
-            f"{phase}_tokens_per_second": count / self._seconds[phase] if count else None
-            for phase, count in self._tokens.items()
+        return {
+            "prompt_tokens": self.engine.prompts.tokens,
+            "new_tokens": self._generated,
+            "prompt_tokens_per_second": self.engine.prompts.per_second,
+            "decode_tokens_per_second": self.engine.decoding.per_second,
         }
-        return {"prompt_tokens": self._tokens["prompt"], "new_tokens": self._generated, **speeds}
 
 
 def stream(model: Any, tokenizer: Any, ids: Sequence[int], sampling: Sampling) -> Iterator[str]:

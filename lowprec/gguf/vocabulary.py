@@ -8,8 +8,8 @@ from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
+from lowprec.architectures.base import Values
 from lowprec.errors import ConfigError
-from lowprec.gguf.architectures import Values
 from lowprec.gguf.pretokenizers import PRE_TOKENIZERS, identify, steps
 
 _PREFIX = "tokenizer.ggml."

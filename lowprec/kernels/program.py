@@ -7,7 +7,9 @@ checked as an instruction is added, and every token before a run, so that nothin
 import enum
 import struct
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,30 +24,52 @@ class _Op(enum.IntEnum):
     LOOKUP, NORM, PROJECT, ACTIVATE, ATTEND = range(5)
 
 
-class Cache:
-    """The keys and values of `slots` sequences of up to `capacity` tokens, which begin as those of `older`."""
+_ACTIVATIONS = {"silu": 0, "gelu": 1}
+_NO_LIMIT = 2**62
 
-    def __init__(
-        self, program: "Program", dtype: torch.dtype, slots: int, capacity: int, older: "Cache | None" = None
-    ) -> None:
+
+class Token(NamedTuple):
+    id: int
+    position: int
+    slot: int  # which of a run's caches is its sequence's
+
+
+class Cache:
+    """The keys and values of one sequence of up to `capacity` tokens, for each attention layer of `program`."""
+
+    def __init__(self, program: "Program", dtype: torch.dtype, capacity: int) -> None:
         require(dtype in (torch.bfloat16, torch.float16), "The cache holds 16-bit values")
-        panel, (heads, width) = panel_rows(program.library), program.heads
-        self.slots, self.capacity = slots, capacity + -capacity % panel
-        shape = (program.layers, slots, heads, 2, self.capacity * (width + -width % panel))
-        self.data = torch.zeros(shape, dtype=dtype, device="cpu")
-        if older:
-            self.data[:, : older.slots, ..., : older.data.shape[-1]] = older.data
+        self._program, self.planes = program, tuple(program.planes)
+        self.capacity = program.whole_panels(capacity)
+        # NumPy's zeros are pages that cost nothing until they are written.
+        self.data = torch.from_numpy(np.zeros(self.capacity * program.cached_values, np.int16)).view(dtype)
+
+    def _by_layer(self) -> list[Tensor]:
+        parts = self.data.split([count * width * self.capacity for count, width in self.planes])
+        return [part.view(count, -1) for part, (count, _) in zip(parts, self.planes, strict=True)]
+
+    def copy(self, capacity: int, length: int) -> "Cache":
+        """A cache of `capacity` that holds the first `length` positions of this one."""
+        other, kept = Cache(self._program, self.data.dtype, capacity), self._program.whole_panels(length)
+        for ours, theirs, (_, width) in zip(self._by_layer(), other._by_layer(), self.planes, strict=True):
+            theirs[:, : kept * width] = ours[:, : kept * width]
+        return other
 
 
 class Program:
     def __init__(self, library: Library) -> None:
         self.library, self.width = library, 0
-        self.layers, self.heads = 0, (0, 0)  # the cache's layers, and its key heads with their width
-        self._angles = (0, 0)  # how many tables attention reads, and their width
+        # For each attention layer, its planes in a cache (keys, then values, for each head) and their padded width.
+        self.planes: list[tuple[int, int]] = []
+        self.cached_values = 0  # for each position, in all of them
+        self._panel = panel_rows(library)
         self._tensors: list[Tensor | None] = [None]
         self._code = bytearray()
-        self._limits = [2**62, 2**62]  # on ids and on positions
+        self._limits = {"id": _NO_LIMIT, "position": _NO_LIMIT}
         self._linked: tuple[Tensor, Addresses] | None = None
+
+    def whole_panels(self, count: int) -> int:
+        return count + -count % self._panel
 
     def columns(self, width: int) -> range:
         """Reserve columns, on a cache line of their own."""
@@ -75,7 +99,8 @@ class Program:
     def lookup(self, table: Panels, out: range, scale: float = 1.0, *, by_position: bool = False) -> None:
         """Each token's row of `table` times `scale`. A position's row is added to what `out` holds."""
         require(table.depth == len(out), "The embedding has another width")
-        self._limits[by_position] = min(self._limits[by_position], table.rows)
+        index = "position" if by_position else "id"
+        self._limits[index] = min(self._limits[index], table.rows)
         self._add(_Op.LOOKUP, out, out, by_position, (*self._matrix(table), by_position), scale)
 
     def norm(
@@ -87,61 +112,63 @@ class Program:
         fields = self._vector(gain, width), self._vector(bias, width), width, bias is not None
         self._add(_Op.NORM, x, out, add, fields, limit=eps)
 
-    def project(self, x: range, out: range, matrix: Panels, bias: Tensor | None = None, *, add: bool = False) -> None:
-        require((matrix.rows, matrix.depth) == (len(out), len(x)), "The matrix has another shape")
-        self._add(_Op.PROJECT, x, out, add, self._matrix(matrix, bias))
-
-    def activate(self, x: range, out: range, gelu: bool) -> None:
-        """SiLU or GELU of `x`; if `x` is twice as wide as `out`, of its first half, times its second."""
-        require(len(x) in (len(out), 2 * len(out)), "The activation has another width")
-        self._add(_Op.ACTIVATE, x, out, False, (gelu,))
-
-    def attend(
-        self, x: range, out: range, width: int, scale: float, cap: float, window: int, angles: int, turned: int
+    def project(
+        self, x: range, out: range, matrix: Panels, bias: Tensor | None = None, *, scale: float = 1.0, add: bool = False
     ) -> None:
+        """`scale * (x @ matrix.T + bias)`"""
+        require((matrix.rows, matrix.depth) == (len(out), len(x)), "The matrix has another shape")
+        self._add(_Op.PROJECT, x, out, add, self._matrix(matrix, bias), scale)
+
+    def activate(self, x: range, out: range, activation: str) -> None:
+        """The activation of `x`; if `x` is twice as wide as `out`, of its first half, times its second."""
+        require(len(x) in (len(out), 2 * len(out)), "The activation has another width")
+        require(activation in _ACTIVATIONS, f"The CPU decoder has no activation {activation}")
+        self._add(_Op.ACTIVATE, x, out, False, (_ACTIVATIONS[activation],))
+
+    def attend(self, x: range, out: range, width: int, angles: range, scale: float, cap: float, window: int) -> None:
         """Causal attention on queries, keys and values, in heads of `width`, over the last `window` keys (0: all).
 
-        The first `turned` values of each query and key rotate by table `angles`.
+        The start of each query and key turns by the cosines and then sines in the columns `angles`.
         """
-        heads = (len(x) - len(out)) // (2 * width)
-        fits = heads > 0 and len(x) == len(out) + 2 * heads * width and len(out) % (heads * width) == 0
-        fits = fits and 0 <= turned <= width and turned % 2 == 0 and min(window, angles) >= 0
-        alike = not self.layers or (self.heads, self._angles[1]) == ((heads, width), turned)
-        require(fits and alike, "The attention heads do not match")
-        self._add(_Op.ATTEND, x, out, False, (self.layers, heads, width, window, angles, turned), scale, cap)
-        self.layers, self.heads = self.layers + 1, (heads, width)
-        self._angles = max(self._angles[0], angles + 1), turned
+        key_heads, rest = divmod(len(x) - len(out), 2 * width)
+        require(key_heads > 0 and not rest and len(out) % (key_heads * width) == 0, "The attention heads do not match")
+        require(len(angles) <= width and len(angles) % 2 == 0 and angles.stop <= self.width, "The angles do not match")
+        require(window >= 0, "A window cannot be negative")
+        fields = (self.cached_values, key_heads, width, window, angles.start, len(angles))
+        self._add(_Op.ATTEND, x, out, False, fields, scale, cap)
+        self.planes.append((2 * key_heads, self.whole_panels(width)))
+        self.cached_values += 2 * key_heads * self.whole_panels(width)
 
-    def run(
-        self,
-        work: Tensor,
-        tokens: Sequence[tuple[int, int, int]] = (),
-        cache: Cache | None = None,
-        angles: Tensor | None = None,
-    ) -> None:
-        """`tokens` has (id, position, slot) for each row of `work`, with a slot's tokens together and in order.
-
-        `angles` is fp32 [table, position, cosines and sines].
-        """
-        fits = work.is_cpu and work.dtype == torch.float32 and work.is_contiguous() and work.shape[1:] == (self.width,)
-        require(fits, "The work matrix has another width")
-        limits, attention = [*self._limits, 2**62], (None, 0, 0, 0, None)
-        if self.layers:
-            if cache is None or angles is None:
-                raise ValueError("Attention needs a cache and angles")
-            shape = (self._angles[0], cache.capacity, self._angles[1])
-            require(angles.shape == shape and angles.dtype == work.dtype and angles.is_contiguous(), "Wrong angles")
-            require(cache.data.shape[::2][:2] == (self.layers, self.heads[0]), "The cache is another program's")
-            limits[1:] = min(limits[1], cache.capacity), cache.slots
-            attention = (cache.data, cache.data.dtype, cache.slots, cache.capacity, angles)  # type: ignore[assignment]
-        tokens = tokens or [(0, 0, 0)] * len(work)
+    def run(self, work: Tensor, tokens: Sequence[Token] = (), caches: Sequence[Cache] = ()) -> None:
+        """`tokens` has one for each row of `work`, with a slot's tokens together and in order."""
+        is_matrix = work.is_cpu and work.dtype == torch.float32 and work.is_contiguous()
+        require(is_matrix and work.shape[1:] == (self.width,), "The work matrix has another width")
+        tokens = tokens or [Token(0, 0, 0)] * len(work)
         require(len(tokens) == len(work), "Each row of the work matrix needs a token")
-        for values, limit, what in zip(zip(*tokens, strict=True), limits, ("id", "position", "slot"), strict=False):
-            require(min(values) >= 0 and max(values) < limit, f"A token's {what} is outside 0 to {limit - 1}")
-        ordered = (a[2] < b[2] or (a[2] == b[2] and a[1] <= b[1]) for a, b in zip(tokens, tokens[1:], strict=False))
-        require(all(ordered), "Tokens must be in order")
+        self._check(tokens, caches)
         if self._linked is None:
             self._linked = torch.frombuffer(self._code.copy(), dtype=torch.uint8), Addresses(self._tensors)
-        (code, addresses), table = self._linked, torch.tensor(tokens, dtype=torch.int64, device="cpu")
+        code, addresses = self._linked
+        rows = [(*token, caches[token.slot].capacity if caches else 0) for token in tokens]
+        table = torch.tensor(rows, dtype=torch.int64, device="cpu")
+        cached = (Addresses([cache.data for cache in caches]), caches[0].data.dtype) if caches else (None, 0)
         length = len(code) // _INSTRUCTION.size
-        self.library.call("run", code, length, addresses, work, self.width, table, len(work), *attention)
+        self.library.call("run", code, length, addresses, work, self.width, table, len(work), *cached)
+
+    def _check(self, tokens: Sequence[Token], caches: Sequence[Cache]) -> None:
+        ours = tuple(self.planes)
+        alike = all(cache.planes == ours and cache.data.dtype == caches[0].data.dtype for cache in caches)
+        require(alike, "A cache is another program's")
+        for token in tokens:
+            _check_within("id", token.id, self._limits["id"])
+            _check_within("position", token.position, self._limits["position"])
+            if self.planes or caches:
+                _check_within("slot", token.slot, len(caches))
+                _check_within("position", token.position, caches[token.slot].capacity)
+        places = [(token.slot, token.position) for token in tokens]
+        require(places == sorted(places), "Tokens must be in order")
+
+
+def _check_within(what: str, value: int, limit: int) -> None:
+    if not 0 <= value < limit:
+        raise ValueError(f"A token's {what} is outside 0 to {limit - 1}")

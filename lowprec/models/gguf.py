@@ -1,17 +1,146 @@
 """Export a model as a GGUF file, with a Modelfile for Ollama."""
 
+import math
+import os
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
+from gguf import GGML_QUANT_VERSION, GGMLQuantizationType, LlamaFileType
+from torch import Tensor
+
+from lowprec.architectures import SUPPORTED
+from lowprec.architectures.base import Architecture, Inexpressible, Values
+from lowprec.errors import ConfigError, RunError
+from lowprec.formats import FLOATS, parse_format
 from lowprec.gguf import modelfile
+from lowprec.gguf.metadata import describe_model
 from lowprec.gguf.modelfile import ollama_command
-from lowprec.gguf.write import check_exportable, write_gguf
+from lowprec.gguf.vocabulary import describe_tokenizer, model_name, spaces_differ
+from lowprec.gguf.write import write_file
+from lowprec.models.family import family_of, values_of
 from lowprec.models.source import ModelSource
 from lowprec.models.stops import stop_tokens
+from lowprec.notices import notice
+from lowprec.quant import Blocks, quantize
 
 __all__ = ["check_exportable", "ollama_command", "write_gguf", "write_modelfile"]
+
+Weights = Iterable[tuple[str, Tensor | Blocks]]
+
+
+def check_exportable(source: ModelSource, system: str | None = None) -> None:
+    """Raise ConfigError unless llama.cpp can run this model, and a Modelfile can hold `system`. Reads no weights."""
+    _Export(source)
+    modelfile.system_line(system)
+
+
+def write_gguf(path: str | os.PathLike[str], source: ModelSource, weights: Weights, format: str) -> dict[str, Any]:
+    """Write `weights`, in any order, with the config and tokenizer of `source`.
+
+    Blocks are written byte for byte, and tensors rounded to nearest. The file appears only once it is complete.
+    Returns its `bytes`, `bits_per_weight` and `unquantized_tensors`, those whose width is not whole blocks.
+    """
+    path, format, export = Path(path), parse_format(format), _Export(source)
+    metadata = export.metadata | {
+        "general.file_type": int(LlamaFileType[f"MOSTLY_{format.upper()}"]),
+        "general.quantization_version": GGML_QUANT_VERSION,
+    }
+    export.notice_differences()
+    partial = path.with_name(f"{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            tensors = write_file(file, metadata, export.shapes, export.tensors(weights, format))
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise RunError(
+            f"Could not write {path}: {error.strerror}. Free some space, or use another output_dir."
+        ) from error
+    finally:
+        partial.unlink(missing_ok=True)
+    wide = [name for name, info in tensors.items() if info.type == GGMLQuantizationType.F16 and format != "f16"]
+    return {
+        "bytes": path.stat().st_size,
+        "bits_per_weight": 8 * sum(info.nbytes for info in tensors.values()) / source.parameter_count,
+        "unquantized_tensors": wide,
+    }
 
 
 def write_modelfile(folder: Path, source: ModelSource, system: str | None = None) -> Path:
     """Write `Modelfile` for the `model.gguf` in `folder`, with the chat template, stop tokens and `system` prompt."""
     stops = stop_tokens(source.tokenizer, source.generation_config)
     return modelfile.write_modelfile(folder, source.tokenizer, stops, system)
+
+
+def _exportable_family(config: Any) -> Architecture:
+    if (family := family_of(config)) is None:
+        raise ConfigError(
+            f"{config.name_or_path} ({config.model_type}) cannot be written as GGUF. Supported, with transformers' "
+            f"own code: {SUPPORTED}."
+        )
+    return family
+
+
+class _Export:
+    """All of a model's file but its weights. Making one refuses a model that llama.cpp would compute differently."""
+
+    def __init__(self, source: ModelSource) -> None:
+        config, layout, tokenizer = source.config, source.layout, source.tokenizer
+        self._source, self._family = source, _exportable_family(config)
+        self._values: Values = values_of(self._family, config)
+        try:
+            self.metadata, self._rope = describe_model(self._family, self._values)
+            self._keys = {name: self._family.tensor_name(name) for name in layout.shapes}
+        except Inexpressible as what:
+            raise ConfigError(
+                f"{config.name_or_path} has {what}, which llama.cpp's {config.model_type} cannot compute, so it "
+                "cannot be written as GGUF. It still works with finetune, generate and evaluate."
+            ) from None
+        self.metadata["general.name"] = model_name(Path(source.name).name or "model", tokenizer)
+        stops = stop_tokens(tokenizer, source.generation_config)
+        self.metadata |= describe_tokenizer(source.name, tokenizer, config.vocab_size, stops)
+        self.shapes = {key: layout.shape_by_output(name) for name, key in self._keys.items()}
+        self.shapes |= {key: tuple(factors.shape) for key, factors in self._rope.items()}
+
+    def notice_differences(self) -> None:
+        window = self._values.get("sliding_window")
+        if self._family.ignores_window and window and window < self._values["max_position_embeddings"]:
+            notice(
+                f"llama.cpp ignores this model's sliding window, so its results differ from ours past {window} tokens."
+            )
+        if spaces_differ(self._source.tokenizer):
+            notice("llama.cpp puts a space after each special token of this tokenizer, and transformers does not.")
+
+    def tensors(self, weights: Weights, format: str) -> Iterator[tuple[str, str, Tensor]]:
+        """Each tensor's name in the file, its format, and its values or bytes."""
+        layout = self._source.layout
+        yield from ((key, "f32", factors) for key, factors in self._rope.items())
+        pending = layout.plan(format)
+        repeats = {alias for aliases in layout.aliases.values() for alias in aliases[1:]}
+        for name, weight in weights:
+            if name in repeats:
+                continue
+            if name not in pending:
+                raise ValueError(f"{name} is not a tensor of {self._source.name}, or came twice")
+            key, planned = self._keys[name], pending.pop(name)
+            if isinstance(weight, Tensor):
+                weight = _round(name, self._family.as_used(key, layout.by_output(name, weight.detach())), planned)
+            if tuple(weight.shape) != self.shapes[key]:
+                raise ValueError(f"{name} is {tuple(weight.shape)}, not {self.shapes[key]}")
+            stored_as = weight.format if isinstance(weight, Blocks) else planned
+            yield key, stored_as, self._family.in_file_order(key, weight.data, self._values)
+        if pending:
+            raise ValueError(f"no weight was given for {next(iter(pending))}")
+
+
+def _round(name: str, weight: Tensor, format: str) -> Tensor | Blocks:
+    if not all(math.isfinite(extreme) for extreme in weight.aminmax()):
+        raise RunError(f"{name} holds NaN or infinity. Check the model that it came from.")
+    if format not in FLOATS:
+        return quantize(weight, format)
+    rounded = weight.to(FLOATS[format])
+    if not all(math.isfinite(extreme) for extreme in rounded.aminmax()):
+        raise RunError(f"{name} has values too large for {format}. Use quantizer.format=bf16.")
+    return rounded

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lowprec.kernels.layers import soft_cap
 from lowprec.models.load import empty_model
 from lowprec.models.source import ModelSource
 from lowprec.models.weights import dense, weight_reader
@@ -101,7 +102,8 @@ class Layerwise:
 
     def logits(self, hidden: Tensor, step: int) -> Iterator[Tensor]:
         """The logits for `finish`'s result, `step` entries of the vocabulary at a time."""
-        head, cap = self._stored(self._head), getattr(self._source.config, "final_logit_softcapping", None)
+        head, spec = self._stored(self._head), self._source.spec
+        assert spec
         for start in range(0, head.shape[0], step):
             logits = hidden @ float_rows(head, slice(start, start + step)).to(hidden.device).T
-            yield (logits / cap).tanh_().mul_(cap) if cap else logits
+            yield soft_cap(logits.mul_(spec.logit_scale), spec.logit_cap)

@@ -1,14 +1,16 @@
 """Build the transformers model of a source."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lowprec.models.skeleton import build_skeleton
+from lowprec.models.skeleton import Layout, build_skeleton
 from lowprec.models.source import ModelSource
 from lowprec.models.weights import dense, read_weights
+from lowprec.quant import Blocks, dequantize, quantize
 
 
 def empty_model(source: ModelSource, dtype: torch.dtype) -> Any:
@@ -30,3 +32,17 @@ def load_model(source: ModelSource, device: torch.device | str, dtype: torch.dty
             module, _, attribute = alias.rpartition(".")
             setattr(model.get_submodule(module), attribute, value)
     return model.to(device)
+
+
+@torch.no_grad()
+def replace_weights(model: Any, layout: Layout, read: Callable[[str], Tensor | Blocks]) -> None:
+    """Overwrite a loaded model's tensors in place. Those that it holds as blocks are rounded to their formats."""
+    held = model.state_dict(keep_vars=True)
+    for name in layout.shapes:
+        weight = read(name)
+        rows = dequantize(weight) if isinstance(weight, Blocks) else layout.by_output(name, weight)
+        if held[name].dtype == torch.uint8:
+            format = model.get_submodule(name.removesuffix(".weight")).format
+            held[name].copy_(quantize(rows, format).data)
+        else:
+            held[name].copy_(layout.by_output(name, rows))

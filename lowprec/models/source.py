@@ -1,6 +1,7 @@
 """Find the model that a name stands for, and read all of it but the weights."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -10,9 +11,13 @@ import torch
 from torch import Tensor
 
 from lowprec import hub
+from lowprec.architectures.spec import ModelSpec
 from lowprec.errors import ConfigError
+from lowprec.gguf.read import GgufModel
 from lowprec.models.adapter import Adapter, read_adapter, read_sidecar
+from lowprec.models.family import spec_of
 from lowprec.models.folder import FolderWeights, read_config, read_generation_config, read_tokenizer, reading
+from lowprec.models.gguf_file import GgufWeights, describe_gguf
 from lowprec.models.quiet import quiet
 from lowprec.models.skeleton import Layout, build_skeleton
 from lowprec.paths import user_path
@@ -39,6 +44,11 @@ class ModelSource:
     stored: StoredWeights
     adapter: Adapter | None = None
     trust_remote_code: bool = False
+
+    @functools.cached_property
+    def spec(self) -> ModelSpec | None:
+        """What the model computes, if the table of architectures can say."""
+        return spec_of(self.config)
 
     @property
     def context_length(self) -> int | None:
@@ -151,9 +161,7 @@ def _is_merged_into(model: Path, adapter: Adapter) -> bool:
 
 def _open(name: str, path: Path, repo: str | None, trust_remote_code: bool) -> ModelSource:
     if path.is_file():
-        from lowprec.gguf.read import open_gguf
-
-        return open_gguf(name, path)
+        return _open_gguf(name, path)
     config = read_config(path, name, trust_remote_code)
     with reading(path / "config.json"):
         layout = Layout(build_skeleton(config, torch.float32, trust_remote_code))
@@ -161,3 +169,11 @@ def _open(name: str, path: Path, repo: str | None, trust_remote_code: bool) -> M
     tokenizer = read_tokenizer(path, config, trust_remote_code)
     generation_config = read_generation_config(path, config)
     return ModelSource(name, config, tokenizer, generation_config, layout, stored, None, trust_remote_code)
+
+
+def _open_gguf(name: str, path: Path) -> ModelSource:
+    with reading(path):
+        file = GgufModel(name, path)
+        config, tokenizer, generation_config = describe_gguf(name, file)
+        layout = Layout(build_skeleton(config, torch.float32))
+        return ModelSource(name, config, tokenizer, generation_config, layout, GgufWeights(file, layout))

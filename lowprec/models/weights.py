@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator
 
 from torch import Tensor
 
+from lowprec.models.family import family_of
 from lowprec.models.source import ModelSource
-from lowprec.quant import Blocks, dequantize
+from lowprec.quant import Blocks, dequantize, quantize
 
 
 def dense(source: ModelSource, name: str, weight: Tensor | Blocks) -> Tensor:
@@ -35,3 +36,25 @@ def read_weights(source: ModelSource, *, blocks: bool = False) -> Iterator[tuple
     """Every tensor in the model's own order, as `weight_reader` gives it. Tied ones come once, by their first name."""
     read = weight_reader(source, blocks=blocks)
     return ((name, read(name)) for name in source.layout.shapes)
+
+
+class WeightsByRole:
+    """A model's tensors as a ModelSpec has them: by GGUF's names, with a row for each output, and ready to use.
+
+    `read` gives them by their stock names. Those that `rounding` gives a format are quantized, unless they are already.
+    """
+
+    def __init__(self, source: ModelSource, read: Callable[[str], Tensor | Blocks], rounding: dict[str, str]) -> None:
+        family = family_of(source.config)
+        assert family
+        self._family, self._layout, self._read, self._rounding = family, source.layout, read, rounding
+        self._names = {family.tensor_name(name): name for name in source.layout.shapes}
+        self.keys = self._names.keys()
+
+    def read(self, key: str) -> Tensor | Blocks:
+        name = self._names[key]
+        weight = self._read(name)
+        if isinstance(weight, Blocks):
+            return weight
+        rows = self._family.as_used(key, self._layout.by_output(name, weight.detach().cpu()))
+        return quantize(rows, self._rounding[name]) if name in self._rounding else rows

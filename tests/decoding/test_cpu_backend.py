@@ -1,4 +1,6 @@
-"""The native decoder against transformers in fp32 on the same weights."""
+"""The CPU decoder against transformers in fp32 on the same weights."""
+
+import dataclasses
 
 import pytest
 import torch
@@ -7,14 +9,15 @@ from hypothesis import strategies as st
 
 from lowprec import RunError
 from lowprec.decoding import Chat, Decoder, Sampling
-from lowprec.decoding.backends.cpu import NativeModel
+from lowprec.decoding.backends.cpu import CpuBackend
+from lowprec.decoding.backends.lowering import Lowered
 from lowprec.formats import FORMATS
 from lowprec.kernels import dispatch
 from lowprec.kernels.panels import Panels
-from lowprec.kernels.program import Cache, Program
+from lowprec.kernels.program import Cache, Program, Token
 from lowprec.models import load_for_decoding, load_model, open_model
 from lowprec.models.gguf import write_gguf
-from lowprec.models.weights import read_weights
+from lowprec.models.weights import WeightsByRole, read_weights, weight_reader
 from lowprec.quant import dequantize, quantize
 from tests import tiny_models
 
@@ -50,14 +53,17 @@ def error(ours, source, ids):
         ("llama", {"rope_parameters": LLAMA3 | ORIGINAL}),
         ("qwen2", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 100.0} | ORIGINAL}),
         ("phi3", {"rope_parameters": LONGROPE} | ORIGINAL),
+        ("qwen2", {"use_sliding_window": True, "max_window_layers": 1, "sliding_window": 16}),  # GGUF cannot say these
+        ("gemma2", {"query_pre_attn_scalar": 7, "final_logit_softcapping": None}),
     ],
 )
 def test_logits_equal_those_of_transformers_as_the_cache_grows(arch, changes, tmp_path):
     source = source_of(arch, tmp_path, **changes)
     model = load_for_decoding(source, CPU, torch.float16)
-    assert isinstance(model, NativeModel)
+    assert isinstance(model, CpuBackend)
+    sequence = model.new()
     for length, last in ((30, 30), (31, 1), (41, 1), (300, 200), (35, 2)):
-        assert error(model.logits(IDS[:length], last), source, IDS[:length]) < 0.006
+        assert error(model.logits({sequence: IDS[:length]}, last), source, IDS[:length]) < 0.006
 
 
 def takes_bytes(format):
@@ -70,9 +76,9 @@ def test_each_format_decodes_from_its_file(format, kernels, tmp_path):
     bound = 0.04 if takes_bytes(format) else 0.01
     source = source_of("qwen2", tmp_path, format)
     model = load_for_decoding(source, CPU, torch.bfloat16)
-    assert isinstance(model, NativeModel) == (kernels != "reference")
+    assert isinstance(model, CpuBackend) == (kernels != "reference")
     if kernels != "reference":
-        assert error(model.logits(IDS[:47], 47), source, IDS[:47]) < bound
+        assert error(model.logits({model.new(): IDS[:47]}, 47), source, IDS[:47]) < bound
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -104,11 +110,11 @@ def test_a_row_gets_the_same_bits_in_any_batch_and_on_any_threads(arch, tmp_path
     model = load_for_decoding(source_of(arch, tmp_path, "q4_0"), CPU, torch.bfloat16)
     rows, threads = [IDS[:3], IDS[5:75], IDS[9:10], IDS[20:61]], torch.get_num_threads()
     torch.set_num_threads(3)
-    together = model(rows, range(4))
+    together = model.logits({model.new(): row for row in rows})
     torch.set_num_threads(threads)
     for row, logits in zip(rows, together, strict=True):
-        model.reset()
-        stepped = [model([row[:length]], [0]) for length in range(1, len(row) + 1)]
+        sequence = model.new()
+        stepped = [model.logits({sequence: row[:length]}) for length in range(1, len(row) + 1)]
         assert torch.equal(stepped[-1][0], logits)
 
 
@@ -149,14 +155,26 @@ def test_nothing_out_of_bounds_reaches_the_kernel():
     program = Program(library := dispatch.active_library())
     x, table = program.columns(24), Panels.pack(library, torch.ones(5, 24).bfloat16())
     program.lookup(table, x)
-    program.attend(x, out := program.columns(8), 8, 1.0, 0.0, 0, 0, 0)
-    cache, work = Cache(program, torch.bfloat16, 2, 32), torch.zeros(2, program.width)
-    angles = torch.zeros(1, 32, 0)
+    program.attend(x, out := program.columns(8), 8, range(0), 1.0, 0.0, 0)
+    caches, work = [Cache(program, torch.bfloat16, 32) for _ in range(2)], torch.zeros(2, program.width)
     for token in ((5, 1, 0), (-1, 1, 0), (0, 32, 0), (0, 1, 2), (0, 0, 0)):
         with pytest.raises(ValueError, match="outside|in order"):
-            program.run(work, [(0, 1, 0), token], cache, angles)
+            program.run(work, [Token(0, 1, 0), Token(*token)], caches)
     for mistake in (lambda: program.project(x, out, table), lambda: program.norm(x, x, torch.ones(7), 0.0)):
         with pytest.raises(ValueError, match="another"):
             mistake()
-    program.run(work, [(4, 0, 0), (4, 0, 1)], cache, angles)
+    program.run(work, [Token(4, 0, 0), Token(4, 0, 1)], caches)
     assert (work[:, out.start : out.stop] == 1).all()
+
+
+def test_an_unused_tensor_or_an_unknown_kind_of_layer_is_an_error(tmp_path):
+    source = source_of("llama", tmp_path)
+    spec, weights = source.spec, WeightsByRole(source, weight_reader(source), {})
+    for layers, message in [
+        (spec.layers[:1], "no use for the tensor blk.1"),
+        ((dataclasses.replace(spec.layers[0], mixer=object()),), "no layer of the kind object"),
+    ]:
+        source.spec = dataclasses.replace(spec, layers=layers)
+        with pytest.raises(ValueError, match=message):
+            Lowered(source.spec, weights, dispatch.active_library(), torch.bfloat16)
+    assert not CpuBackend.covers(source)

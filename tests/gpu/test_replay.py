@@ -8,7 +8,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from lowprec.decoding import Decoder, Sampling
 from lowprec.decoding.backends import cuda_graph as replay
-from lowprec.decoding.backends.choice import load_for_gpu
 from lowprec.kernels import gpu
 from lowprec.models import load_model
 from tests import tiny_models
@@ -26,20 +25,24 @@ def recordings(place, monkeypatch):
     return made
 
 
+def stepped(model, lengths):
+    sequence = model.new()
+    return torch.cat([model.logits({sequence: IDS[:length]}).cpu() for length in lengths])
+
+
 @pytest.mark.parametrize("arch", tiny_models.ARCHITECTURES)
 def test_one_recording_serves_every_position(arch, place, recordings, tmp_path):
     source = source_of(arch, tmp_path)
-    model = load_for_gpu(source, place, torch.float32)
-    logits = torch.cat([model([IDS[:length]], [0]).cpu() for length in range(10, 40)])
+    model = replay.CudaGraphBackend.load(source, place, torch.float32)
+    logits = stepped(model, range(10, 40))
     assert error(logits, source, IDS[:39]) < 1e-4
     assert len(recordings) == 1 and model.computed == 39
 
 
 def test_the_cache_keeps_its_contents_as_it_grows(place, recordings, tmp_path):
     source = source_of("qwen2", tmp_path)
-    model = load_for_gpu(source, place, torch.float32)
-    model([IDS[:5]], [0])
-    logits = torch.cat([model([IDS[:length]], [0]).cpu() for length in range(254, 260)])
+    model = replay.CudaGraphBackend.load(source, place, torch.float32)
+    logits = stepped(model, [5, *range(254, 260)])[1:]
     assert error(logits, source, IDS[:259]) < 1e-4
     assert len(recordings) == 2 and model.computed == 259
 
@@ -47,8 +50,8 @@ def test_the_cache_keeps_its_contents_as_it_grows(place, recordings, tmp_path):
 @pytest.mark.parametrize(("arch", "format"), [("llama", "q4_0"), ("gemma3", "iq4_nl"), ("gpt2", "q8_0")])
 def test_a_gguf_decodes_straight_from_its_blocks(arch, format, place, recordings, tmp_path):
     source = source_of(arch, tmp_path, format)
-    model = load_for_gpu(source, place, torch.float16)
-    logits = torch.cat([model([IDS[:length]], [0]).cpu() for length in range(20, 24)])
+    model = replay.CudaGraphBackend.load(source, place, torch.float16)
+    logits = stepped(model, range(20, 24))
     assert error(logits, source, IDS[:23]) < 0.01
     dense = [
         name for name, weight in model._model.named_parameters() if weight.ndim == 2 and weight.is_floating_point()
@@ -58,15 +61,17 @@ def test_a_gguf_decodes_straight_from_its_blocks(arch, format, place, recordings
 
 def test_a_llama_3_gguf_replays_with_its_rope_scaling(place, recordings, tmp_path):
     source = source_of("llama", tmp_path, "f16", rope_parameters=LLAMA3 | ORIGINAL)
-    model = load_for_gpu(source, place, torch.float32)
-    logits = torch.cat([model([IDS[:length]], [0]).cpu() for length in range(60, 64)])
+    model = replay.CudaGraphBackend.load(source, place, torch.float32)
+    logits = stepped(model, range(60, 64))
     assert error(logits, source, IDS[:63]) < 1e-4 and len(recordings) == 1
 
 
 def test_rows_may_end_idle_rewind_and_resume_in_any_order(place, recordings, tmp_path):
     source = source_of("mistral", tmp_path)
-    model, stock = load_for_gpu(source, place, torch.float32), load_model(source, CPU, torch.float32)
+    model, stock = replay.CudaGraphBackend.load(source, place, torch.float32), load_model(source, CPU, torch.float32)
     moves = st.dictionaries(st.integers(0, 2), st.sampled_from([1, 1, 1, 1, 0, -3, 7]), min_size=1)
+
+    sequences = [model.new() for _ in range(3)]
 
     @given(st.lists(moves, max_size=5))
     def check(calls):
@@ -76,7 +81,9 @@ def test_rows_may_end_idle_rewind_and_resume_in_any_order(place, recordings, tmp
                 rows[slot] = rows[slot][: max(1, len(rows[slot]) + change)] + IDS[slot : slot + max(change, 0)]
             with torch.no_grad():
                 exact = torch.cat([stock(torch.tensor([rows[slot]])).logits[:, -1] for slot in call])
-            torch.testing.assert_close(model(rows, list(call)).cpu(), exact, atol=1e-3, rtol=1e-3)
+            torch.testing.assert_close(
+                model.logits({sequences[slot]: rows[slot] for slot in call}).cpu(), exact, atol=1e-3, rtol=1e-3
+            )
 
     check()
 
@@ -84,7 +91,7 @@ def test_rows_may_end_idle_rewind_and_resume_in_any_order(place, recordings, tmp
 @pytest.mark.parametrize("changes", [{}, {"rope_parameters": LONGROPE} | ORIGINAL], ids=["replayed", "longrope"])
 def test_a_batch_answers_as_transformers_does_alone(changes, place, recordings, tmp_path):
     source, prompts = source_of("phi3", tmp_path, **changes), [IDS[:3], IDS[4:37], IDS[7:8]]
-    model = load_for_gpu(source, place, torch.float32)
-    assert isinstance(model, replay.ReplayedModel) == (not changes)
+    model = replay.CudaGraphBackend.load(source, place, torch.float32)
+    assert isinstance(model, replay.CudaGraphBackend) == (not changes)
     stock = Decoder(load_model(source, CPU, torch.float32), source.tokenizer, Sampling(12))
     assert list(Decoder(model, source.tokenizer, Sampling(12)).complete(prompts, 3)) == list(stock.complete(prompts))

@@ -1,13 +1,21 @@
 """Decode on a GPU with a static cache, so that each new token is one replay of a CUDA graph."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lowprec.decoding.backends.transformers import first_unseen, grown_capacity
-from lowprec.gguf.metadata import layer_windows
+from lowprec.architectures.spec import Attention, FeedForward
+from lowprec.decoding.backends.base import Backend, Sequence, WeightReader, Work, grown_capacity
+from lowprec.kernels import gpu
+from lowprec.models import ModelSource
+from lowprec.models.assemble import Blueprint
+from lowprec.models.load import replace_weights
+from lowprec.notices import notice_once
+from lowprec.patching import attention
+from lowprec.patching.accelerate import accelerate
 
 _CHUNK = 1024  # tokens of a prompt at a time, which bounds the mask and the activations
 Step = Callable[[Tensor], Tensor]
@@ -33,7 +41,7 @@ def capture(step: Step, inputs: Tensor) -> Step:
     return replay
 
 
-class _Slots:
+class _StaticCache:
     """What transformers' attention takes for its cache. Positions are a tensor, so a recording holds for any."""
 
     def __init__(self, store: Tensor, positions: Tensor) -> None:
@@ -45,34 +53,70 @@ class _Slots:
         return keys.scatter_(2, places, key), values.scatter_(2, places, value)
 
 
-class ReplayedModel:
-    """As `CachedModel`, for the GGUF architectures. Each row has its own slot in the cache."""
+class CudaGraphBackend(Backend):
+    """transformers' layers, multiplying straight from a GGUF's blocks. A sequence's state is its slot in the cache."""
 
-    can_batch = True
+    layer_kinds = frozenset({Attention, FeedForward})
 
-    def __init__(self, model: Any, dtype: torch.dtype) -> None:
-        self._model, self.config, self.generation_config = model, model.config, model.generation_config
-        self.dtype, self._windows = dtype, layer_windows(model.config)
-        heads = self.config.num_attention_heads
-        key_heads = getattr(self.config, "num_key_value_heads", heads)
-        width = getattr(self.config, "head_dim", None) or self.config.hidden_size // heads
+    def __init__(self, model: Any, source: ModelSource, dtype: torch.dtype) -> None:
+        spec = source.spec
+        assert spec
+        super().__init__(spec.context, dtype, model.generation_config, None)
+        self._model, self._spec, self._layout = model, spec, source.layout
+        self._windows = [layer.mixer.window for layer in spec.layers]
+        first = spec.layers[0].mixer
         # [layers, keys and values, slots, heads, positions, width]
-        self._store = torch.zeros(len(self._windows), 2, 0, key_heads, 0, width, dtype=dtype, device=model.device)
+        shape = (len(spec.layers), 2, 0, first.key_heads, 0, first.head_width)
+        self._store = torch.zeros(shape, dtype=dtype, device=model.device)
         self._replay: Step | None = None
-        self.computed = 0
-        self.reset()
 
-    def reset(self) -> None:
-        self._seen: dict[int, list[int]] = {}
+    @classmethod
+    def suits(cls, device: torch.device, dtype: torch.dtype) -> bool:
+        return device.type == "cuda"
+
+    @classmethod
+    def covers(cls, source: ModelSource) -> bool:
+        if not (source.spec and super().covers(source)):
+            return False
+        return len({(layer.mixer.key_heads, layer.mixer.head_width) for layer in source.spec.layers}) == 1
+
+    @classmethod
+    def load(cls, source: ModelSource, device: torch.device, dtype: torch.dtype, format: str | None = None) -> Any:
+        assert source.spec
+        blueprint = Blueprint(source)
+        if dtype.itemsize == 2 and gpu.installed():  # the reference would decode every matrix for every token
+            blueprint.keep_blocks(format)
+        model = blueprint.fill(accelerate(blueprint.empty(dtype)), device).requires_grad_(False)
+        # longrope reads the positions back to choose its angles, which a recording cannot do.
+        if source.spec.rotary_switch or model.config._attn_implementation != attention.NAME:
+            notice_once("This model's step cannot be recorded as a CUDA graph, so transformers runs it, more slowly.")
+            return model
+        return cls(model, source, dtype)
+
+    def _replace_weights(self, read: WeightReader) -> None:
+        replace_weights(self._model, self._layout, read)  # in place, so the recording still holds
+
+    def _free_slot(self, length: int) -> int:
+        taken = {sequence.state for sequence in self._sequences}
+        slot = next(slot for slot in itertools.count() if slot not in taken)
+        self._make_room(slot + 1, length)
+        return slot
+
+    def _copy(self, sequence: Sequence, length: int) -> int | None:
+        if not length:
+            return None
+        slot = self._free_slot(length)
+        self._store[:, :, slot, :, :length] = self._store[:, :, sequence.state, :, :length]
+        return slot
 
     def _make_room(self, slots: int, length: int) -> None:
         old, (layers, _, had, heads, capacity, width) = self._store, self._store.shape
         if slots > had or length > capacity:
-            wanted = capacity if length <= capacity else grown_capacity(self.config, length)
+            wanted = capacity if length <= capacity else grown_capacity(self._spec.context, length)
             self._store, self._replay = old.new_zeros(layers, 2, max(slots, had), heads, wanted, width), None
             self._store[:, :, :had, :, :capacity] = old
 
-    def _run(self, inputs: Tensor, store: Tensor) -> Tensor:
+    def _run(self, inputs: Tensor, store: Tensor, last: int = 1) -> Tensor:
         """From ids and positions [2, slots, tokens] to each slot's last logits, reading nothing back to the host."""
         ids, positions = inputs
         age = positions[:, None, :, None] - torch.arange(store.shape[4], device=store.device)
@@ -81,40 +125,43 @@ class ReplayedModel:
             mask.visibility = None  # working out its intervals would read it back
         given: Any = masks[self._windows[0]]
         if len(masks) > 1:
-            given = {kind: masks[window] for kind, window in zip(self.config.layer_types, self._windows, strict=True)}
-        cache = _Slots(store, positions)
+            kinds = self._model.config.layer_types
+            given = {kind: masks[window] for kind, window in zip(kinds, self._windows, strict=True)}
+        cache = _StaticCache(store, positions)
         output = self._model(
-            ids, attention_mask=given, position_ids=positions, cache=cache, use_cache=False, logits_to_keep=1
+            ids, attention_mask=given, position_ids=positions, cache=cache, use_cache=False, logits_to_keep=last
         )
-        return output.logits[:, -1].float()
+        return output.logits.flatten(0, 1).float()
 
-    def _step(self, rows: dict[int, list[int]]) -> Tensor:
-        """The last token of each of `rows`, all at once. A slot that idles writes just past what it keeps."""
+    def _step(self, work: list[Work]) -> Tensor:
+        """The last token of each text, all at once. A slot that idles writes just past what it keeps."""
         store = self._store
-        idle = {slot: min(len(self._seen.get(slot, ())), store.shape[4] - 1) for slot in range(store.shape[2])}
-        self._seen = {slot: ids[: idle[slot]] for slot, ids in self._seen.items()}
-        pairs = [(rows[slot][-1], len(rows[slot]) - 1) if slot in rows else (0, idle[slot]) for slot in idle]
-        inputs = torch.tensor(list(zip(*pairs, strict=True)), device=store.device)[..., None]
+        slots, capacity = store.shape[2], store.shape[4]
+        ids, positions = [0] * slots, [0] * slots
+        for sequence in self._sequences:
+            if sequence.state is not None:
+                del sequence.tokens[capacity - 1 :]
+                positions[sequence.state] = len(sequence.tokens)
+        for sequence, text, start in work:
+            ids[sequence.state], positions[sequence.state] = text[start], start
+        inputs = torch.tensor([ids, positions], device=store.device)[..., None]
         self._replay = self._replay or capture(lambda inputs: self._run(inputs, store), inputs)
-        return self._replay(inputs)
+        return self._replay(inputs)[[each.sequence.state for each in work]]
 
-    def _prompt(self, slot: int, ids: list[int], start: int) -> Tensor:
-        for first in range(start, len(ids), _CHUNK):
-            end = min(first + _CHUNK, len(ids))
-            inputs = torch.tensor([[ids[first:end]], [list(range(first, end))]], device=self._store.device)
-            logits = self._run(inputs, self._store[:, :, slot : slot + 1, :, :end])
-        return logits
+    def _prompt(self, work: Work, last: int) -> Tensor:
+        slot, length, logits = work.sequence.state, len(work.ids), []
+        for first in range(work.start, length, _CHUNK):
+            end = min(first + _CHUNK, length)
+            inputs = torch.tensor([[work.ids[first:end]], [list(range(first, end))]], device=self._store.device)
+            wanted = max(1, end - (length - last))
+            logits.append(self._run(inputs, self._store[:, :, slot : slot + 1, :, :end], wanted))
+        return torch.cat(logits)[-last:]
 
-    @torch.no_grad()
-    def __call__(self, rows: Sequence[list[int]], live: Sequence[int]) -> Tensor:
-        """The fp32 logits that follow each of the `live` ones among `rows`."""
-        self._make_room(len(rows), max(len(rows[slot]) for slot in live))
-        # Forgotten until the end, since an interrupted call leaves a slot half written.
-        starts = {slot: first_unseen(self._seen.pop(slot, []), rows[slot], 1) for slot in live}
-        if all(start == len(rows[slot]) - 1 for slot, start in starts.items()):
-            logits = self._step({slot: rows[slot] for slot in live})[list(live)]
-        else:
-            logits = torch.cat([self._prompt(slot, rows[slot], start) for slot, start in starts.items()])
-        self._seen |= {slot: list(rows[slot]) for slot in live}
-        self.computed += sum(len(rows[slot]) - start for slot, start in starts.items())
-        return logits
+    def _compute(self, work: list[Work], last: int) -> Tensor:
+        for sequence, ids, _ in work:
+            if sequence.state is None:
+                sequence.state = self._free_slot(len(ids))
+            self._make_room(0, len(ids))
+        if all(start == len(ids) - 1 for _, ids, start in work):
+            return self._step(work)
+        return torch.cat([self._prompt(each, last) for each in work])

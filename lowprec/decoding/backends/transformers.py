@@ -1,97 +1,145 @@
-"""Run any causal language model a few tokens at a time, keeping what it has computed."""
+"""Decode with any transformers model, on any device, in the model's own cache."""
 
+import copy
 import inspect
-from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 from transformers.generation.utils import ALL_CACHE_NAMES
 
+from lowprec.architectures.rotary import longrope_switch
+from lowprec.decoding.backends.base import Backend, Sequence, WeightReader, Work
+from lowprec.models import ModelSource, load_model
+from lowprec.models.load import replace_weights
+from lowprec.models.skeleton import Layout
+from lowprec.models.source import context_length
+from lowprec.patching.accelerate import accelerate
 
-def longrope_switch(config: Any) -> int | None:
-    """The length past which longrope turns every position differently, so that the keys cached before are stale."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    switch = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
-    return switch if switch is not None and switch < config.max_position_embeddings else None
-
-
-def grown_capacity(config: Any, length: int) -> int:
-    """The positions to give a static cache that `length` has outgrown."""
-    return min(max(256, 2 * length), max(length, config.max_position_embeddings))
+_JOINED = object()  # the state of a sequence whose cache is a row of the joined one
 
 
-def first_unseen(seen: list[int], ids: Sequence[int], kept: int) -> int:
-    """Where to start computing `ids` with `seen` in the cache, so that at least the last `kept` are computed."""
-    seen = seen[: len(ids) - kept]
-    if seen == ids[: len(seen)]:
-        return len(seen)
-    return next(place for place, token in enumerate(seen) if token != ids[place])
+class TransformersBackend(Backend):
+    """A sequence's state is a cache for a batch of one.
 
-
-class CachedModel:
-    """Gives the logits that follow rows of tokens, computing only the tokens that it has not seen."""
+    Where the caches hold only keys and values, those of the sequences that each take one more token are joined, and
+    stay so for as long as the same ones go on.
+    """
 
     def __init__(self, model: Any) -> None:
+        context = context_length(model.config)
+        switch = longrope_switch(getattr(model.config, "rope_parameters", None) or {}, context or 0)
+        super().__init__(context, model.dtype, getattr(model, "generation_config", None), switch)
         self._model = model
         self._arguments = inspect.signature(type(model).forward).parameters
-        self._key = next((key for key in ALL_CACHE_NAMES if key in self._arguments), None)
-        self._switch = longrope_switch(model.config)
-        self.computed = 0  # token positions, in all
-        self.reset()
+        self._cache_argument = next((name for name in ALL_CACHE_NAMES if name in self._arguments), None)
+        self.can_rewind = self._only_attention = False  # until the model has shown what kind of cache it makes
+        self._joined: Any = None
+        self._members: list[tuple[Sequence, int]] = []  # of the joined cache, each with its length
 
-    @property
-    def can_batch(self) -> bool:
-        """Whether padding leaves each row's result unchanged."""
-        kinds = set(getattr(self._model.config.get_text_config(), "layer_types", None) or ())
-        plain = kinds <= {"full_attention", "sliding_attention"} and self._switch is None
-        return plain and "position_ids" in self._arguments
+    @classmethod
+    def suits(cls, device: torch.device, dtype: torch.dtype) -> bool:
+        return True
 
-    def reset(self) -> None:
-        self._cache: Any = None
-        self._seen = torch.empty(0, 0, dtype=torch.long)
+    @classmethod
+    def covers(cls, source: ModelSource) -> bool:
+        return True
 
-    def _reuse(self, ids: Tensor) -> int:
-        """Cut the cache back to the start that it shares with `ids`, and return that length."""
-        seen, length = self._seen.shape[1], ids.shape[1]
-        if self._cache is None or len(ids) != len(self._seen):
-            return 0
-        if self._switch is not None and (seen > self._switch) != (length > self._switch):
-            return 0
-        most = min(seen, length - 1)
-        shared = int((ids[:, :most] == self._seen[:, :most]).all(0).cumprod(0).sum())
-        kinds = {type(layer) for layer in getattr(self._cache, "layers", [None])}
-        if shared == seen:  # recurrent layers continue by one token only
-            return shared if length == seen + 1 or kinds <= {DynamicLayer, DynamicSlidingWindowLayer} else 0
-        if shared and kinds == {DynamicLayer}:  # the others have forgotten what came earlier
-            self._cache.crop(shared - seen)
-            return shared
-        return 0
+    @classmethod
+    def load(cls, source: ModelSource, device: torch.device, dtype: torch.dtype, format: str | None) -> Any:
+        return accelerate(load_model(source, device, dtype))
 
-    @torch.no_grad()
-    def __call__(self, rows: Sequence[list[int]], live: Sequence[int]) -> Tensor:
-        """The fp32 logits that follow each of the `live` ones among `rows`."""
-        width = max(len(rows[row]) for row in live)
-        if len(rows) > 1 and len(self._seen) == len(rows):
-            width = max(width, self._seen.shape[1] + 1)  # the longest row may have finished
-        ids = torch.tensor([[0] * (width - len(row)) + row[-width:] for row in rows])
-        padding = torch.tensor([width - len(row) for row in rows])
-        if done := [row for row in range(len(rows)) if row not in live]:
-            # A finished row idles along, as padding but for its last place, which keeps it within the context.
-            ids[done, :-1], padding[done] = self._seen[done], width - 1
-        start = self._reuse(ids)
-        cache, device = self._cache if start else None, self._model.device
-        self.reset()  # an interrupted call leaves some layers ahead of the others
-        inputs: dict[str, Any] = {"input_ids": ids[:, start:].to(device)}
-        if self._key:
-            inputs |= {self._key: cache, "use_cache": True}
-        if padding.any():
-            positions = (torch.arange(ids.shape[1]) - padding[:, None]).to(device)
-            inputs |= {"attention_mask": (positions >= 0).long(), "position_ids": positions[:, start:].clamp(min=0)}
+    def _replace_weights(self, read: WeightReader) -> None:
+        replace_weights(self._model, Layout(self._model), read)
+
+    def _copy(self, sequence: Sequence, length: int) -> Any:
+        self._separate()
+        return copy.deepcopy(sequence.state)  # `_alone` cuts it back
+
+    def reusable(self, sequence: Sequence, ids: list[int], last: int = 1) -> int:
+        shared = super().reusable(sequence, ids, last)
+        # Some recurrent layers go on by one token only, and start afresh if given more.
+        continues = self._only_attention or len(ids) == shared + 1
+        return shared if continues and sequence.state is not None else 0
+
+    def _compute(self, work: list[Work], last: int) -> Tensor:
+        steps = all(0 < start == len(ids) - 1 for _, ids, start in work)
+        takes_padding = self._only_attention and "position_ids" in self._arguments and self.switch is None
+        if len(work) > 1 and steps and takes_padding:
+            return self._together(work)
+        self._separate()
+        return torch.cat([self._alone(each, last) for each in work])
+
+    def _run(self, ids: list[list[int]], cache: Any, last: int, **inputs: Any) -> tuple[Tensor, Any]:
+        if self._cache_argument:
+            inputs |= {self._cache_argument: cache, "use_cache": True}
         if "logits_to_keep" in self._arguments:
-            inputs["logits_to_keep"] = 1
-        output = self._model(**inputs, return_dict=True)
-        self._cache, self._seen = output.get(self._key), ids
-        self.computed += int((width - padding[live].clamp(min=start)).sum())
-        return output.logits[live, -1].float()
+            inputs["logits_to_keep"] = last
+        output = self._model(input_ids=torch.tensor(ids, device=self._model.device), **inputs, return_dict=True)
+        return output.logits[:, -last:].flatten(0, 1).float(), output.get(self._cache_argument)
+
+    def _cut_back(self, work: Work) -> Any:
+        """The sequence's cache with just the tokens before `start`, or None to start afresh."""
+        cache = work.sequence.state if work.start else None
+        if cache is not None and self.can_rewind:
+            cache.crop(work.start - cache.get_seq_length())
+        return cache
+
+    def _alone(self, work: Work, last: int) -> Tensor:
+        logits, cache = self._run([work.ids[work.start :]], self._cut_back(work), last)
+        work.sequence.state = cache
+        kinds = {type(layer) for layer in cache.layers} if type(cache) is DynamicCache else {None}
+        self._only_attention = kinds <= {DynamicLayer, DynamicSlidingWindowLayer}
+        self.can_rewind = kinds == {DynamicLayer}  # a sliding layer has forgotten what came earlier
+        return logits
+
+    def _together(self, work: list[Work]) -> Tensor:
+        if self._members != [(sequence, start) for sequence, _, start in work]:
+            self._separate()
+            self._joined = _join([self._cut_back(each) for each in work])
+        cache, self._joined, self._members = self._joined, None, []  # an interrupted call leaves it half written
+        positions = torch.tensor([[start] for _, _, start in work], device=self._model.device)
+        longest = max(start for _, _, start in work)
+        is_token = torch.arange(longest + 1, device=positions.device) >= longest - positions  # padding comes first
+        newest = [ids[-1:] for _, ids, _ in work]
+        logits, self._joined = self._run(newest, cache, 1, attention_mask=is_token.long(), position_ids=positions)
+        for sequence, ids, _ in work:
+            self._members.append((sequence, len(ids)))
+            sequence.state = _JOINED
+        return logits
+
+    def _separate(self) -> None:
+        for row, (sequence, length) in enumerate(self._members):
+            if sequence.state is _JOINED:  # otherwise it has been freed
+                sequence.state = _row_of(self._joined, row, length)
+        self._joined, self._members = None, []
+
+
+def _remade(cache: Any, tensors: list[tuple[Tensor, Tensor]], length: int) -> Any:
+    """A cache like `cache` that has seen `length` positions, with these keys and values for each layer."""
+    made = copy.copy(cache)
+    made.layers = [copy.copy(layer) for layer in cache.layers]
+    for layer, (keys, values) in zip(made.layers, tensors, strict=True):
+        layer.keys, layer.values = keys, values
+        if layer.is_sliding:
+            layer.cumulative_length = length
+    return made
+
+
+def _join(caches: list[Any]) -> Any:
+    """One batch, in which the shorter rows are padded at their start."""
+
+    def stack(rows: list[Tensor]) -> Tensor:
+        longest = max(row.shape[-2] for row in rows)
+        return torch.cat([F.pad(row, (0, 0, longest - row.shape[-2], 0)) for row in rows])
+
+    by_layer = zip(*(cache.layers for cache in caches), strict=True)
+    tensors = [(stack([one.keys for one in layers]), stack([one.values for one in layers])) for layers in by_layer]
+    return _remade(caches[0], tensors, max(cache.get_seq_length() for cache in caches))
+
+
+def _row_of(joined: Any, row: int, length: int) -> Any:
+    own = (slice(row, row + 1), ..., slice(-length, None), slice(None))
+    return _remade(joined, [(layer.keys[own], layer.values[own]) for layer in joined.layers], length)

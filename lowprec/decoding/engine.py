@@ -1,0 +1,139 @@
+"""The one decoding loop. Requests join and leave a running batch, each with its own sampling and token mask."""
+
+import collections
+import contextlib
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lowprec.decoding.backends.base import Backend, Sequence
+from lowprec.decoding.request import Request, check_prompt
+from lowprec.decoding.sampling import pick
+from lowprec.errors import RunError
+from lowprec.models.stops import stop_tokens
+
+
+@dataclass
+class Pace:
+    tokens: int = 0
+    seconds: float = 0.0
+
+    @property
+    def per_second(self) -> float | None:
+        return self.tokens / self.seconds if self.tokens else None
+
+
+class Engine:
+    """`add` requests, and call `step` while it is `busy`.
+
+    It holds at most `batch_size` sequences. Those of finished requests are kept until their place is needed, and a new
+    request starts from whichever sequence has seen the most of its prompt.
+    """
+
+    def __init__(self, backend: Backend, tokenizer: Any, batch_size: int = 1) -> None:
+        self.backend, self.batch_size = backend, batch_size
+        self.stops = stop_tokens(tokenizer, backend.generation_config)
+        self.prompts, self.decoding = Pace(), Pace()  # a prompt's time includes its first new token
+        self._vocabulary = max(tokenizer.get_vocab().values()) + 1  # logits beyond it are spare, and have no text
+        self._waiting: collections.deque[Request] = collections.deque()
+        self._running: dict[Request, Sequence] = {}
+        self._kept: list[Sequence] = []  # oldest first
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._waiting or self._running)
+
+    def add(self, request: Request) -> Request:
+        check_prompt(request.prompt, self.backend.context)
+        if request.generator is None:
+            request.generator = torch.Generator().manual_seed(request.sampling.seed)
+        self._waiting.append(request)
+        return request
+
+    def cancel(self, request: Request) -> None:
+        """End a request, unless it has ended already."""
+        if request.finish is None:
+            request.finish = "cancelled"
+            if request in self._running:
+                self._kept.append(self._running.pop(request))
+            elif request in self._waiting:
+                self._waiting.remove(request)
+
+    def close(self) -> None:
+        """Cancel every request, and give the backend its memory back."""
+        for request in [*self._waiting, *self._running]:
+            self.cancel(request)
+        while self._kept:
+            self.backend.free(self._kept.pop())
+
+    def step(self) -> list[Request]:
+        """Choose one token for each running request, and for each waiting one that there is room for; return those."""
+        advanced = list(self._running)
+        if advanced:
+            with self._timing(self.decoding):
+                self._advance(advanced)
+        for _ in range(min(len(self._waiting), self.batch_size - len(self._running))):
+            with self._timing(self.prompts):
+                request = self._waiting.popleft()
+                self._running[request] = self._sequence_for(request.prompt)
+                self._advance([request])
+            advanced.append(request)
+        return advanced
+
+    @contextlib.contextmanager
+    def _timing(self, pace: Pace) -> Iterator[None]:
+        began, computed = time.perf_counter(), self.backend.computed
+        yield
+        pace.seconds += time.perf_counter() - began
+        pace.tokens += self.backend.computed - computed
+
+    def _sequence_for(self, prompt: list[int]) -> Sequence:
+        """A sequence that has seen as much of `prompt` as any has."""
+        seen = {each: self.backend.reusable(each, prompt) for each in [*self._kept, *self._running.values()]}
+        donor = max(seen, key=seen.__getitem__, default=None)
+        is_full = len(seen) >= self.batch_size
+        if donor in self._kept and (is_full or seen[donor] == len(donor.tokens)):
+            self._kept.remove(donor)
+            return donor
+        if is_full:
+            self.backend.free(self._kept.pop(0))
+        return self.backend.fork(donor, seen[donor]) if donor and seen[donor] else self.backend.new()
+
+    def _advance(self, requests: list[Request]) -> None:
+        texts = {self._running[request]: request.prompt + request.tokens for request in requests}
+        logits = self.backend.logits(texts)[:, : self._vocabulary].cpu()
+        self._check_finite(logits)
+        for request, row in zip(requests, logits, strict=True):
+            self._record(request, self._choose(request, row))
+            if request.finish:
+                self._kept.append(self._running.pop(request))
+
+    def _choose(self, request: Request, logits: Tensor) -> int:
+        assert request.generator
+        if len(request.tokens) < request.sampling.min_new_tokens:
+            logits[[stop for stop in self.stops if stop < len(logits)]] = -math.inf
+        if request.mask:
+            request.mask.apply(logits)
+        return pick(logits, request.sampling, request.generator)
+
+    def _record(self, request: Request, token: int) -> None:
+        if token in self.stops:
+            request.finish = "stop"
+            return
+        request.tokens.append(token)
+        if request.mask:
+            request.mask.advance(token)
+        room = (self.backend.context or math.inf) - len(request.prompt)
+        if len(request.tokens) >= min(request.sampling.max_new_tokens, room):
+            request.finish = "length"
+
+    def _check_finite(self, logits: Tensor) -> None:
+        if not all(map(math.isfinite, logits.amax(-1).tolist())):
+            in_fp16 = self.backend.dtype == torch.float16
+            remedy = "It overflows fp16: use dtype=bf16 or fp32." if in_fp16 else "Check its weights."
+            raise RunError(f"The model's output is NaN or infinite. {remedy}")

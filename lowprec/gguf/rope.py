@@ -1,0 +1,67 @@
+"""A config's rope parameters as GGUF's keys and tensors, and back."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from lowprec.architectures.base import Architecture, Inexpressible, Values
+from lowprec.architectures.rotary import DEFAULT_BASE, ORIGINAL_CONTEXT, stretch
+
+# Tensors that divide each pair's speed: at any length, or up to and beyond the original context.
+ROPE_TENSORS = _ALWAYS, _SHORT, _LONG = "rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight"
+_TYPE, _FACTOR, _MAGNITUDE = "rope.scaling.type", "rope.scaling.factor", "rope.scaling.attn_factor"
+_ORIGINAL = "rope.scaling.original_context_length"
+_YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "attention_factor": None, "mscale_all_dim": None}
+
+
+def describe_rope(family: Architecture, values: Values) -> tuple[Values, dict[str, Tensor]]:
+    rope = family.stated_rope(values)
+    kind, rotary = rope["rope_type"], family.rotary_from(rope, values)
+    if kind not in family.rope_types:
+        raise Inexpressible(f"{kind} rope scaling")
+    keys: Values = {"rope.dimension_count": rotary.turned, "rope.freq_base": float(rope["rope_theta"])}
+    if kind == "default":
+        return keys, {}
+    if kind == "linear":
+        return keys | {_TYPE: kind, _FACTOR: float(rope["factor"])}, {}
+    keys[_ORIGINAL] = rope[ORIGINAL_CONTEXT]
+    if kind == "yarn":
+        if odd := [key for key, usual in _YARN_DEFAULTS.items() if rope.get(key) not in (None, usual)]:
+            raise Inexpressible(f"yarn rope scaling with its own {odd[0]}")
+        return keys | {_TYPE: kind, _FACTOR: float(stretch(rope, values["max_position_embeddings"]))}, {}
+    if kind == "llama3":
+        exponents = torch.arange(0, rotary.turned, 2, dtype=torch.float64) / rotary.turned
+        unscaled = rope["rope_theta"] ** -exponents
+        return keys, {_ALWAYS: (unscaled / torch.tensor(rotary.speeds, dtype=torch.float64)).float()}
+    if kind == "longrope":
+        short, long = (torch.tensor(rope[key], dtype=torch.float32) for key in ("short_factor", "long_factor"))
+        return keys | {_MAGNITUDE: float(rotary.magnitude)}, {_SHORT: short, _LONG: long}
+    raise Inexpressible(f"{kind} rope scaling")
+
+
+def read_rope(keys: Values, tensors: Mapping[str, Tensor], values: Values) -> Values:
+    context, head_width = values["max_position_embeddings"], values["head_dim"]
+    rope = {"rope_type": "default", "rope_theta": keys.get("rope.freq_base", DEFAULT_BASE)}
+    if (turned := keys.get("rope.dimension_count", head_width)) != head_width:
+        if turned not in range(2, head_width, 2):
+            raise ValueError(f"it rotates {turned} of a head's {head_width} values")
+        rope["partial_rotary_factor"] = turned / head_width
+    original = keys.get(_ORIGINAL) or context
+    if tensors:
+        if _ALWAYS in tensors:  # Llama 3's scaling is stored only as its effect: the same factors at every length
+            short, long, original = tensors[_ALWAYS], tensors[_ALWAYS], context
+        else:
+            short, long = tensors[_SHORT], tensors[_LONG]
+        return rope | {
+            "rope_type": "longrope",
+            "short_factor": short.tolist(),
+            "long_factor": long.tolist(),
+            "factor": context / original,
+            "attention_factor": keys.get(_MAGNITUDE, 1.0),
+            ORIGINAL_CONTEXT: original,
+        }
+    kind, factor = keys.get(_TYPE, "linear"), keys.get(_FACTOR, keys.get("rope.scale_linear"))
+    if kind == "none" or factor in (None, 0, 1):
+        return rope
+    return rope | {"rope_type": kind, "factor": factor} | ({ORIGINAL_CONTEXT: original} if kind == "yarn" else {})

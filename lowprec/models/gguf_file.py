@@ -1,0 +1,60 @@
+"""A GGUF file as transformers would have the model: its config, its tokenizer, and its tensors by their stock names."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from transformers import AutoConfig, GenerationConfig
+
+from lowprec.formats import FLOATS, FORMATS
+from lowprec.gguf.read import GgufModel
+from lowprec.gguf.vocabulary import read_stop_tokens, read_tokenizer
+from lowprec.models.folder import reading
+from lowprec.models.skeleton import Layout
+from lowprec.notices import notice
+from lowprec.quant import Blocks
+
+
+def describe_gguf(name: str, file: GgufModel) -> tuple[Any, Any, Any]:
+    """The config, the tokenizer and the generation config."""
+    tokenizer = read_tokenizer(name, file.metadata)
+    if len(tokenizer) > file.values["vocab_size"]:
+        raise ValueError("it has more tokens than embeddings")
+    first, padding = tokenizer.bos_token_id, tokenizer.pad_token_id
+    tokens = {"bos_token_id": first, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": None}
+    config = AutoConfig.for_model(file.family.model_type, **tokens, **file.values)
+    config.name_or_path = name
+    stops = read_stop_tokens(file.metadata) or None
+    return config, tokenizer, GenerationConfig(bos_token_id=first, eos_token_id=stops, pad_token_id=padding)
+
+
+class GgufWeights:
+    """A file's tensors, checked against the model that its metadata describes."""
+
+    def __init__(self, file: GgufModel, layout: Layout) -> None:
+        self._file, self._layout = file, layout
+        self._keys = {name: file.family.tensor_name(name) for name in layout.shapes}
+        for name, key in self._keys.items():
+            if file.shapes.get(key) != (shape := layout.shape_by_output(name)):
+                raise ValueError(f"{key} is missing or is not {shape}")
+        if extra := file.shapes.keys() - self._keys.values():
+            raise ValueError(f"its {file.family.gguf_name} has no place for {min(extra)}")
+        self.formats = {name: file.formats[key] for name, key in self._keys.items() if file.holds_blocks(key)}
+        self.block_formats = sorted(set(file.formats.values()) - FLOATS.keys())
+        if others := [format.upper() for format in self.block_formats if format not in FORMATS]:
+            notice(f"{file.path} holds {', '.join(others)} blocks, which are expanded to floating point as they load.")
+
+    def files(self) -> list[Path]:
+        return [self._file.path]
+
+    def reader(self, blocks: bool) -> Callable[[str], Tensor | Blocks]:
+        def read(name: str) -> Tensor | Blocks:
+            key = self._keys[name]
+            with reading(self._file.path):
+                weight = self._file.read(key, blocks)
+            if isinstance(weight, Blocks):
+                return weight
+            return self._layout.by_output(name, self._file.family.as_used(key, weight, back=True)).contiguous()
+
+        return read

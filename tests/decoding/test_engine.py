@@ -1,0 +1,118 @@
+"""Whatever joins or leaves a batch, on every backend, an answer is the one that transformers gives alone."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from lowprec.decoding import Sampling
+from lowprec.decoding.backends import BACKENDS, as_backend, cuda_graph
+from lowprec.decoding.backends.cpu import CpuBackend
+from lowprec.decoding.engine import Engine
+from lowprec.decoding.request import Request
+from lowprec.models import load_model, open_model
+from lowprec.models.weights import weight_reader
+from tests import tiny_models
+from tests.decoding.test_cpu_backend import CPU, IDS, error, source_of
+
+
+@pytest.fixture(params=BACKENDS, ids=lambda backend: backend.__name__)
+def load(request, monkeypatch):
+    monkeypatch.setattr(cuda_graph, "capture", lambda step, inputs: make_fx(step)(inputs))
+    dtype = torch.float16 if request.param is CpuBackend else torch.float32
+    if request.param is CpuBackend and not CpuBackend.suits(CPU, dtype):
+        pytest.skip("needs the compiled kernels")
+    return lambda source: as_backend(request.param.load(source, CPU, dtype, None))
+
+
+def finished(engine, *requests):
+    for request in requests:
+        engine.add(request)
+    while engine.busy:
+        engine.step()
+    return [request.tokens for request in requests]
+
+
+def request(start, length, seed):
+    return Request(IDS[start : start + length], Sampling(2 + seed, temperature=seed % 2, seed=seed))
+
+
+@pytest.mark.parametrize("arch", ["llama", "gemma2"])
+def test_requests_join_and_leave_at_any_time(arch, load, tmp_path):
+    source = source_of(arch, tmp_path)
+    engine, reference = Engine(load(source), source.tokenizer, 3), load(source)
+    arrivals = st.tuples(st.sampled_from([0, 9]), st.sampled_from([1, 6, 14, 25]), st.integers(0, 5))
+
+    @settings(max_examples=6)
+    @given(st.lists(st.tuples(arrivals, st.integers(0, 2), st.booleans()), min_size=4, max_size=6))
+    def check(events):
+        requests = []
+        for arrival, steps, cancels in events:
+            requests.append(engine.add(request(*arrival)))
+            for _ in range(steps):
+                engine.step()
+            if cancels and steps == 1:
+                engine.cancel(requests[len(requests) // 2])
+        finished(engine)
+        for (arrival, _, _), ours in zip(events, requests, strict=True):
+            [alone] = finished(single := Engine(reference, source.tokenizer), request(*arrival))
+            single.close()
+            assert ours.tokens == (alone[: len(ours.tokens)] if ours.finish == "cancelled" else alone)
+
+    check()
+    assert len(engine.backend._sequences) <= 3
+
+
+def test_a_shared_start_is_computed_once(load, tmp_path):
+    source = source_of("llama", tmp_path)
+    engine = Engine(load(source), source.tokenizer, 2)
+    finished(engine, *(Request([*IDS[:50], 260 + row, 5], Sampling(2, 2)) for row in range(5)))
+    assert engine.prompts.tokens == 50 + 5 * 2
+
+
+def test_a_fork_goes_its_own_way(load, tmp_path):
+    source = source_of("llama", tmp_path)
+    backend = load(source)
+    backend.logits({(first := backend.new()): IDS[:40]})
+    second, other = backend.fork(first, 35), IDS[:35] + IDS[100:103]
+    assert error(backend.logits({second: other}, 3), source, other) < 0.006
+    assert error(backend.logits({first: IDS[:41]}), source, IDS[:41]) < 0.006
+    assert backend.computed == 44
+
+
+def test_recurrent_state_is_never_rewound(tmp_path):
+    source = open_model(tiny_models.build("mamba", tmp_path))
+    backend = as_backend(load_model(source, CPU, torch.float32))
+    backend.logits({(sequence := backend.new()): IDS[:20]})
+    with pytest.raises(ValueError, match="cannot be forked"):
+        backend.fork(sequence, 10)
+    assert not backend.can_rewind and error(backend.logits({sequence: IDS[:12]}), source, IDS[:12]) < 1e-4
+
+
+@pytest.mark.parametrize("arch", ["qwen2", "gpt2"])
+def test_new_weights_replace_the_old_and_all_that_they_computed(arch, load, tmp_path):
+    old, new = source_of(arch, tmp_path / "old"), source_of(arch, tmp_path / "new", initializer_range=0.1)
+    backend = load(old)
+    sequence = backend.new()
+    for length in (20, 21):
+        backend.logits({sequence: IDS[:length]})
+    backend.take_weights(weight_reader(new))
+    for length in (22, 23):
+        assert error(backend.logits({sequence: IDS[:length]}), new, IDS[:length]) < 0.006
+
+
+def test_each_request_has_its_own_mask(load, tmp_path):
+    class Counting:
+        next = 100
+
+        def apply(self, logits):
+            logits[torch.arange(len(logits)) != self.next] = -torch.inf
+
+        def advance(self, token):
+            self.next = token + 1
+
+    source = source_of("llama", tmp_path)
+    engine = Engine(load(source), source.tokenizer, 2)
+    masked, free = finished(engine, Request(IDS[:5], Sampling(4), mask=Counting()), Request(IDS[:5], Sampling(4)))
+    assert masked == [100, 101, 102, 103] and [free] == finished(engine, Request(IDS[:5], Sampling(4)))
