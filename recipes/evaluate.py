@@ -23,9 +23,7 @@ def prepare(cfg: Config) -> tuple[list[ModelSource], Examples]:
     sources = [source := open_model(cfg.model, cfg.adapter, cfg.trust_remote_code)]
     if cfg.reference is not None:
         sources.append(reference := open_model(cfg.reference, None, cfg.trust_remote_code))
-        ours, theirs = source.tokenizer.get_vocab(), reference.tokenizer.get_vocab()
-        sizes = {each.config.get_text_config().vocab_size for each in sources}
-        if len(sizes) > 1 or not (ours.items() <= theirs.items() or theirs.items() <= ours.items()):
+        if not source.shares_vocabulary(reference):
             raise ConfigError(
                 f"reference={cfg.reference} has another vocabulary than the model. Compare like with like."
             )

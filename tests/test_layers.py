@@ -24,7 +24,7 @@ LAYERS = [
     "kernels",
     "formats",
     "precision",
-    "hub notices paths",
+    "hub notices paths storage",
     "errors",
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer.split()}

@@ -1,6 +1,5 @@
 """Train a quantized model's scales toward the original's predictions. The codes stay as GPTQ chose them."""
 
-import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -8,26 +7,21 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from lowprec.compression.windows import WINDOW
-from lowprec.data.examples import TokenFile
-from lowprec.distributed.world import World
+from lowprec.data.examples import Examples, TokenFile
 from lowprec.formats.plan import only_blocks
-from lowprec.kernels.memory import reusing
 from lowprec.models.assemble import Blueprint
-from lowprec.models.causal_lm import Batch, CausalLM
 from lowprec.models.source import ModelSource
 from lowprec.models.weights import weight_reader
 from lowprec.nn.quantized import RescaledLinear
 from lowprec.quant import Blocks
-from lowprec.training import loop
-from lowprec.training.plan import Plan, token_budget
-from lowprec.training.run import Course
-from lowprec.training.settings import OptimizerConfig, SchedulerConfig, TrainingConfig
-from lowprec.training.updater import Updater
+from lowprec.training import Run, TrainingConfig, train
+from lowprec.training.objectives.distillation import Distillation
+from lowprec.training.settings import OptimizerConfig, SchedulerConfig
 
 LR = 2e-3  # of a scale's logarithm
+_WARMUP_DIVISOR = 16  # the first sixteenth of the steps warm up
 
 
 @dataclasses.dataclass
@@ -45,32 +39,25 @@ class _Rounded:
         return lambda name: self.blocks.get(name) or read(name)
 
 
-class _Pupil(CausalLM):
-    """`student`, with its divergence from `teacher` for a loss."""
-
-    def __init__(self, student: CausalLM, teacher: CausalLM) -> None:
-        super().__init__(student.model, student.device)
-        self.packs = student.packs and teacher.packs
-        self._pair = student, teacher  # not as submodules: the teacher is never trained
-
-    def forward(self, batch: Batch, probe: Callable[[Batch], Tensor] | None = None) -> Tensor:
-        self.eval()  # dropout would be noise that the teacher does not share
-        with torch.no_grad():
-            wanted = self._pair[1].head_and_states(batch)
-        head, states = self._pair[0].head_and_states(batch)
-        return head.divergence(states, *wanted)
-
-
-def _course(windows: Sequence[Tensor], tokens: int, device: torch.device, dtype: torch.dtype, seed: int) -> Course:
+def _as_examples(windows: Sequence[Tensor]) -> Examples:
     file = TokenFile()
     for window in windows:
-        file.append(window.tolist(), np.arange(len(window)) > 0)
-    examples = file.finish()
-    size = max(1, round(WINDOW / examples.lengths.mean()))
-    steps = max(1, round(tokens / (size * examples.lengths.mean())))
-    optimizer, schedule = OptimizerConfig(LR, [0.9, 0.99], 1e-12, 0.0), SchedulerConfig("linear", steps // 16)
-    cfg = TrainingConfig(seed=seed, max_steps=steps, optimizer=optimizer, lr_scheduler=schedule)
-    return Course(cfg, examples, Plan(cfg, len(examples), size), token_budget(device), dtype, World())
+        file.append(window.tolist(), trained=np.arange(len(window)) > 0)
+    return file.finish()
+
+
+def _settings(examples: Examples, tokens: int, seed: int) -> TrainingConfig:
+    """Steps of about `WINDOW` tokens, and `tokens` in all."""
+    mean_length = examples.lengths.mean()
+    batch_size = max(1, round(WINDOW / mean_length))
+    steps = max(1, round(tokens / (batch_size * mean_length)))
+    return TrainingConfig(
+        seed=seed,
+        max_steps=steps,
+        batch_size=batch_size,
+        optimizer=OptimizerConfig(LR, betas=[0.9, 0.99], eps=1e-12, weight_decay=0.0),
+        lr_scheduler=SchedulerConfig("linear", num_warmup_steps=steps // _WARMUP_DIVISOR),
+    )
 
 
 def distill(
@@ -94,15 +81,9 @@ def distill(
         module = name.removesuffix(".weight")
         layers[name] = RescaledLinear(student.model.get_submodule(module), dtype)
         student.model.set_submodule(module, layers[name])
-    pupil, course = (
-        _Pupil(student, Blueprint(source).build(device, dtype)),
-        _course(windows, tokens, device, dtype, seed),
-    )
-    gains: dict[str, Tensor] = {name: layer.gain for name, layer in layers.items()}
-    with torch.enable_grad(), reusing(), contextlib.closing(Updater(course.cfg, gains, dtype)) as updater:
-        for step in (bar := tqdm(range(1, course.plan.steps + 1), "Distilling", leave=False, mininterval=5)):
-            bar.set_postfix_str(f"KL {loop.train_step(pupil, updater, course, step)['loss']:.4f}", refresh=False)
-        updater.check_weights()
+    examples = _as_examples(windows)
+    run = Run(_settings(examples, tokens, seed), source, examples, None, device, dtype, embedded=True)
+    train(student, run, output=None, objective=Distillation.imitating(source))
     return {name: Blocks(layer.format, layer.matrix().data.cpu()) for name, layer in layers.items()}
 
 

@@ -1,7 +1,8 @@
 """How far a quantized model's predictions are from the original's."""
 
 import math
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from tqdm import tqdm
 
 from lowprec.models.layerwise import Layerwise
 from lowprec.models.source import ModelSource
+from lowprec.nn.divergence import kl_divergence
 
 _SLICE = 1024  # entries of the vocabulary whose logits exist at once
 
@@ -16,31 +18,55 @@ _SLICE = 1024  # entries of the vocabulary whose logits exist at once
 @torch.no_grad()
 def compare(original: ModelSource, quantized: ModelSource, windows: Tensor, device: torch.device) -> dict[str, Any]:
     """Mean KL(original ‖ quantized) in nats and top-1 agreement over every position of `windows`, computed in fp32."""
-    logits = []
-    for source in (original, quantized):
-        model = Layerwise(source, windows, device)
-        for index in tqdm(range(len(model)), "Measuring", unit="layer", leave=False, disable=None):
-            with model.layer(index):
-                model.advance(index)
-        logits.append(model.logits(model.finish(), _SLICE))
+    expected_slices, logit_slices = (_logit_slices(source, windows, device) for source in (original, quantized))
 
-    # Each slice of the vocabulary is summarized alone, and the summaries are then weighted by the slices' mass.
-    # They go into one buffer: small tensors kept between large freed ones would stop that memory from being reused.
-    summaries = torch.empty(6, math.ceil(original.config.vocab_size / _SLICE), windows.numel(), dtype=torch.float64)
-    for index, (ours, theirs) in enumerate(zip(*logits, strict=True)):
-        summaries[:, index] = _summarize(ours, theirs)
-    our_mass, their_mass, gap, our_best, their_best, same = summaries
-    divergence = (our_mass.softmax(0) * gap).sum(0) - our_mass.logsumexp(0) + their_mass.logsumexp(0)
-    winner = our_best.argmax(0, keepdim=True)
-    agree = (winner == their_best.argmax(0)) & same.gather(0, winner).bool()
+    # Each slice of the vocabulary is summarized alone. The summaries go into one buffer, since small tensors kept
+    # between large freed ones would stop that memory from being reused.
+    slices = math.ceil(original.config.vocab_size / _SLICE)
+    buffer = torch.empty(len(_Summary._fields), windows.numel(), slices, dtype=torch.float64)
+    for index, (expected, logits) in enumerate(zip(expected_slices, logit_slices, strict=True)):
+        buffer[..., index] = torch.stack(_summarize(expected, logits))
+    by_slice = _Summary(*buffer)
+
+    # The chain rule: the divergence in the choice of a slice, and then that within the slice, as likely as it is.
+    between = kl_divergence(by_slice.expected_log_mass, by_slice.log_mass)
+    within = (by_slice.expected_log_mass.softmax(1) * by_slice.divergence).sum(1)
+    best_slice = by_slice.expected_best.argmax(1, keepdim=True)
+    same_slice = best_slice == by_slice.best.argmax(1, keepdim=True)
+    same_token = same_slice & by_slice.same_choice.gather(1, best_slice).bool()
     return {
-        "kl_divergence": divergence.mean().clamp(min=0).item(),
-        "top1_agreement": agree.double().mean().item(),
+        "kl_divergence": (between + within).mean().clamp(min=0).item(),
+        "top1_agreement": same_token.double().mean().item(),
         "measured_tokens": windows.numel(),
     }
 
 
-def _summarize(ours: Tensor, theirs: Tensor) -> Tensor:
-    (our_best, our_choice), (their_best, their_choice) = ours.max(1), theirs.max(1)
-    gap = (ours.softmax(1) * (ours - theirs)).sum(1)
-    return torch.stack([ours.logsumexp(1), theirs.logsumexp(1), gap, our_best, their_best, our_choice == their_choice])
+def _logit_slices(source: ModelSource, windows: Tensor, device: torch.device) -> Iterator[Tensor]:
+    model = Layerwise(source, windows, device)
+    for index in tqdm(range(len(model)), "Measuring", unit="layer", leave=False, disable=None):
+        with model.layer(index):
+            model.advance(index)
+    return model.logits(model.finish(), _SLICE)
+
+
+class _Summary(NamedTuple):
+    """For each position, what is kept of a slice of the original's logits (expected) and of the quantized model's."""
+
+    expected_log_mass: Tensor
+    log_mass: Tensor
+    divergence: Tensor
+    expected_best: Tensor
+    best: Tensor
+    same_choice: Tensor
+
+
+def _summarize(expected: Tensor, logits: Tensor) -> _Summary:
+    expected_best, best = expected.max(1), logits.max(1)
+    return _Summary(
+        expected_log_mass=expected.logsumexp(1),
+        log_mass=logits.logsumexp(1),
+        divergence=kl_divergence(expected, logits),
+        expected_best=expected_best.values,
+        best=best.values,
+        same_choice=expected_best.indices == best.indices,
+    )

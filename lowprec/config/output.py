@@ -20,6 +20,7 @@ from lowprec.config.schema import Key, to_tree
 from lowprec.errors import ConfigError
 from lowprec.notices import is_main_process
 from lowprec.paths import user_path
+from lowprec.storage import whole_file
 
 _STAMP = "# lowprec config, format 1"
 _LOCK = ".lock"
@@ -56,12 +57,8 @@ def _finite(value: Any) -> Any:
 
 
 def _write(path: Path, text: str) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with whole_file(path) as file:
+        file.write(text.encode(errors="backslashreplace"))
 
 
 def _written(folder: Path) -> list[Path]:
@@ -168,6 +165,19 @@ def _clear(folder: Path) -> None:
 
 
 @contextlib.contextmanager
+def _saved_config(path: Path, text: str) -> Iterator[None]:
+    """Write the config. If the run is then refused, the run that it meant to continue gets its own back."""
+    earlier = path.read_text(encoding="utf-8") if _is_ours(path.parent) else None
+    _write(path, text)
+    try:
+        yield
+    except ConfigError:
+        if earlier is not None:
+            _write(path, earlier)
+        raise
+
+
+@contextlib.contextmanager
 def open_output(cfg: Any, recipe: str, *, resume: bool = False, optional: bool = False) -> Iterator[Output]:
     """Claim `cfg.output_dir`, or a fresh `runs/<recipe>-<n>`, and write `recipe.yaml` there.
 
@@ -193,8 +203,8 @@ def open_output(cfg: Any, recipe: str, *, resume: bool = False, optional: bool =
             # Without these keys, the saved file starts from the beginning and can never touch this run's results.
             unset = {"output_dir": None, "overwrite": False, "resume_from_checkpoint": False}
             repeatable = tree | {key: value for key, value in unset.items() if key in tree}
-            _write(folder / "recipe.yaml", f"{_STAMP}\n{to_yaml(repeatable, type(cfg))}")
-            yield Output(folder, tree | {"output_dir": str(folder)})
+            with _saved_config(folder / "recipe.yaml", f"{_STAMP}\n{to_yaml(repeatable, type(cfg))}"):
+                yield Output(folder, tree | {"output_dir": str(folder)})
         except BaseException:
             if created and folder.is_dir() and {path.name for path in folder.iterdir()} <= {"recipe.yaml", _LOCK}:
                 shutil.rmtree(folder, ignore_errors=True)

@@ -23,6 +23,7 @@ from lowprec.models.source import ModelSource
 from lowprec.models.stops import stop_tokens
 from lowprec.notices import notice
 from lowprec.quant import Blocks, quantize
+from lowprec.storage import whole_file
 
 __all__ = ["check_exportable", "ollama_command", "write_gguf", "write_modelfile"]
 
@@ -47,19 +48,8 @@ def write_gguf(path: str | os.PathLike[str], source: ModelSource, weights: Weigh
         "general.quantization_version": GGML_QUANT_VERSION,
     }
     export.notice_differences()
-    partial = path.with_name(f"{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            tensors = write_file(file, metadata, export.shapes, export.tensors(weights, format))
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise RunError(
-            f"Could not write {path}: {error.strerror}. Free some space, or use another output_dir."
-        ) from error
-    finally:
-        partial.unlink(missing_ok=True)
+    with whole_file(path) as file:
+        tensors = write_file(file, metadata, export.shapes, export.tensors(weights, format))
     wide = [name for name, info in tensors.items() if info.type == GGMLQuantizationType.F16 and format != "f16"]
     return {
         "bytes": path.stat().st_size,

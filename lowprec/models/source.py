@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import hashlib
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -22,6 +23,7 @@ from lowprec.models.quiet import quiet
 from lowprec.models.skeleton import Layout, build_skeleton
 from lowprec.paths import user_path
 from lowprec.quant import Blocks
+from lowprec.storage import file_digest
 
 PROCESS_BYTES = 500_000_000  # Python with torch, transformers and a tokenizer
 
@@ -80,6 +82,22 @@ class ModelSource:
     def weight_files(self) -> list[Path]:
         """The files that hold the weights, downloaded if need be."""
         return self.stored.files()
+
+    def digest(self) -> str:
+        """A hash of the weights, the config and any adapter, which follows their content and not their place."""
+        files = list(self.weight_files())
+        config = files[0].parent / "config.json"
+        if files[0].suffix != ".gguf" and config.exists():
+            files.append(config)
+        if self.adapter and self.adapter.folder:
+            files += sorted(self.adapter.folder.glob("adapter_*"))
+        return hashlib.sha256("".join(map(file_digest, files)).encode()).hexdigest()
+
+    def shares_vocabulary(self, other: "ModelSource") -> bool:
+        """Whether the two models' logits mean the same tokens. One tokenizer may have added some to the other's."""
+        ours, theirs = self.tokenizer.get_vocab().items(), other.tokenizer.get_vocab().items()
+        same_size = self.config.get_text_config().vocab_size == other.config.get_text_config().vocab_size
+        return same_size and (ours <= theirs or theirs <= ours)
 
     def inference_bytes(self, dtype: torch.dtype, tokens: int) -> int:
         """About how much memory a process needs to hold the model in `dtype` with `tokens` in its cache."""

@@ -1,10 +1,12 @@
-"""The output projection and its cross-entropy together, so that fp32 logits exist only a chunk at a time."""
+"""The output projection and a loss for each token together, so that fp32 logits exist only a chunk at a time."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
@@ -12,138 +14,223 @@ from lowprec.kernels.dispatch import require, wide
 from lowprec.kernels.layers import cross_entropy, soft_cap
 from lowprec.kernels.matmul import matmul
 from lowprec.kernels.memory import empty
+from lowprec.nn.divergence import kl_divergence
 from lowprec.nn.matrix import Matrix
 from lowprec.quant.blocks import chunk_factor, row_chunks
 
 CHUNK_LOGITS = 1 << 24
 SLICE_LOGITS = 1 << 20
+_MOST_CHUNK_FACTOR = 4  # a GPU takes larger chunks, but logits are too large for its usual factor
+_SLICE_MULTIPLE = 64  # a slice of the vocabulary is whole tiles of the matmul
+_CACHED_LOGITS = 1 << 17  # the divergence goes over its logits several times, so it takes what a cache holds
+_LEAST_LOG_CHANCE = -64  # below it, exp gives subnormals, which are slow
 # A softmax's gradient lies in [-1, 1] and is mostly tiny. It is kept this many times larger, clear of fp16's underflow.
 _HEADROOM = 2.0**14
 # From some rows' uncapped logits to their losses. A tensor, if given, receives their gradient times _HEADROOM.
 _Score = Callable[[Tensor, slice, Tensor | None], Tensor]
+# Gives another model's logits for some rows.
+Expected = Callable[[slice], Tensor]
 
 
 def logit_budgets(device: torch.device) -> tuple[int, int]:
     """The most fp32 logits at once: for some rows' whole vocabulary, and for all rows' slice of it."""
-    return CHUNK_LOGITS * min(4, chunk_factor(device)), SLICE_LOGITS * chunk_factor(device)
+    factor = chunk_factor(device)
+    return CHUNK_LOGITS * min(_MOST_CHUNK_FACTOR, factor), SLICE_LOGITS * factor
+
+
+def _runs(count: int, size: int) -> Iterator[slice]:
+    return (slice(start, start + size) for start in range(0, count, size))
+
+
+def _cap_slope(capped: Tensor, cap: float) -> Tensor | int:
+    """The derivative of the soft cap, from its result."""
+    return 1 - (capped / cap).square() if cap else 1
 
 
 @dataclass(frozen=True)
 class Head:
-    """Logits are `soft_cap((hidden @ matrix.T + bias) * scale, cap)`."""
+    """A model's output layer. Logits are `soft_cap((hidden @ matrix.T + bias) * scale, cap)`."""
 
     matrix: Matrix
     bias: Tensor | None = None
     scale: float = 1.0
     cap: float = 0.0
 
-    def _uncapped(self, hidden: Tensor) -> Tensor:
-        dtype = torch.promote_types(hidden.dtype, torch.float32)
-        bias = None if self.bias is None else self.bias.to(dtype) * self.scale
-        return matmul(hidden, self.matrix.data, bias, self.matrix.format, dtype, self.scale)
+    def at_temperature(self, temperature: float) -> "Head":
+        """The head whose logits are this one's divided by `temperature`."""
+        return replace(self, scale=self.scale / temperature, cap=self.cap / temperature)
 
     @torch.no_grad()
     def logits(self, hidden: Tensor) -> Tensor:
         """The fp32 logits of `hidden` [tokens, width]."""
         return soft_cap(self._uncapped(hidden), self.cap)
 
-    def slices(self, hidden: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        """The logits, a part of the vocabulary at a time."""
-        step = max(1, logit_budgets(hidden.device)[1] // len(hidden) // 64) * 64
-        for part in (slice(start, start + step) for start in range(0, len(self.matrix.data), step)):
-            matrix, bias = Matrix(self.matrix.data[part], self.matrix.format), self.bias
-            yield part, replace(self, matrix=matrix, bias=None if bias is None else bias[part]).logits(hidden)
-
-    def loss(self, hidden: Tensor, labels: Tensor, recompute: bool = False) -> Tensor:
-        """The fp32 sum of the rows' cross-entropies. `recompute` keeps nothing as large as many logits."""
-        if recompute and len(hidden) * len(self.matrix.data) > logit_budgets(hidden.device)[0]:
-            return _RecomputedLoss.apply(hidden, self.matrix.trained, self.bias, self, labels)
-        return self._total(hidden, lambda x, rows, slope: cross_entropy(x, labels[rows], self.cap, slope, _HEADROOM))
-
-    def divergence(self, hidden: Tensor, teacher: "Head", its_hidden: Tensor) -> Tensor:
-        """The fp32 sum of the rows' KL(teacher ‖ this)."""
+    def cross_entropies(self, hidden: Tensor, labels: Tensor, recompute: bool = False) -> Tensor:
+        """Each row's cross-entropy, in fp32. `recompute` keeps nothing as large as many logits."""
+        chunk_logits, _ = logit_budgets(hidden.device)
+        if recompute and len(hidden) * len(self.matrix.data) > chunk_logits:
+            return _RecomputedLosses.apply(hidden, self.matrix.trained, self.bias, self, labels)
 
         def score(logits: Tensor, rows: slice, slope: Tensor | None) -> Tensor:
-            losses, wanted = logits.new_empty(len(logits)), teacher.logits(its_hidden[rows])
-            for part in row_chunks(logits.shape, logits.device, 1 << 17):
+            return cross_entropy(logits, labels[rows], self.cap, slope, _HEADROOM)
+
+        return self._losses(hidden, score)
+
+    def divergences(self, hidden: Tensor, expected: Expected) -> Tensor:
+        """Each row's KL(expected ‖ this), in fp32."""
+
+        def score(logits: Tensor, rows: slice, slope: Tensor | None) -> Tensor:
+            losses, wanted = logits.new_empty(len(logits)), expected(rows)
+            for part in row_chunks(logits.shape, logits.device, _CACHED_LOGITS):
                 capped = soft_cap(logits[part], self.cap)
-                ours, theirs = capped.log_softmax(-1), wanted[part].log_softmax(-1)
-                chances = theirs.exp()
-                losses[part] = theirs.sub_(ours).mul_(chances).sum(-1)
-                if slope is not None:
-                    bend = 1 - (capped / self.cap).square() if self.cap else 1
-                    slope[part] = ours.exp_().sub_(chances).mul_(bend * _HEADROOM)
+                if slope is None:
+                    losses[part] = kl_divergence(wanted[part], capped)
+                else:
+                    bend = _cap_slope(capped, self.cap)
+                    losses[part] = kl_divergence(wanted[part], capped, slope=capped)  # the logits are spent by then
+                    slope[part] = capped.mul_(bend * _HEADROOM)
             return losses
 
-        return self._total(hidden, score)
+        return self._losses(hidden, score)
 
-    def _total(self, hidden: Tensor, score: _Score) -> Tensor:
-        return _HeadLoss.apply(hidden, self.matrix.trained, self.bias, self, score, torch.is_grad_enabled())
+    def _losses(self, hidden: Tensor, score: _Score) -> Tensor:
+        return _Losses.apply(hidden, self.matrix.trained, self.bias, self, score, torch.is_grad_enabled())
+
+    def _uncapped(self, hidden: Tensor) -> Tensor:
+        dtype = torch.promote_types(hidden.dtype, torch.float32)
+        bias = None if self.bias is None else self.bias.to(dtype) * self.scale
+        return matmul(hidden, self.matrix.data, bias, self.matrix.format, dtype, self.scale)
+
+    def _row_chunks(self, hidden: Tensor) -> Iterator[slice]:
+        """Rows whose logits fit the budget. The chunks are even, since each pays for packing the whole weight."""
+        chunk_logits, _ = logit_budgets(hidden.device)
+        chunks = max(1, math.ceil(len(hidden) * len(self.matrix.data) / chunk_logits))
+        return _runs(len(hidden), max(1, math.ceil(len(hidden) / chunks)))
+
+    def _slices(self, hidden: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        """The logits, a part of the vocabulary at a time."""
+        _, slice_logits = logit_budgets(hidden.device)
+        size = max(1, slice_logits // len(hidden) // _SLICE_MULTIPLE) * _SLICE_MULTIPLE
+        for part in _runs(len(self.matrix.data), size):
+            matrix = Matrix(self.matrix.data[part], self.matrix.format)
+            bias = None if self.bias is None else self.bias[part]
+            yield part, replace(self, matrix=matrix, bias=bias).logits(hidden)
 
 
-class _HeadLoss(torch.autograd.Function):
+@dataclass(frozen=True)
+class StockHead:
+    """Stands for an output layer that cannot run apart from its model. It has `Head`'s methods, and takes logits."""
+
+    temperature: float = 1.0
+
+    def at_temperature(self, temperature: float) -> "StockHead":
+        """The head whose logits are this one's divided by `temperature`."""
+        return StockHead(self.temperature * temperature)
+
+    def logits(self, stock: Tensor) -> Tensor:
+        """The model's own logits, in fp32."""
+        return wide(stock) if self.temperature == 1 else wide(stock) / self.temperature
+
+    def cross_entropies(self, stock: Tensor, labels: Tensor, recompute: bool = False) -> Tensor:
+        """Each row's cross-entropy, in fp32."""
+        return F.cross_entropy(self.logits(stock), labels, reduction="none")
+
+    def divergences(self, stock: Tensor, expected: Expected) -> Tensor:
+        """Each row's KL(expected ‖ this), in fp32."""
+        return kl_divergence(expected(slice(None)), self.logits(stock))
+
+
+def _split_gradient(grad: Tensor) -> tuple[float, Tensor | None]:
+    """The rows' gradient as a common factor and each row's share of it, [rows, 1] in [-1, 1].
+
+    A sum of the losses gives every row the same, which needs no shares: the matmuls apply one factor for free.
+    """
+    low, high = torch.stack(grad.aminmax()).tolist() if len(grad) else (0.0, 0.0)
+    if low == high:
+        return high, None
+    largest = max(-low, high)
+    return largest, grad[:, None] / largest
+
+
+def _weighted(rows: Tensor, shares: Tensor | None) -> Tensor:
+    return rows if shares is None else (rows * shares).to(rows.dtype)
+
+
+class _Losses(torch.autograd.Function):
+    """Goes through the rows in chunks, and keeps the logits' gradient in the model's dtype."""
+
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor | None, bias: Tensor | None, head: Head, score: _Score, train: bool
     ) -> Tensor:
         slopes = empty(hidden, (len(hidden), len(head.matrix.data))) if train else None
-        total = hidden.new_zeros((), dtype=torch.promote_types(hidden.dtype, torch.float32))
-        chunks = max(1, -(-len(hidden) * len(head.matrix.data) // logit_budgets(hidden.device)[0]))
-        size = max(1, -(-len(hidden) // chunks))  # even, since each pays for packing the whole weight
-        for rows in (slice(start, start + size) for start in range(0, len(hidden), size)):
-            kept = None if slopes is None else slopes[rows]
-            total += score(head._uncapped(hidden[rows]), rows, kept).sum()
+        losses = hidden.new_empty(len(hidden), dtype=torch.promote_types(hidden.dtype, torch.float32))
+        for rows in head._row_chunks(hidden):
+            losses[rows] = score(head._uncapped(hidden[rows]), rows, None if slopes is None else slopes[rows])
         ctx.save_for_backward(hidden, head.matrix.data, slopes)
         ctx.format, ctx.scale = head.matrix.format, head.scale
-        return total
+        return losses
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, slopes = ctx.saved_tensors
-        alpha, wanted = float(grad) * ctx.scale / _HEADROOM, ctx.needs_input_grad
-        return (
-            matmul(slopes, weight.T, None, ctx.format, None, alpha) if wanted[0] else None,
-            matmul(slopes.T, hidden.T, None, None, None, alpha) if wanted[1] else None,
-            (slopes.sum(0, dtype=grad.dtype) * alpha).to(slopes.dtype) if wanted[2] else None,
-            *[None] * 3,
-        )
+        wants_hidden, wants_weight, wants_bias = ctx.needs_input_grad[:3]
+        common, shares = _split_gradient(grad)
+        alpha = common * ctx.scale / _HEADROOM
+        for_hidden = for_weight = for_bias = None
+        # The shares go onto the narrow side of each product, which spares a pass over all the slopes.
+        if wants_hidden and shares is None:
+            for_hidden = matmul(slopes, weight.T, None, ctx.format, None, alpha)
+        elif wants_hidden:
+            for_hidden = _weighted(matmul(slopes, weight.T, None, ctx.format, grad.dtype, alpha), shares)
+        if wants_weight:
+            for_weight = matmul(slopes.T, _weighted(hidden, shares).T, None, None, None, alpha)
+        if wants_bias:
+            for_bias = (_weighted(slopes, shares).sum(0, dtype=grad.dtype) * alpha).to(slopes.dtype)
+        return for_hidden, for_weight, for_bias, None, None, None
 
 
-class _RecomputedLoss(torch.autograd.Function):
+class _RecomputedLosses(torch.autograd.Function):
     """Goes through the vocabulary in slices, and through it again for the gradients."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, _: Tensor | None, __: Tensor | None, head: Head, labels: Tensor) -> Tensor:
         size = len(head.matrix.data)
         require(bool(((labels >= 0) & (labels < size)).all()), f"A label lies outside the {size} classes")
-        mass, right = wide(hidden.new_full(labels.shape, -torch.inf)), wide(hidden.new_zeros(labels.shape))
-        for part, logits in head.slices(hidden):
+        log_mass = wide(hidden.new_full(labels.shape, -torch.inf))
+        label_logits = wide(hidden.new_zeros(labels.shape))
+        for part, logits in head._slices(hidden):
             places, inside = _places(labels, part, logits)
-            right += (logits.gather(1, places) * inside)[:, 0]
-            mass = mass.logaddexp(logits.logsumexp(1))
-        ctx.save_for_backward(hidden, labels, mass)
+            label_logits += (logits.gather(1, places) * inside)[:, 0]
+            log_mass = log_mass.logaddexp(logits.logsumexp(1))
+        ctx.save_for_backward(hidden, labels, log_mass)
         ctx.head = head
-        return (mass - right).sum()
+        return log_mass - label_logits
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (hidden, labels, mass), head, wanted = ctx.saved_tensors, ctx.head, ctx.needs_input_grad
-        weight, format, alpha = head.matrix.data, head.matrix.format, float(grad) * head.scale / _HEADROOM
+        hidden, labels, log_mass = ctx.saved_tensors
+        _, wants_weight, wants_bias = ctx.needs_input_grad[:3]
+        head: Head = ctx.head
+        weight = head.matrix.data
+        common, shares = _split_gradient(grad)
+        alpha = common * head.scale / _HEADROOM
         for_hidden = None
-        for_weight = empty(hidden, (len(weight), hidden.shape[1])) if wanted[1] else None
-        for_bias = hidden.new_empty(len(weight)) if wanted[2] else None
-        for part, logits in head.slices(hidden):
-            bend = 1 - (logits / head.cap).square() if head.cap else 1
+        for_weight = empty(hidden, (len(weight), hidden.shape[1])) if wants_weight else None
+        for_bias = hidden.new_empty(len(weight)) if wants_bias else None
+        for part, logits in head._slices(hidden):
+            bend = _cap_slope(logits, head.cap)
             places, inside = _places(labels, part, logits)
-            chances = logits.sub_(mass[:, None]).clamp_(min=-64).exp_()  # the clamp keeps slow subnormals out
-            slope = chances.scatter_add_(1, places, -inside).mul_(bend * _HEADROOM).to(hidden.dtype)
-            for_hidden = matmul(slope, weight[part].T, for_hidden, format, mass.dtype, alpha)
+            chances = logits.sub_(log_mass[:, None]).clamp_(min=_LEAST_LOG_CHANCE).exp_()
+            slope = chances.scatter_add_(1, places, -inside).mul_(bend * _HEADROOM)
+            slope = _weighted(slope, shares).to(hidden.dtype)
+            for_hidden = matmul(slope, weight[part].T, for_hidden, head.matrix.format, log_mass.dtype, alpha)
             if for_weight is not None:
                 for_weight[part] = matmul(slope.T, hidden.T, None, None, None, alpha)
             if for_bias is not None:
-                for_bias[part] = slope.sum(0, dtype=mass.dtype) * alpha
+                for_bias[part] = slope.sum(0, dtype=log_mass.dtype) * alpha
         return for_hidden, for_weight, for_bias, None, None
 
 

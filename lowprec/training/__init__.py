@@ -1,9 +1,21 @@
 """The training loop, and what a recipe needs before and after it."""
 
+from lowprec.models.predictions import Predictions
 from lowprec.training.evaluation import evaluate
 from lowprec.training.loop import train
+from lowprec.training.objectives.base import Objective, Selection, Setup
 from lowprec.training.results import save_results
 from lowprec.training.run import Run
 from lowprec.training.settings import TrainingConfig
 
-__all__ = ["Run", "TrainingConfig", "evaluate", "save_results", "train"]
+__all__ = [
+    "Objective",
+    "Predictions",
+    "Run",
+    "Selection",
+    "Setup",
+    "TrainingConfig",
+    "evaluate",
+    "save_results",
+    "train",
+]

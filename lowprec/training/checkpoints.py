@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from lowprec.distributed.world import World
 from lowprec.errors import ConfigError
@@ -16,12 +16,13 @@ from lowprec.models.causal_lm import CausalLM
 from lowprec.models.save import lend_weights, own_weights, save_adapter, save_folder, trained_adapter
 from lowprec.notices import notice
 from lowprec.optim.shards import is_sharded
+from lowprec.storage import file_digest, publish, remove, staging, writing
 from lowprec.training.optimizer_state import own_state, restore_state, state_file
-from lowprec.training.storage import file_digest, flush_to_disk, remove, staging, writing
 from lowprec.training.updater import Updater
 
 FORMAT_VERSION = 1
 _STATE = "state/state.json"
+_OBJECTIVE_STATE = "state/objective.safetensors"
 
 
 class DamagedCheckpoint(ConfigError):
@@ -56,6 +57,10 @@ class Checkpoint:
         restore_state(updater, paths, self.state["optimizer"])
         if updater.scaler:
             updater.scaler.load_state_dict(self.state["loss_scaler"])
+
+    def objective_state(self) -> dict[str, torch.Tensor]:
+        """What the objective asked to keep."""
+        return load_file(self.path / _OBJECTIVE_STATE) if _OBJECTIVE_STATE in self.state["files"] else {}
 
 
 def _by_step(folder: Path) -> list[tuple[int, Path]]:
@@ -93,6 +98,7 @@ def save_checkpoint(
     updater: Updater,
     dtype: torch.dtype,
     state: dict[str, Any],
+    objective_state: dict[str, torch.Tensor],
     keep: int,
     world: World,
 ) -> None:
@@ -120,14 +126,14 @@ def save_checkpoint(
         (stage / _STATE).parent.mkdir()
         writers.broadcast(stage.name)
         save_file(tensors, stage / state_file(0))
+        if objective_state:
+            save_file({name: kept.contiguous() for name, kept in objective_state.items()}, stage / _OBJECTIVE_STATE)
         writers.barrier()
         state = {"shards": writers.size, **state}
         files = {path.relative_to(stage).as_posix(): file_digest(path) for path in stage.rglob("*") if path.is_file()}
         scaler = updater.scaler.state_dict() if updater.scaler else None
         state = {"format_version": FORMAT_VERSION, "files": files, "optimizer": numbers, "loss_scaler": scaler, **state}
         (stage / _STATE).write_text(json.dumps(state), encoding="utf-8")
-        flush_to_disk(stage)
-        remove(target)
-        stage.rename(target)
+        publish(stage, target)
     for path in [path for step, path in _by_step(folder) if step <= state["step"]][: -max(keep, 1)]:
         remove(path)

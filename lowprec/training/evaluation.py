@@ -1,9 +1,11 @@
 """Loss on held-out examples, and the distance from a second model."""
 
+import collections
 import math
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from tqdm import tqdm
@@ -11,30 +13,39 @@ from tqdm import tqdm
 from lowprec.data import Examples
 from lowprec.distributed.world import World
 from lowprec.errors import RunError
-from lowprec.models.causal_lm import Batch, CausalLM
+from lowprec.models.causal_lm import CausalLM
+from lowprec.nn.divergence import kl_divergence
 from lowprec.notices import is_main_process
 from lowprec.patching.accelerate import accelerate
-from lowprec.training.plan import in_lockstep, in_order, pack, token_budget
+from lowprec.training.objectives.base import Objective, Selection
+from lowprec.training.objectives.sft import Sft
+from lowprec.training.passes import Groups, Pass, over_ranks, pack, pass_sums, token_budget
+
+_COMPARED_ROWS = 128  # targets whose logits exist at once, for each of two models
+_LARGEST_EXPONENT = 700  # exp overflows a float a little above it
 
 
-def _batches(models: list[CausalLM], examples: Examples, budget: int, world: World) -> Iterator[tuple[Batch, bool]]:
-    """This rank's passes, each with whether it counts."""
-    passes = list(in_order(examples, budget if all(model.packs for model in models) else 1))
-    shares = [passes[rank :: world.size] for rank in range(world.size)]
+def _with_progress(passes: list[Pass]) -> Iterator[Pass]:
     hidden = None if is_main_process() else True  # None: shown on a terminal only
-    total = sum(map(len, shares[0]))
+    total = sum(len(each.indices) for each in passes)
     with tqdm(total=total, desc="Evaluating", unit="example", leave=False, delay=1, disable=hidden) as bar:
-        for indices, counts in in_lockstep(shares, world.rank, int(examples.lengths.argmin())):
-            yield pack(models[0], examples, indices), counts
-            bar.update(len(indices))
+        for each in passes:
+            yield each
+            bar.update(len(each.indices))
 
 
 @torch.no_grad()
-def mean_loss(model: CausalLM, examples: Examples, budget: int, world: World) -> float:
-    """The mean over all trained tokens, which the ranks divide among them."""
+def means(model: CausalLM, objective: Objective, examples: Examples, budget: int, world: World) -> dict[str, float]:
+    """The objective's "loss" and other metrics over all of `examples`, which the ranks divide among them."""
     model.eval()
-    own = sum(float(model(batch)) * counts for batch, counts in _batches([model], examples, budget, world))
-    return world.sum(own)[0] / int(examples.trained.sum())
+    selection = objective.select(model, examples, np.arange(len(examples)))
+    passes = Groups(selection, objective.group_size).evaluation_passes(budget if model.packs else 1, world)
+    own: dict[str, float] = collections.defaultdict(float)
+    for indices, counts in _with_progress(passes):
+        for name, value in pass_sums(model, objective, selection.examples, indices, model.device).items():
+            own[name] += float(value) * counts
+    weight = objective.weight(selection.examples, selection.indices)
+    return {name: total / weight for name, total in over_ranks(own, world).items()} | selection.metrics
 
 
 def _wrapped(model: Any) -> CausalLM:
@@ -43,26 +54,37 @@ def _wrapped(model: Any) -> CausalLM:
     return wrapped
 
 
+def _compared(ours: CausalLM, theirs: CausalLM, examples: Examples) -> dict[str, float]:
+    """Our loss, our divergence from `theirs` and our agreement with it, from one pass over both models' logits."""
+    budget = token_budget(ours.device) if ours.packs and theirs.packs else 1
+    groups = Groups(Selection(examples, np.arange(len(examples))), group_size=1)
+    loss = divergence = agreed = 0.0
+    for indices, _ in _with_progress(groups.evaluation_passes(budget, World())):
+        batch = pack(examples, indices, ours.device)
+        our_logits, their_logits = (model.predict(batch).logits(_COMPARED_ROWS) for model in (ours, theirs))
+        for logits, expected, targets in zip(
+            our_logits, their_logits, batch.targets.split(_COMPARED_ROWS), strict=True
+        ):
+            loss += float(F.cross_entropy(logits, targets, reduction="sum"))
+            divergence += float(kl_divergence(expected, logits).sum())
+            agreed += int((logits.argmax(-1) == expected.argmax(-1)).sum())
+    tokens = int(examples.trained.sum())
+    return {"loss": loss / tokens, "kl_divergence": max(0.0, divergence / tokens), "top1_agreement": agreed / tokens}
+
+
 @torch.no_grad()
 def evaluate(model: Any, examples: Examples, reference: Any = None) -> dict[str, Any]:
     """`loss`, `perplexity` and `tokens` of a transformers model, over the trained tokens of `examples`.
 
     With a `reference` model, also `kl_divergence` from it and `top1_agreement` with it.
     """
-    ours, tokens = _wrapped(model), int(examples.trained.sum())
-    budget, report = token_budget(ours.device), {}
+    ours = _wrapped(model)
     if reference is None:
-        loss = mean_loss(ours, examples, budget, World())
+        measured = means(ours, Sft(), examples, token_budget(ours.device), World())
     else:
-        theirs, loss, divergence, agreed = _wrapped(reference), 0.0, 0.0, 0
-        for batch, _ in _batches([ours, theirs], examples, budget, World()):
-            chunks = zip(ours.logits(batch, 128), theirs.logits(batch, 128), batch.targets.split(128), strict=True)
-            for logits, expected, targets in chunks:
-                logits, expected = logits.log_softmax(-1), expected.log_softmax(-1)
-                loss += float(F.nll_loss(logits, targets, reduction="sum")) / tokens
-                divergence += float(F.kl_div(logits, expected, reduction="sum", log_target=True))
-                agreed += int((logits.argmax(-1) == expected.argmax(-1)).sum())
-        report = {"kl_divergence": max(0.0, divergence / tokens), "top1_agreement": agreed / tokens}
+        measured = _compared(ours, _wrapped(reference), examples)
+    loss = measured["loss"]
     if not math.isfinite(loss):
         raise RunError(f"The loss is {loss}: the model's weights are damaged, or overflow this dtype. Try dtype=fp32.")
-    return {"loss": loss, "perplexity": math.exp(min(loss, 700)), "tokens": tokens, **report}
+    perplexity = math.exp(min(loss, _LARGEST_EXPONENT))
+    return {"loss": loss, "perplexity": perplexity, "tokens": int(examples.trained.sum())} | measured

@@ -17,8 +17,11 @@ def require_logger(name: str | None) -> None:
 
 
 @contextlib.contextmanager
-def open_logger(name: str | None, output: Output, first_step: int) -> Iterator[Logger]:
-    if name == "tensorboard":
+def open_logger(name: str | None, output: Output | None, first_step: int) -> Iterator[Logger]:
+    """A function that logs a step's values with the logger of this name. With none, it does nothing."""
+    if name is None or output is None:
+        yield lambda step, values: None
+    elif name == "tensorboard":
         from torch.utils.tensorboard import SummaryWriter
 
         # purge_step hides what a killed run logged after its last checkpoint.
@@ -29,7 +32,7 @@ def open_logger(name: str | None, output: Output, first_step: int) -> Iterator[L
                     writer.add_scalar(key, value, step)
 
             yield log
-    elif name == "wandb":
+    else:
         import wandb
 
         try:
@@ -38,5 +41,3 @@ def open_logger(name: str | None, output: Output, first_step: int) -> Iterator[L
             raise ConfigError(f"metric_logger=wandb: {error} Run `wandb login`, or set WANDB_MODE=offline.") from None
         with run:
             yield lambda step, values: run.log(values, step=step)
-    else:
-        yield lambda step, values: None

@@ -1,7 +1,10 @@
 """The one training loop."""
 
+import collections
 import contextlib
+import functools
 import math
+import threading
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -18,128 +21,156 @@ from lowprec.models.causal_lm import CausalLM
 from lowprec.notices import notice
 from lowprec.training import samples
 from lowprec.training.checkpoints import save_checkpoint
-from lowprec.training.evaluation import mean_loss
+from lowprec.training.evaluation import means
 from lowprec.training.interrupts import offer_resume, stop_requests
 from lowprec.training.metrics import Line, Metrics, open_metrics
+from lowprec.training.objectives.base import Objective
 from lowprec.training.optimizers import own_embedding
-from lowprec.training.plan import deal, in_lockstep, pack, split_passes
-from lowprec.training.run import Course, Run
+from lowprec.training.passes import Groups, Pass, over_ranks, pass_sums
+from lowprec.training.run import Run
 from lowprec.training.updater import Updater, not_finite
 
 
 @dataclass(frozen=True)
 class History:
+    """What `train` hands to `save_results`."""
+
     metrics: list[Line]
     samples: list[dict[str, str]]  # held-out prompts, with the answers before and after
 
 
-def make_updater(model: CausalLM, run: Run) -> Updater:
+def train(model: CausalLM, run: Run, output: Output | None, objective: Objective | None = None) -> History:
+    """Train to the last step, from the run's checkpoint if it has one.
+
+    `objective` replaces the one that the config chose. Ctrl-C or SIGTERM finishes the step, saves, and raises
+    KeyboardInterrupt. With no `output`, nothing is written and Ctrl-C stops at once.
+    """
+    with run.world.connected(run.device):
+        run.settle_objective(objective)
+        try:
+            saved = run.checkpoint.objective_state() if run.checkpoint else {}
+            run.objective.start(model, run.setup, saved)
+            with torch.enable_grad(), reusing(), contextlib.ExitStack() as stack:
+                stack.callback(run.objective.finish)
+                updater = stack.enter_context(contextlib.closing(_make_updater(model, run)))
+                return _train(model, updater, run, output)
+        except BaseException:
+            if output:
+                offer_resume(output, run.world)
+            raise
+
+
+def _make_updater(model: CausalLM, run: Run) -> Updater:
+    # The order of these numbers the parameters, and their numbers key the random bits of rounding.
     trained = {name: tensor for name, tensor in stored_tensors(model.model).items() if tensor.requires_grad}
     replica = None
     if run.strategy == "ddp":
-        replica = replicate(
-            model, run.wire_dtype, model(pack(model, run.examples, [int(run.examples.lengths.argmin())]))
-        )
+        shortest = int(run.examples.lengths.argmin())
+        replica = replicate(model, run.wire_dtype, run.trial_loss(model, shortest))
     return Updater(run.cfg, trained, run.dtype, replica, own_embedding(run.cfg, model.model))
 
 
-def train_step(model: CausalLM, updater: Updater, run: Course, step: int) -> dict[str, Any]:
-    """One update, on the mean loss of all the step's trained tokens however they fall into ranks and passes."""
-    began, cfg, examples, world = time.perf_counter(), run.cfg, run.examples, run.world
-    indices = run.plan.indices(step)
-    trained, tokens = int(examples.trained[indices].sum()), int(examples.lengths[indices].sum())
-    budget = 1 if not model.packs else tokens if cfg.optimizer_in_bwd else run.budget
-    shares = [split_passes(share, examples.lengths, budget) for share in deal(indices, examples.lengths, world.size)]
-    passes = in_lockstep(shares, world.rank, int(indices[examples.lengths[indices].argmin()]))
-    if cfg.optimizer_in_bwd and len(passes) > 1:
-        raise SharedError("optimizer_in_bwd needs a batch in one pass, which this model cannot do. Use batch_size=1.")
-    torch.manual_seed(make_key(cfg.seed, step, world.rank))  # dropout follows from the step, so it needs no saved state
-    factor = cfg.lr_scheduler.factor(step, run.plan.steps)
-    updater.begin(step, factor)
-    model.train()
-    total = 0.0
-    for number, (chosen, counts) in enumerate(passes, 1):
-        last = number == len(passes)
-        loss = updater.forward(model, pack(model, examples, chosen), last) * counts / trained
-        total += loss.item()
-        if last and not math.isfinite(total := world.sum(total)[0]):
-            raise not_finite("loss", step, run.dtype)
-        updater.backward(loss, last)
-    norm = updater.finish()
-    model.weights_changed()
-    seconds = time.perf_counter() - began
-    return {"loss": total, "lr": cfg.optimizer.lr * factor, "grad_norm": norm, "tokens": tokens, "seconds": seconds}
-
-
-def _validate(model: CausalLM, run: Run, metrics: Metrics, step: int) -> None:
-    if run.validation is not None and not any(
-        line["step"] == step and "val_loss" in line for line in metrics.lines[-1:]
-    ):
-        if not math.isfinite(loss := mean_loss(model, run.validation, run.budget, run.world)):
-            raise not_finite("validation loss", step, run.dtype)
-        metrics.record(step, val_loss=loss)
-        notice(f"Validation loss at step {step}: {loss:.4f}")
-
-
-def train(model: CausalLM, run: Run, output: Output) -> History:
-    """Train to the last step, from the run's checkpoint if it has one.
-
-    Ctrl-C or SIGTERM finishes the step, saves, and raises KeyboardInterrupt.
-    """
-    try:
-        with (
-            run.world.connected(run.device),
-            torch.enable_grad(),
-            reusing(),
-            contextlib.closing(make_updater(model, run)) as updater,
-        ):
-            return _train(model, updater, run, output)
-    except BaseException:
-        offer_resume(output, run.world)
-        raise
-
-
-def _train(model: CausalLM, updater: Updater, run: Run, output: Output) -> History:
+def _train(model: CausalLM, updater: Updater, run: Run, output: Output | None) -> History:
     cfg, last = run.cfg, run.plan.steps
-    state: dict[str, Any] = {"step": 0, "metrics": [], "identity": run.identity}
-    state["examples_per_step"] = run.plan.examples_per_step
+    if run.objective.group_size > 1 and not model.packs:
+        raise SharedError("This objective needs several examples in one pass, which this model cannot keep apart.")
     if run.checkpoint:
         run.checkpoint.restore(updater)
-        state |= {key: run.checkpoint.state[key] for key in ("step", "metrics", "samples")}
+        done, earlier, before = (run.checkpoint.state[key] for key in ("step", "metrics", "samples"))
         notice(f"Resuming from {run.checkpoint.path}.")
     else:
-        before = zip(samples.questions(run), samples.answers(model, run), strict=True)
-        state["samples"] = [question | {"before": answer} for question, answer in before]
+        done, earlier, before = 0, [], samples.before_training(model, run)
     count = sum(parameter.numel() for parameter in updater.parameters.values())
     spread = f", on {run.world.size} ranks with {run.strategy}" if run.strategy else ""
     notice(f"Training {count:,} parameters for {last:,} steps of {run.plan.examples_per_step} examples{spread}.")
 
-    def due(every: int | None, step: int) -> bool:
-        return step == last or (every is not None and step % every == 0)
-
-    with open_metrics(cfg, output, state["metrics"], state["step"], last) as metrics, stop_requests() as stop:
-        if state["step"] in (0, last):
-            _validate(model, run, metrics, state["step"])
+    signals = stop_requests() if output else contextlib.nullcontext(threading.Event())
+    with open_metrics(cfg, output, earlier, done, last) as metrics, signals as stop:
+        if done in (0, last):
+            _validate(model, run, metrics, done)
         saved_at = time.monotonic()
-        for step in range(state["step"] + 1, last + 1):
+        for step in range(done + 1, last + 1):
             metrics.record(step, **train_step(model, updater, run, step))
-            overdue = time.monotonic() - saved_at >= 60 * (cfg.save_every_n_minutes or math.inf)
-            stopping, overdue = run.world.any(stop.is_set(), overdue)
-            if due(cfg.run_val_every_n_steps, step) and not stopping:
+            minutes_unsaved = (time.monotonic() - saved_at) / 60
+            stopping, overdue = run.world.any(stop.is_set(), minutes_unsaved >= (cfg.save_every_n_minutes or math.inf))
+            if _is_due(cfg.run_val_every_n_steps, step, last) and not stopping:
                 _validate(model, run, metrics, step)
-            saving = stopping or (cfg.keep_last_n_checkpoints and (overdue or due(cfg.save_every_n_steps, step)))
-            if saving or step == last:
+            scheduled = cfg.keep_last_n_checkpoints > 0 and (overdue or _is_due(cfg.save_every_n_steps, step, last))
+            if stopping or scheduled or step == last:
                 updater.check_weights()
-            if saving:
-                state |= {"step": step, "metrics": metrics.lines}
-                folder, keep = output.path / "checkpoints", cfg.keep_last_n_checkpoints
-                save_checkpoint(folder, model, run.blueprint, updater, run.dtype, state, keep, run.world)
-                run.world.barrier()  # torchrun ends every rank once one has stopped
+            if output and (stopping or scheduled):
+                _save(model, updater, run, output, {"step": step, "metrics": metrics.lines, "samples": before})
                 saved_at = time.monotonic()
             if stopping:
                 raise KeyboardInterrupt
+    return History(metrics.lines, samples.after_training(model, run, before))
 
-    before_by_prompt = {sample["prompt"]: sample["before"] for sample in state["samples"]}
-    after = zip(samples.questions(run), samples.answers(model, run), strict=True)
-    shown = [case | {"before": before_by_prompt.get(case["prompt"], ""), "after": answer} for case, answer in after]
-    return History(metrics.lines, shown)
+
+def _is_due(every: int | None, step: int, last: int) -> bool:
+    return step == last or (every is not None and step % every == 0)
+
+
+def train_step(model: CausalLM, updater: Updater, run: Run, step: int) -> dict[str, Any]:
+    """One update, on the mean loss of the whole step however its examples fall into ranks and passes."""
+    began, cfg, objective = time.perf_counter(), run.cfg, run.objective
+    # Dropout follows from the step, so it needs no saved state.
+    torch.manual_seed(make_key(cfg.seed, step, run.world.rank))
+    selection = objective.select(model, run.examples, run.plan.indices(step))
+    weight = objective.weight(selection.examples, selection.indices)
+    groups = Groups(selection, objective.group_size)
+    passes = _passes(model, run, groups)
+
+    lr_factor = cfg.lr_scheduler.factor(step, run.plan.steps)
+    updater.begin(step, lr_factor)
+    if objective.dropout:
+        model.train()
+    else:
+        model.train_without_dropout()
+    logged: dict[str, float] = collections.defaultdict(float)
+    for number, (indices, counts) in enumerate(passes, 1):
+        last = number == len(passes)
+        forward = functools.partial(updater.forward, model, last=last)
+        sums = pass_sums(forward, objective, selection.examples, indices, model.device)
+        shares = {name: value * counts / weight for name, value in sums.items()}
+        for name, share in shares.items():
+            logged[name] += share.item()
+        if last:  # before this backward pass, in which weights may change already
+            logged = over_ranks(logged, run.world)
+            if not math.isfinite(logged["loss"]):
+                raise not_finite("loss", step, run.dtype)
+        updater.backward(shares["loss"], last)
+    norm = updater.finish()
+    model.weights_changed()
+
+    line = logged | selection.metrics | {"lr": cfg.optimizer.lr * lr_factor, "grad_norm": norm}
+    return line | {"tokens": groups.tokens, "seconds": time.perf_counter() - began}
+
+
+def _passes(model: CausalLM, run: Run, groups: Groups) -> list[Pass]:
+    if not model.packs:
+        budget = 1  # which gives each example a pass to itself
+    elif run.cfg.optimizer_in_bwd:
+        budget = groups.tokens
+    else:
+        budget = run.budget
+    passes = groups.training_passes(budget, run.world)
+    if run.cfg.optimizer_in_bwd and len(passes) > 1:
+        raise SharedError("optimizer_in_bwd needs a batch in one pass, which this model cannot do. Use batch_size=1.")
+    return passes
+
+
+def _validate(model: CausalLM, run: Run, metrics: Metrics, step: int) -> None:
+    if run.validation is None or metrics.ends_with_validation(step):
+        return
+    measured = means(model, run.objective, run.validation, run.budget, run.world)
+    if not math.isfinite(measured["loss"]):
+        raise not_finite("validation loss", step, run.dtype)
+    metrics.record(step, **{f"val_{name}": value for name, value in measured.items()})
+    notice(f"Validation loss at step {step}: {measured['loss']:.4f}")
+
+
+def _save(model: CausalLM, updater: Updater, run: Run, output: Output, state: dict[str, Any]) -> None:
+    state = state | {"identity": run.identity, "examples_per_step": run.plan.examples_per_step}
+    folder, keep = output.path / "checkpoints", run.cfg.keep_last_n_checkpoints
+    save_checkpoint(folder, model, run.blueprint, updater, run.dtype, state, run.objective.state(), keep, run.world)
+    run.world.barrier()  # torchrun ends every rank once one has stopped

@@ -38,16 +38,24 @@ class Metrics:
             self._bar.set_postfix_str(f"loss {values['loss']:.3f}, {speed:,.0f} tokens/s", refresh=False)
             self._bar.update()
 
+    def ends_with_validation(self, step: int) -> bool:
+        """Whether the latest line is the validation of `step`, as in a finished run that is resumed."""
+        return bool(self.lines) and self.lines[-1]["step"] == step and "val_loss" in self.lines[-1]
+
 
 @contextlib.contextmanager
-def open_metrics(cfg: TrainingConfig, output: Output, earlier: list[Line], done: int, steps: int) -> Iterator[Metrics]:
+def open_metrics(
+    cfg: TrainingConfig, output: Output | None, earlier: list[Line], done: int, steps: int
+) -> Iterator[Metrics]:
     """The file starts again from `earlier`, a checkpoint's lines, so a step that is repeated appears once."""
     look = "Step {n_fmt}/{total_fmt} |{bar}| {elapsed}, {remaining} left{postfix}"
     interval = 0.1 if sys.stderr.isatty() else 10  # a log file needs few updates
-    writes = is_main_process()
+    writes = output is not None and is_main_process()
+    path = output.path / "metrics.jsonl" if output and writes else Path(os.devnull)
+    first_step = done + 1 if done else 0  # a new run begins with the validation of step 0
     with (
-        open_logger(cfg.metric_logger if writes else None, output, done + 1 if done else 0) as logger,
-        (output.path / "metrics.jsonl" if writes else Path(os.devnull)).open("w", encoding="utf-8") as file,
+        open_logger(cfg.metric_logger if writes else None, output, first_step) as logger,
+        path.open("w", encoding="utf-8") as file,
         tqdm(
             total=steps,
             initial=done,
@@ -55,7 +63,7 @@ def open_metrics(cfg: TrainingConfig, output: Output, earlier: list[Line], done:
             mininterval=interval,
             smoothing=0.1,
             dynamic_ncols=True,
-            disable=not writes,
+            disable=not is_main_process(),
         ) as bar,
     ):
         yield Metrics(list(earlier), file, bar, logger, cfg.log_every_n_steps)

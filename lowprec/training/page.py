@@ -10,6 +10,7 @@ import jinja2
 import yaml
 
 from lowprec.training.metrics import Line
+from lowprec.training.passes import LOGGED_BY_THE_LOOP
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 58, 468, 10, 196  # of the plot, in page.html's 480 x 236 view box
 _MOST_POINTS = 400
@@ -44,6 +45,11 @@ def _chart(title: str, points: list[tuple[float, float]], from_zero: bool) -> di
     }
 
 
+def _objectives_metrics(metrics: list[Line]) -> list[str]:
+    names = dict.fromkeys(name for line in metrics for name in line)
+    return [name for name in names if name not in ("loss", "val_loss", *LOGGED_BY_THE_LOOP)]
+
+
 def write_page(
     path: Path, report: dict[str, Any], metrics: list[Line], samples: list[dict[str, str]], config: dict[str, Any]
 ) -> None:
@@ -54,6 +60,7 @@ def write_page(
     curves = [
         ("Training loss", series("loss"), False),
         ("Validation loss", series("val_loss"), False),
+        *((name, series(name), False) for name in _objectives_metrics(metrics)),
         ("Learning rate", series("lr"), True),
         ("Tokens per second", speeds, True),
     ]

@@ -16,7 +16,7 @@ from lowprec.models.source import PROCESS_BYTES
 from lowprec.models.transforms import LoraConfig
 from lowprec.nn.loss import logit_budgets
 from lowprec.training.optimizers import own_embedding, state_bytes_per_weight
-from lowprec.training.plan import token_budget
+from lowprec.training.passes import token_budget
 from lowprec.training.settings import TrainingConfig
 
 
@@ -25,6 +25,7 @@ class Workload:
     longest_example: int
     largest_step: int  # in tokens
     trained_share: float
+    objective_bytes: int = 0
 
 
 class Footprint:
@@ -67,7 +68,7 @@ class Footprint:
         held = self.weights + self.state + (0 if cfg.optimizer_in_bwd else self.gradients)
         if self._blueprint.qat_format:
             held += self.weights // size * 5 // 8
-        return held + max(kept + passing, self._merging()) + (PROCESS_BYTES if on_cpu else 0)
+        return held + max(work.objective_bytes + kept + passing, self._merging()) + (PROCESS_BYTES if on_cpu else 0)
 
     def _merging(self) -> int:
         """A shard of merged or decoded weights, and one layer's in fp32 before and after its update."""

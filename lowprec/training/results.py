@@ -1,6 +1,5 @@
 """What a finished run leaves in its output folder."""
 
-from pathlib import Path
 from typing import Any
 
 from lowprec.config import Output
@@ -10,11 +9,13 @@ from lowprec.models.gguf import write_gguf, write_modelfile
 from lowprec.models.save import Merge, lend_weights, own_weights, save_adapter, save_folder, trained_adapter
 from lowprec.notices import notice
 from lowprec.precision import dtype_name
+from lowprec.storage import publish_into, staging
 from lowprec.training.loop import History
 from lowprec.training.metrics import tokens_per_second
 from lowprec.training.page import write_page
 from lowprec.training.run import Run
-from lowprec.training.storage import flush_to_disk, remove, staging
+
+_MARKER = "config.json"  # a folder that has one is taken for a whole model
 
 
 def _summary(run: Run, history: History) -> dict[str, Any]:
@@ -38,16 +39,6 @@ def _summary(run: Run, history: History) -> dict[str, Any]:
     return report
 
 
-def _publish(stage: Path, folder: Path) -> None:
-    """config.json goes first and comes last, so that a folder that has one holds a whole model."""
-    flush_to_disk(stage)
-    (folder / "config.json").unlink(missing_ok=True)
-    for path in sorted(stage.iterdir(), key=lambda path: path.name == "config.json"):
-        if path.is_dir():
-            remove(folder / path.name)
-        path.replace(folder / path.name)
-
-
 def save_results(model: CausalLM, run: Run, history: History, output: Output) -> dict[str, Any]:
     """Write the model, report.html and report.json, and return the report. Every rank calls it; rank 0 writes."""
     if run.world.is_main:
@@ -68,7 +59,7 @@ def _write(model: CausalLM, run: Run, history: History, output: Output) -> dict[
         adapter = trained_adapter(model, blueprint)
         with staging(output.path, "the adapter") as stage:
             save_adapter(stage / "adapter", adapter, blueprint)
-            _publish(stage, output.path)
+            publish_into(stage, output.path, _MARKER)
         merge = Merge(model, blueprint, adapter, run.dtype)
     if blueprint.qat_format:  # rounded by the function that training used, so these are the trained bytes
         report |= write_gguf(
@@ -78,7 +69,7 @@ def _write(model: CausalLM, run: Run, history: History, output: Output) -> dict[
     if not run.cfg.save_adapter_weights_only:
         with staging(output.path, "the model") as stage:
             save_folder(stage, model, blueprint, merge or own_weights(model, blueprint), run.dtype)
-            _publish(stage, output.path)
+            publish_into(stage, output.path, _MARKER)
         if merge:
             report["merge_drift"] = merge.drift
             advice = " To keep all of it, use adapter/ with dtype=fp32." if merge.drift > 0.5 else ""

@@ -1,11 +1,9 @@
 """A training run that has passed every check and not yet loaded its weights."""
 
 import contextlib
-import functools
 import gc
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -27,29 +25,25 @@ from lowprec.notices import notice
 from lowprec.patching.accelerate import compile_layer
 from lowprec.precision import dtype_name, dtype_support
 from lowprec.training.checkpoints import find_checkpoint
-from lowprec.training.identity import identify, require_agreement, require_same
+from lowprec.training.identity import GIVEN_OBJECTIVE, identify, identify_objective, require_agreement, require_same
 from lowprec.training.loggers import require_logger
-from lowprec.training.plan import Plan, pack, token_budget
+from lowprec.training.objectives.base import Objective, Setup
+from lowprec.training.objectives.sft import Sft
+from lowprec.training.objectives.table import section_that_is_on
+from lowprec.training.passes import pack, token_budget
+from lowprec.training.plan import Plan
 from lowprec.training.resources import Footprint, Workload, available_memory, require_disk, settings_that_fit
 from lowprec.training.settings import TrainingConfig
 
-
-@dataclass(eq=False)
-class Course:
-    """All that a step needs to know."""
-
-    cfg: TrainingConfig
-    examples: Examples
-    plan: Plan
-    budget: int
-    dtype: torch.dtype
-    world: World
+_SAMPLED_STEPS = 10_000  # the estimate of memory looks at no more steps than these
+_SHARE_WORTH_A_NOTICE = 0.01  # of the weights, left unquantized
 
 
-class Run(Course):
+class Run:
     """Making one raises ConfigError for anything that would stop the run and can be known without weights.
 
-    `system` is the system prompt for the Modelfile that QAT writes.
+    `system` is the system prompt for the Modelfile that QAT writes. An `embedded` run is one stage of another recipe,
+    which has estimated the memory itself: it has one process, and writes nothing.
     """
 
     def __init__(
@@ -61,11 +55,14 @@ class Run(Course):
         device: torch.device,
         dtype: torch.dtype,
         system: str | None = None,
+        *,
+        embedded: bool = False,
     ) -> None:
         self.cfg, self.source, self.examples, self.validation = cfg, source, examples, validation
-        self.device, self.dtype, self.system = device, dtype, system
-        self.world = World.from_environment()
+        self.device, self.dtype, self.system, self._embedded = device, dtype, system, embedded
+        self.world = World() if embedded else World.from_environment()
         self.strategy = cfg.distributed.strategy if self.world.size > 1 else None
+        self.budget = token_budget(device, cfg.max_tokens_per_pass)
         kernel_set(device)
         require_logger(cfg.metric_logger)
         if cfg.qat:
@@ -75,25 +72,76 @@ class Run(Course):
         if self.checkpoint and self._may_leave_fp16 and self.checkpoint.state["identity"]["dtype"] != "fp16":
             self.dtype = self._instead_of_fp16()
         self._check_settings()
-        asked = cfg.batch_size * cfg.gradient_accumulation_steps * self.world.size
-        kept = self.checkpoint.state.get("examples_per_step", asked) if self.checkpoint else asked
-        self.plan = Plan(cfg, len(examples), kept)
-        self.budget = token_budget(device, cfg.max_tokens_per_pass)
-        if self.checkpoint:
-            require_same(self.identity, self.checkpoint.state["identity"], self.checkpoint.path, kept == asked)
-            if kept != asked:
-                notice(
-                    f"The number of ranks has changed. A step stays at the checkpoint's {kept} examples, not {asked}."
-                )
-            if (done := self.checkpoint.state["step"]) > self.plan.steps:
-                raise ConfigError(
-                    f"{self.checkpoint.path} is at step {done} of {self.plan.steps}. Raise epochs or max_steps."
-                )
-        self.peak_memory = self._check_resources()
 
-    @functools.cached_property
+        self._identity: dict[str, Any] | None = None
+        section = section_that_is_on(cfg)
+        self._adopt(getattr(cfg, section) if section else Sft(), section)
+        # If the checkpoint's objective was given to `train`, then only `train` can tell whether this run has it.
+        if not (self.checkpoint and GIVEN_OBJECTIVE in self.checkpoint.state["identity"] and section is None):
+            self._check_checkpoint()
+        self.peak_memory = 0 if embedded else self._check_resources()
+
+    @property
+    def setup(self) -> Setup:
+        """What the objective is told of this run."""
+        cfg, data = self.cfg, (self.examples, self.validation)
+        return Setup(self.source, *data, self.device, self.dtype, cfg.seed, self.world, self.budget)
+
+    @property
     def identity(self) -> dict[str, Any]:
-        return identify(self.cfg, self.source, self.examples, self.dtype)
+        """What must be the same for this run to continue a checkpoint, as plain values by dotted key."""
+        if self._identity is None:  # it reads every weight, so it is kept
+            self._identity = identify(self.cfg, self.source, self.examples, self.dtype)
+            if self._objective_key:
+                self._identity |= identify_objective(self._objective_key, self.objective)
+        return self._identity
+
+    def settle_objective(self, given: Objective | None) -> None:
+        """Take the objective that `train` was given, if any, and make the checks that had to wait for it."""
+        replaces = given is not None and given is not self.objective
+        if given is not None and replaces:
+            if self._objective_key not in (None, GIVEN_OBJECTIVE):
+                raise ConfigError(f"This recipe has its own objective, so {self._objective_key} cannot be set.")
+            self._adopt(given, None if type(given) is Sft else GIVEN_OBJECTIVE)
+        if self._embedded:
+            return
+        identity = self.identity  # taken now, before the objective has started or the model's files can change
+        if replaces:
+            require_agreement(self.world.gather(identity))
+        if replaces or not self._checkpoint_is_checked:
+            self._check_checkpoint()
+
+    def _adopt(self, objective: Objective, key: str | None) -> None:
+        """`key` is where the identity has the objective. Plain fine-tuning has none, as in the first checkpoints."""
+        self.objective, self._objective_key = objective, key
+        self._identity = None
+        self._checkpoint_is_checked = False
+        size = objective.group_size
+        for examples in (self.examples, self.validation):
+            if examples is not None and len(examples) % size:
+                raise ConfigError(f"This objective takes examples in groups of {size}, and there are {len(examples)}.")
+        objective.check(self.setup)
+        saved = self.checkpoint.state if self.checkpoint else {}
+        self.plan = Plan(self.cfg, len(self.examples), saved.get("examples_per_step", self._asked_step_size), size)
+
+    @property
+    def _asked_step_size(self) -> int:
+        """How many examples the config puts in a step, over all ranks."""
+        groups = self.cfg.batch_size * self.cfg.gradient_accumulation_steps * self.world.size
+        return groups * self.objective.group_size
+
+    def _check_checkpoint(self) -> None:
+        self._checkpoint_is_checked = True
+        if self.checkpoint is None:
+            return
+        path, saved = self.checkpoint.path, self.checkpoint.state
+        kept, asked = self.plan.examples_per_step, self._asked_step_size
+        for change in require_same(self.identity, saved["identity"], path, same_step_size=kept == asked):
+            notice(f"Since the checkpoint, {change}.")
+        if kept != asked:
+            notice(f"The number of ranks has changed. A step stays at the checkpoint's {kept} examples, not {asked}.")
+        if saved["step"] > self.plan.steps:
+            raise ConfigError(f"{path} is at step {saved['step']} of {self.plan.steps}. Raise epochs or max_steps.")
 
     @property
     def wire_dtype(self) -> torch.dtype:
@@ -122,7 +170,7 @@ class Run(Course):
             except torch.OutOfMemoryError as error:
                 # The estimate was too low, or something else took the memory: ask for a clear margin below it.
                 room = min(available_memory(self.device), self.peak_memory) * 3 // 4
-                advice = settings_that_fit(self.cfg, self.blueprint, self.device, self.dtype, self._work, room)
+                advice = settings_that_fit(self.cfg, self.blueprint, self.device, self.dtype, self._workload(), room)
                 raise RunError(f"{self.device} ran out of memory. Any checkpoint is kept. {advice}") from error
 
     def facts(self) -> dict[str, Any]:
@@ -167,15 +215,19 @@ class Run(Course):
                     "Use distributed.strategy=ddp."
                 )
 
+    def _workload(self) -> Workload:
+        lengths = self.examples.lengths
+        count = min(self.plan.steps, self.plan.steps_per_epoch, _SAMPLED_STEPS)
+        steps = [lengths[self.plan.indices(step)] for step in range(1, count + 1)]
+        longest_group = max(int(step.reshape(-1, self.objective.group_size).sum(1).max()) for step in steps)
+        largest_step = max(int(step.sum()) for step in steps)
+        # Groups are dealt to the rank that has least, so none gets more than its even share and one group.
+        largest_share = min(largest_step, largest_step // self.world.size + longest_group)
+        trained_share = float(self.examples.trained.sum(dtype=np.int64) / lengths.sum(dtype=np.int64))
+        return Workload(longest_group, largest_share, trained_share, self.objective.extra_memory(self.setup))
+
     def _check_resources(self) -> int:
-        cfg, lengths = self.cfg, self.examples.lengths
-        steps = [
-            lengths[self.plan.indices(step + 1)]
-            for step in range(min(self.plan.steps, self.plan.steps_per_epoch, 10_000))
-        ]
-        share = float(self.examples.trained.sum(dtype=np.int64) / lengths.sum(dtype=np.int64))
-        longest, largest = max(int(step.max()) for step in steps), max(int(step.sum()) for step in steps)
-        work = self._work = Workload(longest, min(largest, largest // self.world.size + longest), share)
+        cfg, work = self.cfg, self._workload()
         footprint = Footprint(cfg, self.blueprint, self.device, self.dtype)
         need, room = footprint.rank_memory(work), available_memory(self.device)
         room //= self.world.local_size if self.device.type == "cpu" else 1
@@ -210,7 +262,7 @@ class Run(Course):
             del model
             gc.collect()  # patched modules refer to themselves
             self.dtype = self._instead_of_fp16()
-            self.__dict__.pop("identity", None)
+            self._identity = None
             notice(f"This model's forward pass overflows fp16, so dtype=auto trains it in {dtype_name(self.dtype)}.")
             return self.load_model()
         if cfg.enable_activation_checkpointing:
@@ -225,14 +277,18 @@ class Run(Course):
     def _shard(self, model: CausalLM) -> None:
         shard(model, decoder_layers(model.model), self.device, self.wire_dtype)
 
+    def trial_loss(self, model: CausalLM, index: int) -> torch.Tensor:
+        """The cross-entropy of one example, which shows whether the model runs, whatever the objective."""
+        return model(pack(self.examples, [index], self.device), Sft().loss)
+
     @torch.no_grad()
     def _overflows(self, model: CausalLM) -> bool:
-        return not math.isfinite(model(pack(model, self.examples, [int(self.plan.indices(1)[0])])))
+        return not math.isfinite(self.trial_loss(model, int(self.plan.indices(1)[0])))
 
     def _report_unquantized(self) -> None:
         shapes = self.source.layout.shapes
         left = sum(math.prod(shape) for name, shape in shapes.items() if name not in self.blueprint.formats)
-        if (share := left / self.source.parameter_count) >= 0.01:
+        if (share := left / self.source.parameter_count) >= _SHARE_WORTH_A_NOTICE:
             notice(
                 f"{share:.0%} of the weights are outside linear layers or not whole blocks wide, and stay unquantized."
             )

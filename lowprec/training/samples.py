@@ -1,41 +1,50 @@
 """A few held-out questions, answered before and after training for report.html."""
 
+import itertools
 from collections.abc import Iterator
 
-from lowprec.data import Examples
 from lowprec.decoding import Sampling, stream
 from lowprec.models.causal_lm import CausalLM
 from lowprec.training.run import Run
 
 _COUNT, _NEW_TOKENS = 3, 48
 
+Sample = dict[str, str]
 
-def _cases(validation: Examples | None) -> Iterator[tuple[list[int], list[int]]]:
+
+def _cases(run: Run) -> Iterator[tuple[list[int], list[int]]]:
     """Prompts and expected answers: an example's first answer or, of plain text, what follows its opening."""
-    for index in range(min(_COUNT, len(validation or ()))):
-        assert validation
-        ids, labels = validation[index].input_ids.tolist(), validation[index].labels.tolist()
-        start = next(position for position, label in enumerate(labels) if label >= 0)
-        start = start if start > 1 else min(_NEW_TOKENS, len(ids) // 2)
-        end = next((position for position in range(start, len(ids)) if labels[position] < 0), len(ids))
+    if run.validation is None or run.strategy == "fsdp":  # sharded, each new token would gather every weight
+        return
+    for example in itertools.islice(run.validation, _COUNT):
+        ids, trained = example.input_ids.tolist(), (example.labels >= 0).tolist()
+        start = trained.index(True)
+        if start <= 1:  # plain text, which is trained from its second token
+            start = min(_NEW_TOKENS, len(ids) // 2)
+        end = next((position for position in range(start, len(ids)) if not trained[position]), len(ids))
         yield ids[:start], ids[start:end]
 
 
-def _held_out(run: Run) -> Examples | None:
-    """None for a sharded model, where each new token would gather every weight."""
-    return None if run.strategy == "fsdp" else run.validation
-
-
-def questions(run: Run) -> list[dict[str, str]]:
-    def text(ids: list[int]) -> str:
-        return run.source.tokenizer.decode(ids, skip_special_tokens=True)
-
-    return [{"prompt": text(prompt), "expected": text(answer)} for prompt, answer in _cases(_held_out(run))]
-
-
-def answers(model: CausalLM, run: Run) -> list[str]:
+def _answered(model: CausalLM, run: Run) -> Iterator[tuple[Sample, str]]:
+    tokenizer, sampling = run.source.tokenizer, Sampling(max_new_tokens=_NEW_TOKENS)
     model.eval()
-    sampling = Sampling(max_new_tokens=_NEW_TOKENS)
+    for prompt, expected in _cases(run):
+        question = {
+            "prompt": tokenizer.decode(prompt, skip_special_tokens=True),
+            "expected": tokenizer.decode(expected, skip_special_tokens=True),
+        }
+        yield question, "".join(stream(model.model, tokenizer, prompt, sampling))
+
+
+def before_training(model: CausalLM, run: Run) -> list[Sample]:
+    """Each question's `prompt`, its `expected` answer, and the model's as `before`."""
+    return [question | {"before": answer} for question, answer in _answered(model, run)]
+
+
+def after_training(model: CausalLM, run: Run, before: list[Sample]) -> list[Sample]:
+    """The same with `after`. A resumed run may have other held-out data, whose `before` is then empty."""
+    earlier = {sample["prompt"]: sample["before"] for sample in before}
     return [
-        "".join(stream(model.model, run.source.tokenizer, prompt, sampling)) for prompt, _ in _cases(_held_out(run))
+        question | {"before": earlier.get(question["prompt"], ""), "after": answer}
+        for question, answer in _answered(model, run)
     ]

@@ -9,6 +9,7 @@ from lowprec.distributed.wire import WIRE_DTYPES
 from lowprec.errors import ConfigError
 from lowprec.formats import FORMATS, parse_format
 from lowprec.models.transforms import LoraConfig
+from lowprec.training.objectives.table import ObjectiveSections
 
 
 def choose(key: str, value: str, choices: tuple[str, ...]) -> str:
@@ -88,7 +89,7 @@ class DistributedConfig:
 
 
 @dataclass
-class TrainingConfig(RecipeConfig):
+class TrainingConfig(ObjectiveSections, RecipeConfig):
     epochs: int | None = None  # 1, or with max_steps as many as that takes
     max_steps: int | None = None
     max_steps_per_epoch: int | None = None

@@ -71,12 +71,12 @@ class Updater:
         for optimizer, lr in zip(self.optimizers, self._rates, strict=True):
             optimizer.param_groups[0]["lr"] = lr * lr_factor
 
-    def forward(self, model: nn.Module, batch: Any, last: bool) -> Tensor:
+    def forward(self, model: nn.Module, *arguments: Any, last: bool) -> Any:
         """Replicas exchange their gradients once a step, in the backward pass that follows the `last` forward."""
         if self._replica is None:
-            return model(batch)
+            return model(*arguments)
         with contextlib.nullcontext() if last else self._replica.no_sync():
-            return self._replica(batch)
+            return self._replica(*arguments)
 
     def backward(self, loss: Tensor, last: bool) -> None:
         self._passes, self._last_pass = self._passes + 1, last

@@ -62,7 +62,7 @@ def test_the_divergence_and_its_gradient_by_the_scales_equal_float64(format, ker
     blocks = quantize(weight / 8, format)
     layer = RescaledLinear(QuantizedLinear(torch.nn.Parameter(blocks.data, False), None, format, False), x.dtype)
     capped = Head(Matrix(head), cap=5.0)
-    (loss := capped.divergence(layer(x), capped, wanted)).backward()
+    (loss := capped.divergences(layer(x), lambda rows: capped.logits(wanted[rows])).sum()).backward()
     gain = torch.zeros(64, 2, dtype=torch.float64, requires_grad=True)
     states = x.double() @ (dequantize(blocks).double() * gain.exp().repeat_interleave(32, 1)).T
     ours, theirs = ((h.double() @ head.double().T / 5).tanh().mul(5).log_softmax(-1) for h in (states, wanted))

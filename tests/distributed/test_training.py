@@ -25,10 +25,10 @@ RESUME = "resume_from_checkpoint=true"
 def _finetune(overrides, event=None):
     """Run the recipe, and say what this rank saw. `event` is (step, rank, what happens to it then)."""
     seen = {"examples": [], "passes": [], "error": None}
-    step_of, lockstep = loop.train_step, loop.in_lockstep
+    step_of, passes_of = loop.train_step, loop.Groups.training_passes
 
-    def in_lockstep(*arguments):
-        passes = lockstep(*arguments)
+    def training_passes(*arguments):
+        passes = passes_of(*arguments)
         seen["examples"] += [index for chosen, counts in passes if counts for index in chosen]
         seen["passes"].append(len(passes))
         return passes
@@ -42,7 +42,7 @@ def _finetune(overrides, event=None):
                 layer = model.model.get_input_embeddings()
                 stack.enter_context(layer.register_forward_hook(_overflowing))
             elif what == "nan":
-                stack.enter_context(model.register_forward_hook(lambda *call: call[2] * torch.nan))
+                stack.enter_context(model.register_forward_hook(lambda *call: {"loss": call[2]["loss"] * torch.nan}))
             line = step_of(model, updater, run, step)
         parts = [local(parameter).detach() for parameter in model.parameters()]
         state = [value for each in updater.optimizers[0].state.values() for value in each.values()]
@@ -62,7 +62,7 @@ def _finetune(overrides, event=None):
         return kept
 
     with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stderr(io.StringIO()) as said:
-        patch.setattr(loop, "in_lockstep", in_lockstep)
+        patch.setattr(loop.Groups, "training_passes", training_passes)
         patch.setattr(loop, "train_step", train_step)
         patch.setattr(loop.Updater, "finish", finish)
         patch.setattr(assemble, "shard_like", shard_like)

@@ -13,8 +13,9 @@ from lowprec.kernels import attention, matmul
 from lowprec.kernels.attention import Visibility
 from lowprec.models import open_model
 from lowprec.models.assemble import Blueprint, decoder_layers
-from lowprec.models.causal_lm import Batch
+from lowprec.models.predictions import Batch
 from lowprec.patching.accelerate import compile_layer
+from lowprec.training.objectives.sft import Sft
 from tests import tiny_models
 from tests.training.outputs import report
 
@@ -74,7 +75,7 @@ def test_further_layers_and_new_lengths_compile_nothing_more(place, tmp_path):
         compile_layer(block, place, backend=counter)
         block.register_forward_hook(torch.compiler.disable(lambda *_: counts.append(counter.frame_count)))
     for lengths in ([9, 12], [23], [30, 7, 11], [41], [5, 6]):
-        model(Batch.pack([(torch.arange(n), torch.arange(n)) for n in lengths], place)).backward()
+        model(Batch.pack([(torch.arange(n), torch.arange(n)) for n in lengths], place), Sft().loss).backward()
     assert 0 < counts[1] == counts[9]
     assert counts[11] == counts[-1]  # one example has no mask, and several have one
 

@@ -143,17 +143,23 @@ def test_thread_count_changes_no_bit():
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("scale", "cap"), [(1.0, 0.0), (0.5, 3.0)])
 @pytest.mark.parametrize("recompute", [False, True])
-def test_head_and_loss_in_chunks(kernels, monkeypatch, dtype, scale, cap, recompute):
+@pytest.mark.parametrize("summed", [True, False], ids=["summed", "a gradient for each row"])
+def test_head_and_loss_in_chunks(kernels, monkeypatch, dtype, scale, cap, recompute, summed):
     monkeypatch.setattr(loss, "SLICE_LOGITS", 5000)
     monkeypatch.setattr(loss, "CHUNK_LOGITS", 5000)
     labels = torch.arange(40) * 7
 
+    def ours(hidden, weight, bias):
+        losses = loss.Head(Matrix(weight), bias, scale, cap).cross_entropies(hidden, labels, recompute)
+        return losses.sum() if summed else losses
+
     def stock(hidden, weight, bias):
         logits = F.linear(hidden, weight, bias) * scale
-        return F.cross_entropy(cap * torch.tanh(logits / cap) if cap else logits, labels, reduction="sum")
+        capped = cap * torch.tanh(logits / cap) if cap else logits
+        return F.cross_entropy(capped, labels, reduction="sum" if summed else "none")
 
     inputs = [randn(40, 48, dtype=dtype), randn(301, 48, dtype=dtype), randn(301, dtype=dtype)]
-    grad, got = results(lambda h, w, b: loss.Head(Matrix(w), b, scale, cap).loss(h, labels, recompute), inputs)
+    grad, got = results(ours, inputs)
     expected = results(stock, [x.double() for x in inputs], grad)[1]
     assert error(got[0], expected[0]) < 5e-5
     for ours, exact in zip(got[1:], expected[1:], strict=True):
@@ -162,7 +168,7 @@ def test_head_and_loss_in_chunks(kernels, monkeypatch, dtype, scale, cap, recomp
 
 def test_a_label_outside_the_vocabulary_is_refused():
     with pytest.raises((ValueError, IndexError)):
-        loss.Head(Matrix(randn(5, 8))).loss(randn(1, 8), torch.tensor([5]))
+        loss.Head(Matrix(randn(5, 8))).cross_entropies(randn(1, 8), torch.tensor([5]))
 
 
 @pytest.mark.parametrize("dtype", HALVES)

@@ -9,8 +9,9 @@ from torch import nn
 import lowprec
 from lowprec.models import load_model, open_model
 from lowprec.models.assemble import Blueprint
-from lowprec.models.causal_lm import Batch
+from lowprec.models.predictions import Batch
 from lowprec.notices import notice_once
+from lowprec.training.objectives.sft import Sft
 from tests import tiny_models
 from tests.numbers import error, randn
 
@@ -67,7 +68,7 @@ def test_packed_loss_and_gradients_are_the_stock_models(folders, name):
         model = Blueprint(source).build(CPU, dtype).train()
         assert model.packs == (name not in ("bloom", "mamba")) and model._shaping
         rows = [examples()] if model.packs else [[example] for example in examples()]
-        (loss := sum(model(Batch.pack(row, CPU)) for row in rows)).backward()
+        (loss := sum(model(Batch.pack(row, CPU), Sft().loss) for row in rows)).backward()
         assert error(loss, expected) < loss_error
         assert error(flat_gradient(model), flat_gradient(stock)) < gradient_error
 
@@ -77,7 +78,7 @@ def test_no_16_bit_product_is_left_to_torch(folders, use_kernels, name):
     use_kernels("portable")
     model = Blueprint(open_model(str(folders(name)))).build(CPU, torch.bfloat16).train()
     with torch.profiler.profile() as profile:
-        model(Batch.pack(examples(), CPU)).backward()
+        model(Batch.pack(examples(), CPU), Sft().loss).backward()
     used = {event.name for event in profile.events()}
     assert not used & {"aten::mm", "aten::addmm", "aten::bmm", "aten::_grouped_mm"}
     wanted = {"matmul", "attention_backward", "cross_entropy"} | (set() if name == "gpt2" else {"rms_norm", "rotary"})
@@ -173,5 +174,8 @@ def test_a_head_that_differs_stays_stock_with_a_notice(folders, monkeypatch, cap
     source = open_model(str(folders("llama")))
     stock, (ids, labels) = load_model(source, CPU, torch.float32), examples()[0]
     expected = nn.functional.cross_entropy(stock(ids[None]).logits[0, :-1], labels[1:], reduction="sum")
-    assert error(Blueprint(source).build(CPU, torch.float32)(Batch.pack([(ids, labels)], CPU)), expected) < 1e-5
+    assert (
+        error(Blueprint(source).build(CPU, torch.float32)(Batch.pack([(ids, labels)], CPU), Sft().loss), expected)
+        < 1e-5
+    )
     assert "output layer differs" in capsys.readouterr().err

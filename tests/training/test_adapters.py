@@ -13,11 +13,12 @@ from lowprec import ConfigError
 from lowprec.formats import FORMATS
 from lowprec.models import load_model, open_model
 from lowprec.models.assemble import Blueprint
-from lowprec.models.causal_lm import Batch
+from lowprec.models.predictions import Batch
 from lowprec.models.transforms import LoraConfig
 from lowprec.models.weights import read_weights
 from lowprec.nn.quantized import QuantizedLayer
 from lowprec.quant import Blocks, dequantize, quantize
+from lowprec.training.objectives.sft import Sft
 from tests.numbers import error
 from tests.training.outputs import metrics, report, weights
 
@@ -86,7 +87,7 @@ def test_lora_gradients_are_pefts(finetune, models):
     theirs = peft.PeftModel.from_pretrained(stock(models("llama")), adapter, is_trainable=True)
     (theirs(IDS, labels=IDS).loss * (IDS.numel() - 1)).backward()
     ours = Blueprint(open_model(str(adapter)), LoraConfig()).build(CPU, torch.float32)
-    ours(Batch.pack([(IDS[0], IDS[0])], CPU)).backward()
+    ours(Batch.pack([(IDS[0], IDS[0])], CPU), Sft().loss).backward()
     got, expected = ([p.grad for p in model.parameters() if p.requires_grad] for model in (ours, theirs))
     assert len(got) == 28 and all(error(*pair) < 1e-4 for pair in zip(got, expected, strict=True))
 

@@ -14,7 +14,8 @@ from lowprec import ConfigError, RunError
 from lowprec.data import DatasetConfig, load_examples
 from lowprec.models import open_model, save
 from lowprec.training import TrainingConfig, resources, run
-from lowprec.training.plan import Plan, split_passes
+from lowprec.training.passes import split_passes
+from lowprec.training.plan import Plan
 from lowprec.training.settings import SchedulerConfig
 from lowprec.training.updater import Updater
 from tests import tiny_models

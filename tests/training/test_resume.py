@@ -114,7 +114,7 @@ def test_running_out_of_gpu_memory_gives_advice_and_keeps_the_checkpoint(finetun
 def test_a_nan_is_never_applied_or_saved(finetune, monkeypatch, what, extra):
     def spoil(model):
         if what == "loss":
-            model.register_forward_hook(lambda *call: call[2] * torch.nan)
+            model.register_forward_hook(lambda *call: {"loss": call[2]["loss"] * torch.nan})
         else:
             model.model.model.norm.weight.register_hook(lambda grad: grad * torch.nan)
 

@@ -1,4 +1,4 @@
-"""Write a folder so that a crash or a full disk leaves either all of it or none."""
+"""Write a file or a folder so that a crash or a full disk leaves either all of it or none."""
 
 import contextlib
 import hashlib
@@ -6,10 +6,25 @@ import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from safetensors import SafetensorError
 
 from lowprec.errors import RunError
+
+
+@contextlib.contextmanager
+def whole_file(path: Path) -> Iterator[BinaryIO]:
+    """A file to write, which takes the place of `path` only once it is complete."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with writing(path.parent, path.name):
+            with partial.open("wb") as file:
+                yield file
+            _flush(partial)
+            partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def remove(path: Path) -> None:
@@ -22,6 +37,7 @@ def remove(path: Path) -> None:
 
 @contextlib.contextmanager
 def writing(parent: Path, what: str) -> Iterator[None]:
+    """Turn a failure to write into a RunError that names `what`."""
     try:
         yield
     except (OSError, SafetensorError) as error:
@@ -42,14 +58,39 @@ def staging(parent: Path, what: str) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
+def publish(stage: Path, target: Path) -> None:
+    """Make a staged folder `target`, in place of any that has that name."""
+    _flush_all(stage)
+    remove(target)
+    stage.rename(target)
+
+
+def publish_into(stage: Path, folder: Path, marker: str) -> None:
+    """Move a staged folder's entries into `folder`.
+
+    The file `marker` goes first and comes last, so that a folder that has one is whole.
+    """
+    _flush_all(stage)
+    (folder / marker).unlink(missing_ok=True)
+    for path in sorted(stage.iterdir(), key=lambda path: path.name == marker):
+        if path.is_dir():
+            remove(folder / path.name)
+        path.replace(folder / path.name)
+
+
 def file_digest(path: Path) -> str:
+    """The file's SHA-256, in hexadecimal."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def flush_to_disk(folder: Path) -> None:
+def _flush(path: Path) -> None:
     """Without this, a power cut could keep a rename and lose the data behind it."""
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+def _flush_all(folder: Path) -> None:
     for path in folder.rglob("*"):
         if path.is_file():
-            with path.open("rb+") as file:
-                os.fsync(file.fileno())
+            _flush(path)

@@ -1,0 +1,1 @@
+"""What a run minimises. Each objective is a file here and a row in `table.py`."""

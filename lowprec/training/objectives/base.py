@@ -1,0 +1,95 @@
+"""What the training loop asks of the thing that it minimises."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lowprec.config.schema import to_tree
+from lowprec.data import Examples
+from lowprec.distributed.world import World
+from lowprec.models import ModelSource
+from lowprec.models.causal_lm import CausalLM
+from lowprec.models.predictions import Predictions
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What an objective may know of its run."""
+
+    source: ModelSource
+    examples: Examples
+    validation: Examples | None
+    device: torch.device
+    dtype: torch.dtype
+    seed: int
+    world: World
+    max_tokens_per_pass: int
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The examples of one step or one validation, over all ranks, and any numbers to log for it."""
+
+    examples: Examples
+    indices: np.ndarray  # whole groups, one after another
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+class Objective:
+    """What a run minimises. A subclass defines `loss`; every other default suits a loss on each trained token.
+
+    Make it a dataclass. It can then be a section of a recipe's `Config`, and its fields are keys that a resumed run
+    must keep.
+    """
+
+    # So many consecutive examples, such as a preferred answer and a rejected one, always share a pass. `batch_size`
+    # counts these groups.
+    group_size = 1
+    # Whether dropout is on in training. A loss that compares with a fixed model does better without that noise.
+    dropout = True
+
+    def loss(self, predictions: Predictions) -> Tensor | dict[str, Tensor]:
+        """The sum of one pass's losses. To log more, give sums by name, with this one as "loss".
+
+        Each sum is added up over the step's passes and ranks, and divided by the step's `weight`.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define loss(self, predictions)")
+
+    def weight(self, examples: Examples, indices: np.ndarray) -> float:
+        """How many things the loss of these examples is a sum over: by default, their trained tokens."""
+        return int(examples.trained[indices].sum())
+
+    def select(self, model: CausalLM, examples: Examples, indices: np.ndarray) -> Selection:
+        """What to run for the examples that a step or a validation has drawn: by default, those.
+
+        An objective may make new ones here, such as the model's own answers. Every rank must return the same.
+        """
+        return Selection(examples, indices)
+
+    def identity(self) -> dict[str, Any]:
+        """Plain values that must be the same for a run to continue another: by default, its fields."""
+        if dataclasses.is_dataclass(self):
+            return to_tree(self)
+        public = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        return {name: value for name, value in public.items() if isinstance(value, int | float | str)}
+
+    def check(self, setup: Setup) -> None:
+        """Raise ConfigError for what cannot work. No weight has been loaded yet."""
+
+    def extra_memory(self, setup: Setup) -> int:
+        """About how many bytes it holds on each rank beside the trained model, for the run's estimate."""
+        return 0
+
+    def start(self, model: CausalLM, setup: Setup, saved: dict[str, Tensor]) -> None:
+        """Load or compute what `loss` needs, before the first step. When resuming, `saved` is the earlier `state`."""
+
+    def state(self) -> dict[str, Tensor]:
+        """Tensors to keep in each checkpoint. Rank 0's are saved, and every rank gets them back."""
+        return {}
+
+    def finish(self) -> None:
+        """Let go of what `start` loaded."""
