@@ -7,11 +7,11 @@ import torch
 
 from lowprec import ConfigError, get_device, get_dtype
 from lowprec.config import announce, check_output, command_line
-from lowprec.data import DatasetConfig, load_examples
+from lowprec.data import DatasetConfig, inherit_settings, load_examples
 from lowprec.models import open_model
 from lowprec.models.gguf import ollama_command
 from lowprec.notices import is_main_process, notice
-from lowprec.training import Run, TrainingConfig, save_results, train
+from lowprec.training import Run, TrainingConfig, first_day, save_results, train
 
 
 @dataclass
@@ -29,10 +29,12 @@ def prepare(cfg: Config, device: torch.device, dtype: torch.dtype) -> Run:
     if cfg.dataset_val and cfg.dataset_val.source == DatasetConfig.source != cfg.dataset.source:
         raise ConfigError("dataset_val has no source of its own. Set dataset_val.source, or use val_fraction.")
     source = open_model(cfg.model, cfg.adapter, cfg.trust_remote_code)
-    examples = load_examples(cfg.dataset, source.tokenizer, source.context_length)
+    day = first_day(cfg, source)
+    examples = load_examples(cfg.dataset, source.tokenizer, source.context_length, day=day)
     validation = None
     if cfg.dataset_val:
-        validation = load_examples(cfg.dataset_val, source.tokenizer, source.context_length)
+        held_out = inherit_settings(cfg.dataset_val, cfg.dataset)
+        validation = load_examples(held_out, source.tokenizer, source.context_length, keep_template=True, day=day)
     elif cfg.val_fraction:
         examples, validation = examples.split(cfg.val_fraction, cfg.seed)
     return Run(cfg, source, examples, validation, device, dtype, cfg.dataset.system)

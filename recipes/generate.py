@@ -1,5 +1,6 @@
 """Answer a prompt, a file of prompts, or a conversation. Only the answers go to stdout."""
 
+import functools
 import io
 import json
 import sys
@@ -28,6 +29,7 @@ class Config(RecipeConfig):
     temperature: float = 0.0
     top_k: int | None = None
     top_p: float = 1.0
+    template_args: dict[str, Any] | None = None
 
 
 def read_prompts(cfg: Config) -> Iterator[tuple[str, Any, Any]]:
@@ -54,17 +56,16 @@ def prepare(cfg: Config) -> tuple[Sampling, ModelSource, list[tuple[str, list[in
     if not records and not cfg.interactive:
         raise ConfigError(f'{cfg.prompts_file} holds no prompts. Write a line such as {{"prompt": "Hello"}} for each.')
     source = open_model(cfg.model, cfg.adapter, cfg.trust_remote_code)
+    ask = functools.partial(prompt_ids, source.tokenizer, chat=cfg.chat, template_args=cfg.template_args)
     prompts = []
     for where, prompt, system in records:
         if not isinstance(prompt, str) or not isinstance(system, str | None):
             raise ConfigError(f"{where} or its system prompt is not text. Put it in quotes.")
-        ids = prompt_ids(source.tokenizer, prompt, system, cfg.chat) if prompt.strip() else []
+        ids = ask(prompt, system) if prompt.strip() else []
         check_prompt(ids, source.context_length, where)
         prompts.append((prompt, ids))
     if cfg.interactive:
-        check_prompt(
-            prompt_ids(source.tokenizer, "Hi", cfg.system, cfg.chat), source.context_length, "The system prompt"
-        )
+        check_prompt(ask("Hi", cfg.system), source.context_length, "The system prompt")
     if cfg.temperature == 0 and (cfg.top_k or cfg.top_p < 1):
         notice("top_k and top_p change nothing at temperature=0, which takes the likeliest token.")
     return sampling, source, prompts
@@ -114,7 +115,7 @@ def main(cfg: Config) -> dict[str, Any]:
         decoder = Decoder(load_for_decoding(source, device, dtype), source.tokenizer, sampling)
         report: dict[str, Any]
         if cfg.interactive:
-            converse(chat := Chat(decoder, cfg.system, cfg.chat))
+            converse(chat := Chat(decoder, cfg.system, cfg.chat, cfg.template_args))
             report = {"messages": chat.messages}
         elif cfg.prompts_file is not None:
             report = {"completions": []}
@@ -136,6 +137,7 @@ def main(cfg: Config) -> dict[str, Any]:
         notice(f"Wrote {report['new_tokens']:,} tokens at {speed:.1f} tokens/s; read the prompt at {reading:.0f}.")
     if not cfg.interactive and cfg.prompts_file is None:
         kept = [f"{key}={value}" for key in ("model", "adapter", "system") if (value := getattr(cfg, key))]
+        kept += [f"template_args.{name}={json.dumps(value)}" for name, value in (cfg.template_args or {}).items()]
         kept += [] if cfg.chat else ["chat=false"]
         kept += ["trust_remote_code=true"] if cfg.trust_remote_code else []
         notice(f"Next: {command_line('generate', *kept, 'interactive=true')}")

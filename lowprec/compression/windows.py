@@ -39,9 +39,7 @@ def _from_dataset(source: ModelSource, dataset: DatasetConfig, tokens: int) -> T
     length = dataset.max_seq_len or WINDOW
     most = dataset.max_examples or tokens // 16
     bounded = dataclasses.replace(dataset, max_seq_len=length, max_examples=most, train_on_input=True)
-    template = source.tokenizer.chat_template
-    examples = load_examples(bounded, source.tokenizer, source.context_length)
-    source.tokenizer.chat_template = template  # a base model was lent the plain one, which it has not learned
+    examples = load_examples(bounded, source.tokenizer, source.context_length, keep_template=True)
     count = len(examples) if dataset.max_examples else int(np.searchsorted(examples.lengths.cumsum(), tokens)) + 1
     return _cut(source, (examples[index].input_ids.tolist() for index in range(min(count, len(examples)))), length)
 

@@ -1,15 +1,20 @@
-"""A tokenizer's chat template, applied in one way for training and for generation."""
+"""A tokenizer's chat templates, amended as far as the conversations at hand need."""
 
+import datetime
 import functools
 import json
+import re
+from dataclasses import replace
 from typing import Any
 
-import jinja2
-
-from lowprec.data.messages import Message, read_messages, with_system
-from lowprec.data.turns import Span, TurnFinder
+from lowprec.data.amendments import STEPS, ChatTemplate
+from lowprec.data.fitting import NEEDS, fit
+from lowprec.data.messages import Conversation, Message, read_messages, read_tools, with_system
+from lowprec.data.rendering import CLOCK, Rendered, Renderer
+from lowprec.data.reshaping import RESHAPINGS
+from lowprec.data.spec import check_template_args
 from lowprec.errors import ConfigError
-from lowprec.notices import notice, notice_once
+from lowprec.notices import notice_once
 
 PLAIN_TEMPLATE = (
     "{% for message in messages %}"
@@ -18,8 +23,7 @@ PLAIN_TEMPLATE = (
     "{% endfor %}"
     "{% if add_generation_prompt %}{{ '### Assistant:\\n' }}{% endif %}"
 )
-# A template is the model's own program: these are the ways in which it rejects a conversation.
-_REJECTIONS = (jinja2.TemplateError, TypeError, ValueError, LookupError, RecursionError)
+_MOST_CUT_ENDINGS = 4  # a prompt ends in few ways, unless the template writes the data into it
 
 
 def leading_ids(tokenizer: Any) -> list[int]:
@@ -29,10 +33,12 @@ def leading_ids(tokenizer: Any) -> list[int]:
 
 
 def with_bos(ids: list[int], bos: list[int]) -> list[int]:
+    """`ids`, starting with `bos` once."""
     return ids if ids[: len(bos)] == bos else bos + ids
 
 
 def check_text(text: str, where: str) -> str:
+    """`text`, unless it holds something that no tokenizer takes."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -41,91 +47,162 @@ def check_text(text: str, where: str) -> str:
     return text
 
 
-def ensure_template(tokenizer: Any) -> None:
-    """Give a base model the plain template. It is saved with the tokenizer, so every runtime then uses it."""
+def writes_date(tokenizer: Any) -> bool:
+    """Whether a chat template of `tokenizer` can write today's date."""
+    return CLOCK in str(tokenizer.chat_template)
+
+
+def render_as_saved(tokenizer: Any, messages: list[Message], prompt: bool, tools: list[dict] | None = None) -> str:
+    """What another runtime makes of a conversation, with no amendment beyond those that were saved. It may raise."""
+    apply = functools.partial(tokenizer.apply_chat_template, messages, add_generation_prompt=prompt, tokenize=False)
+    try:
+        return apply(tools=tools)
+    except TypeError:  # Hermes 2's loops over the tools even if there are none
+        return apply(tools=tools or [])
+
+
+def _named_templates(tokenizer: Any) -> dict[str, str]:
+    """A tokenizer's templates by name. A base model is lent the plain one."""
+    if isinstance(tokenizer.chat_template, dict) and tokenizer.chat_template:
+        return tokenizer.chat_template
     if tokenizer.chat_template:
-        return
+        return {"default": tokenizer.chat_template}
     if tokenizer.eos_token is None:
         raise ConfigError("The tokenizer has neither a chat template nor an end token, so it can train on text only.")
-    tokenizer.chat_template = ("{{ bos_token }}" if leading_ids(tokenizer) else "") + PLAIN_TEMPLATE
-    notice("The model has no chat template, so it gets a plain one: ### User: ... ### Assistant: ...")
-
-
-def _calls_as_text(message: Message) -> Message:
-    calls = [json.dumps(call["function"], ensure_ascii=False, default=str) for call in message["tool_calls"]]
-    lines = [message["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
-    return {key: value for key, value in message.items() if key != "tool_calls"} | {
-        "content": "\n".join(filter(None, lines))
-    }
+    return {"default": ("{{ bos_token }}" if leading_ids(tokenizer) else "") + PLAIN_TEMPLATE}
 
 
 class ChatFormat:
-    def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
+    """Renders conversations for a tokenizer, which it does not change. `template` is what to save with the model."""
 
-    def _render(self, messages: list[Message], generation_prompt: bool, tools: list[dict] | None = None) -> str:
-        return self.tokenizer.apply_chat_template(
-            messages, tools=tools or None, add_generation_prompt=generation_prompt, tokenize=False
-        )
+    def __init__(self, tokenizer: Any, arguments: dict[str, Any] | None, day: datetime.date | None = None) -> None:
+        self._tokenizer, self._arguments = tokenizer, arguments or {}
+        self._initial: dict[str, Renderer] = {}
+        for name, text in _named_templates(tokenizer).items():
+            template = ChatTemplate.parse(text)
+            template = replace(template, arguments=template.arguments | self._arguments)
+            self._initial[name] = Renderer(tokenizer, template, day=day)
+        self._renderers = dict(self._initial)
+        self._met: set[tuple[str, str]] = set()  # templates and the needs that they were fitted to
+        self.revision = 0  # goes up with each change, after which earlier conversations may render differently
 
-    @functools.cached_property
-    def _finder(self) -> TurnFinder:
-        added = [token.content for token in self.tokenizer.added_tokens_decoder.values()]
-        return TurnFinder(self._render, added, self.tokenizer.eos_token)
+    @property
+    def template(self) -> str | dict[str, str]:
+        """The amended templates, in the form of `tokenizer.chat_template`."""
+        texts = {name: renderer.template.text for name, renderer in self._renderers.items()}
+        return texts if isinstance(self._tokenizer.chat_template, dict) else texts["default"]
 
-    @functools.cached_property
-    def _takes_system(self) -> bool:
-        probe = [{"role": "system", "content": "system probe"}, {"role": "user", "content": "a"}]
+    def _name_for(self, conversation: Conversation) -> str:
+        """The template that transformers and llama.cpp would choose."""
+        if conversation.tools and "tool_use" in self._renderers:
+            return "tool_use"
+        if "default" not in self._renderers:
+            raise ConfigError(
+                f"The model's chat templates are named {', '.join(self._renderers)}, and none is the default. "
+                "Save the one to use as chat_template.jinja in the model's folder."
+            )
+        return "default"
+
+    def _adopt(self, name: str, renderer: Renderer) -> None:
+        self.revision += renderer is not self._renderers[name]
+        self._renderers[name] = renderer
+
+    def _fit(self, name: str, conversation: Conversation, may_switch: bool) -> None:
+        for label, need in NEEDS.items():
+            if (name, label) not in self._met and need.arises(conversation):
+                self._met.add((name, label))
+                fitted = fit(self._renderers[name], need)
+                if may_switch or fitted.template.arguments == self._renderers[name].template.arguments:
+                    self._adopt(name, fitted)
+
+    def prompt(self, conversation: Conversation) -> str:
+        """The text that asks for the next answer."""
+        name = self._name_for(conversation)
+        self._fit(name, conversation, may_switch=False)  # an earlier answer's reasoning does not ask for more
         try:
-            return "system probe" in self._render(probe, True)
-        except jinja2.TemplateError:
-            return False
-
-    def _fit(self, messages: list[Message], tools: list[dict]) -> list[Message]:
-        """Move what the template would reject or silently leave out into text that it writes."""
-        source = str(self.tokenizer.chat_template)
-        if "tool_calls" not in source and any("tool_calls" in message for message in messages):
-            notice_once("The chat template has no tool calls, so they are written as <tool_call>JSON</tool_call>.")
-            messages = [_calls_as_text(message) if "tool_calls" in message else message for message in messages]
-        if tools and "tools" not in source:
-            notice_once("The chat template has no list of tools, so it is added to the system prompt as JSON.")
-            own = [message["content"] for message in messages[:1] if message["role"] == "system"]
-            listing = f"Tools: {json.dumps(tools, ensure_ascii=False, default=str)}"
-            messages = with_system(messages, "\n\n".join([*own, listing]))
-        if [message["role"] for message in messages[:2]] == ["system", "user"] and not self._takes_system:
-            notice_once("The chat template has no system role, so the system prompt opens the first user message.")
-            system, user, *rest = messages
-            messages = [user | {"content": f"{system['content']}\n\n{user['content']}"}, *rest]
-        return messages
-
-    def prompt(self, messages: list[Message]) -> str:
-        try:
-            return self._render(self._fit(messages, []), True)
-        except _REJECTIONS as error:
+            return self._renderers[name].prompt(conversation)
+        except Exception as error:  # a template is the model's own program, and may raise anything
             raise ConfigError(f"The model's chat template rejects the prompt: {error}") from None
 
-    def transcript(self, messages: list[Message], tools: list[dict], where: str) -> tuple[str, list[Span]]:
-        """The text to train on, and the answers' places in it."""
-        render = functools.partial(self._render, tools=tools)
+    def transcript(self, conversation: Conversation, where: str) -> Rendered:
+        """The text to train on. If it does not start with the template's prompt, the prompt is cut back to fit."""
+        name = self._name_for(conversation)
+        self._fit(name, conversation, may_switch=True)
+        renderer = self._renderers[name]
         try:
-            messages = self._fit(messages, tools)
-            text = render(messages, False)
-            spans = self._finder.spans(messages, text, render)
-        except _REJECTIONS as error:
+            rendered = renderer.transcript(conversation)
+        except Exception as error:
             raise ConfigError(f"{where}: the model's chat template cannot take this conversation: {error}") from None
-        if not self._finder.end_token and self.tokenizer.eos_token and spans and spans[-1][1] == len(text):
-            text += self.tokenizer.eos_token  # or the model would never learn to stop
-            spans[-1] = (spans[-1][0], len(text))
-        return text, spans
+        start, prompt, cut = rendered.spans[-1][0], rendered.prompt or "", renderer.template.cut_endings
+        if prompt[start:] and prompt[:start] == rendered.text[:start] and len(cut) < _MOST_CUT_ENDINGS:
+            template = replace(renderer.template, cut_endings=(*cut, prompt[start:]))
+            self._adopt(name, replace(renderer, template=template))
+            return self.transcript(conversation, where)
+        return rendered
+
+    def notices(self) -> list[str]:
+        """What the user should know of the changes so far."""
+        found = []
+        if not self._tokenizer.chat_template:
+            found.append("The model has no chat template, so it gets a plain one: ### User: ... ### Assistant: ...")
+        for name, now in self._renderers.items():
+            found += [f"The chat template {change}." for change in _changes(self._initial[name], now)]
+        sources = "".join(renderer.template.own for renderer in self._renderers.values())
+        for name in self._arguments:
+            if not re.search(rf"\b{name}\b", sources):
+                found.append(f"The chat template has no variable {name}, so template_args.{name} is not used.")
+        return list(dict.fromkeys(found))
 
 
-def prompt_ids(tokenizer: Any, prompt: str | list[dict], system: str | None = None, chat: bool = True) -> list[int]:
-    """The ids that ask for an answer to a text or a conversation, as training presented them."""
-    turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else read_messages(prompt, "The prompt")
-    messages = with_system(turns, system)
-    if chat and tokenizer.chat_template:
-        text = ChatFormat(tokenizer).prompt(messages)
+def _changes(before: Renderer, now: Renderer) -> list[str]:
+    changes = [step.notice for name, step in STEPS.items() if name in now.template.steps - before.template.steps]
+    changes += [RESHAPINGS[name].notice for name in sorted(now.reshapings)]
+    for name in now.template.arguments.keys() - before.template.arguments.keys():
+        value = json.dumps(now.template.arguments[name])
+        changes.append(f"writes reasoning only with template_args.{name}={value}, so that is set")
+    for ending in now.template.cut_endings[len(before.template.cut_endings) :]:
+        changes.append(f"ends its prompt with {ending!r}, which these answers do not follow, so that is cut from it")
+    return changes
+
+
+@functools.lru_cache(maxsize=4)
+def _remembered_format(tokenizer: Any, templates: str, arguments: str) -> ChatFormat:
+    """Fitting takes several renderings, which a file of prompts should pay for once."""
+    return ChatFormat(tokenizer, json.loads(arguments))
+
+
+def prompt_ids(
+    tokenizer: Any,
+    prompt: str | list[dict],
+    system: str | None = None,
+    chat: bool = True,
+    *,
+    tools: list[dict] | None = None,
+    template_args: dict[str, Any] | None = None,
+) -> list[int]:
+    """The ids that ask for an answer to a text or a conversation, as training presents them.
+
+    `tools` are JSON schemas, and `template_args` set the chat template's variables. Without `chat`, or for a base
+    model that is offered no tools, the texts are joined as they are.
+    """
+    unread: list[str] = []
+    turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    messages = with_system(read_messages(turns, "The prompt", unread=unread), system)
+    schemas = read_tools(tools, "The prompt")
+    if schemas is None:
+        raise ConfigError(f"The prompt's tools must be a list of JSON schemas, not {tools!r:.60}.")
+    check_template_args(template_args)
+    if unread:
+        notice_once(f"Not using these keys of the prompt's messages: {', '.join(sorted(set(unread))):.200}.")
+    uses_tools = schemas or any("tool_calls" in message for message in messages)
+    if chat and (tokenizer.chat_template or uses_tools):
+        chat_format = _remembered_format(tokenizer, str(tokenizer.chat_template), json.dumps(template_args))
+        text = chat_format.prompt(Conversation(messages, schemas))
+        for line in chat_format.notices():
+            notice_once(line)
     else:
+        if uses_tools or template_args:
+            notice_once("The prompt goes through no chat template, so tools and template_args are not used.")
         text = "\n\n".join(message["content"] for message in messages)
     ids = tokenizer(check_text(text, "The prompt"), add_special_tokens=False, verbose=False)["input_ids"]
     return with_bos(list(ids), leading_ids(tokenizer))

@@ -11,10 +11,12 @@ NAMES = {
     "system": ("system", "system_prompt"),
     "text": ("text", "content"),
 }
+LABELS = ("label", "category", "intent", "class", "sentiment", "topic")  # beside a text, what it is classified as
 KNOWN = frozenset(name for names in NAMES.values() for name in names)
 
 
 def column_name(name: str) -> str:
+    """A name without case or padding."""
     return " ".join(name.split()).casefold()
 
 

@@ -19,6 +19,8 @@ Labelled = tuple[list[int], np.ndarray]  # ids, and whether each is trained
 
 @dataclass
 class Transcript:
+    """A rendered conversation."""
+
     text: str
     spans: list[Span]  # the trained characters
 
@@ -44,6 +46,8 @@ def _batches(items: Iterable[Transcript | Passage], most: int) -> Iterator[list[
 
 
 class Encoder:
+    """Turns texts into examples, and counts in `tally` those that do not fit."""
+
     def __init__(self, tokenizer: Any, max_length: int | None, window: int, tally: Counter[str]) -> None:
         self.tokenizer, self.max_length, self.window, self.tally = tokenizer, max_length, window, tally
         self.bos = leading_ids(tokenizer)

@@ -1,12 +1,13 @@
 """Tokenized examples, kept in a temporary file so that memory does not grow with the text."""
 
+import datetime
 import hashlib
 import tempfile
 import threading
 import weakref
 from array import array
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -18,6 +19,8 @@ IGNORED = -100
 
 @dataclass(frozen=True)
 class Example:
+    """The token ids of one conversation or window of text, and which of them are trained."""
+
     input_ids: torch.Tensor
     labels: torch.Tensor  # unshifted; -100 where not trained, and always first
 
@@ -36,6 +39,7 @@ class TokenFile:
         return len(self._lengths)
 
     def append(self, ids: Sequence[int], trained: np.ndarray) -> None:
+        """Add an example. `trained` has a flag for each id."""
         tokens = np.asarray(ids, dtype="<i4")
         data = np.where(trained, tokens, ~tokens).tobytes()
         self._digest.update(len(tokens).to_bytes(4, "little") + data)
@@ -50,13 +54,15 @@ class TokenFile:
         self._lengths.append(len(tokens))
         self._trained.append(int(np.count_nonzero(trained)))
 
-    def finish(self) -> "Examples":
+    def finish(self, day: datetime.date | None = None) -> "Examples":
+        """All that was appended."""
         lengths, trained = np.asarray(self._lengths), np.asarray(self._trained)
         starts = np.cumsum(lengths, dtype=np.int64)
         starts -= lengths
-        return Examples(self, starts, lengths, trained, self._digest.hexdigest())
+        return Examples(self, starts, lengths, trained, self._digest.hexdigest(), day)
 
     def read(self, start: int, length: int) -> Example:
+        """The example of `length` tokens that begins at token `start`."""
         with self._lock:
             self._file.seek(4 * start)
             stored = torch.from_numpy(np.frombuffer(self._file.read(4 * length), dtype="<i4").astype(np.int64))
@@ -65,11 +71,14 @@ class TokenFile:
 
 @dataclass(frozen=True, eq=False)
 class Examples:
+    """A tokenized dataset: a sequence of `Example`, read from disk as each is asked for."""
+
     _tokens: TokenFile
     _starts: np.ndarray
     lengths: np.ndarray  # tokens in each example
     trained: np.ndarray  # of which trained; at least 1
     fingerprint: str  # of the ids and labels, so it follows the content and not the path
+    day: datetime.date | None = None  # the date that the chat template was given, if it reads one
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -81,9 +90,11 @@ class Examples:
         return (self[index] for index in range(len(self)))
 
     def subset(self, indices: Sequence[int] | np.ndarray) -> "Examples":
+        """The examples at `indices`, in that order."""
         chosen = np.ascontiguousarray(indices, dtype="<i8")
         fingerprint = hashlib.sha256(self.fingerprint.encode() + chosen.tobytes()).hexdigest()
-        return Examples(self._tokens, self._starts[chosen], self.lengths[chosen], self.trained[chosen], fingerprint)
+        starts, lengths, trained = self._starts[chosen], self.lengths[chosen], self.trained[chosen]
+        return replace(self, _starts=starts, lengths=lengths, trained=trained, fingerprint=fingerprint)
 
     def split(self, fraction: float, seed: int) -> tuple["Examples", "Examples"]:
         """Training and validation examples, each in the file's order. Any fraction above 0 holds out at least one."""

@@ -1,18 +1,24 @@
 """Datasets on the Hugging Face hub."""
 
 import errno
+from collections.abc import Iterator
+from typing import Any
 
 from lowprec.data.json_files import as_record
 from lowprec.data.spec import DatasetConfig
+from lowprec.data.tables import from_arrow
 from lowprec.data.text import Records
 from lowprec.errors import ConfigError
 
 
-def read_hub(cfg: DatasetConfig) -> Records:
+def _rows(cfg: DatasetConfig) -> Iterator[dict[str, Any]]:
     import datasets
 
+    # A few examples should not cost the whole split. Offline, only a split that was downloaded whole can be read.
+    streaming = {"streaming": True} if cfg.max_examples and not datasets.config.HF_HUB_OFFLINE else {}
     try:
-        rows = datasets.load_dataset(cfg.source, cfg.name, split=cfg.split or "train", revision=cfg.revision)
+        split = cfg.split or "train"
+        yield from datasets.load_dataset(cfg.source, cfg.name, split=split, revision=cfg.revision, **streaming)
     except Exception as error:  # datasets and its HTTP client share no base class
         if getattr(error, "errno", None) == errno.ENOSPC:
             raise
@@ -21,6 +27,10 @@ def read_hub(cfg: DatasetConfig) -> Records:
             f"{cfg.source} is not a local path, and did not load as a hub dataset: {cause:.400} "
             "Check source, name and split; a gated dataset needs HF_TOKEN."
         ) from None
-    for number, row in enumerate(rows, 1):
+
+
+def read_hub(cfg: DatasetConfig) -> Records:
+    """The records of the split that `cfg` names."""
+    for number, row in enumerate(_rows(cfg), 1):
         where = f"{cfg.source}, row {number}"
-        yield where, as_record(row, where)
+        yield where, as_record({name: from_arrow(cell) for name, cell in row.items()}, where)

@@ -9,6 +9,7 @@ from typing import Any, TextIO
 from lowprec.data.columns import column_name, column_names
 from lowprec.data.text import MAX_RECORD, Record, Records, open_text, read_lines, refuse_binary, too_large
 from lowprec.errors import ConfigError
+from lowprec.notices import notice_once
 
 _SPACE = re.compile(r"[\s\ufeff]*")
 _WRAPPERS = ("data", "examples", "records", "rows", "items")
@@ -31,6 +32,7 @@ def _broken(where: str, error: Exception) -> ConfigError:
 
 
 def parse_json(text: str, where: str) -> Any:
+    """A JSON text's value, or an error that says where it is broken."""
     try:
         return _DECODER.decode(text)
     except (ValueError, RecursionError) as error:
@@ -38,12 +40,14 @@ def parse_json(text: str, where: str) -> Any:
 
 
 def as_record(value: Any, where: str) -> Record:
+    """An object, with its keys as column names."""
     if not isinstance(value, dict):
         raise ConfigError(f'{where}: expected an object such as {{"input": ..., "output": ...}}, not {value!r:.40}.')
     return dict(zip(column_names(value, where), value.values(), strict=True))
 
 
 def read_json_lines(path: Path) -> Records:
+    """A record from each line that is not blank."""
     with open_text(path) as file:
         opening = file.read(1024).lstrip()
     if opening.startswith(("[", "{\n")):  # an array or indented objects, under the other suffix
@@ -116,6 +120,8 @@ def _unwrapped(where: str, value: Any) -> Iterator[tuple[str, Any]]:
     """The records of `{"data": [...]}`, or else the value itself."""
     for name, inner in value.items() if isinstance(value, dict) else ():
         if column_name(name) in _WRAPPERS and isinstance(inner, list) and inner and isinstance(inner[0], dict):
+            if others := [key for key in value if key != name]:
+                notice_once(f"{where}: reading the records under {name!r}; not using {', '.join(others):.200}.")
             yield from ((f"{where}, record {number}", item) for number, item in enumerate(inner, 1))
             return
     yield where, value

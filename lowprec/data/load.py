@@ -1,76 +1,114 @@
 """From a dataset section to examples, with a summary of what became of the records."""
 
+import contextlib
+import datetime
+import functools
 import itertools
 import sys
 import time
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from lowprec.data.chat import ChatFormat, check_text, ensure_template
+from lowprec.data import coverage
+from lowprec.data.chat import ChatFormat, check_text, writes_date
 from lowprec.data.encode import Encoder, Labelled, Passage, Transcript
 from lowprec.data.examples import Examples, TokenFile
-from lowprec.data.files import TEXT_SUFFIXES, find_files, is_hub_name, missing, read_records, refuse_records, suffix
+from lowprec.data.files import TEXT_SUFFIXES, is_hub_name, missing, read_records, refuse_records, suffix
 from lowprec.data.hub import read_hub
-from lowprec.data.layouts import Conversation, Layouts
-from lowprec.data.messages import is_answer
+from lowprec.data.layouts import Layouts
+from lowprec.data.messages import Conversation, is_answer
+from lowprec.data.rendering import Rendered
+from lowprec.data.sources import list_files
 from lowprec.data.spec import DatasetConfig
+from lowprec.data.summary import Summary
 from lowprec.data.text import MAX_RECORD, Records, pieces, read_chunks, too_large
+from lowprec.data.workbooks import WORKBOOK_SUFFIXES
 from lowprec.errors import ConfigError
 from lowprec.notices import is_main_process, notice
 
 DEFAULT_WINDOW = 1024
+_REMEDIES = {coverage.EARLIER_REASONING: "; to train on it, also end a record at that answer"}
+
+
+class _TemplateAmended(Exception):
+    """A record made the template change after others were rendered, so all must be rendered again."""
 
 
 class _Texts:
     """A dataset's records, rendered and ready for the tokenizer."""
 
-    def __init__(self, cfg: DatasetConfig, tokenizer: Any, tally: Counter[str]) -> None:
-        self.cfg, self.tokenizer, self.tally = cfg, tokenizer, tally
-        self.layouts = Layouts(cfg)
-        self.chat = ChatFormat(tokenizer)
+    def __init__(self, cfg: DatasetConfig, chat: Callable[[], ChatFormat]) -> None:
+        self.cfg, self.chat = cfg, chat
+        self.summary = Summary()
+        self.layouts = Layouts(cfg, self.summary)
+        self.revision: int | None = None  # of the template that the conversations so far were rendered with
 
     def __iter__(self) -> Iterator[Transcript | Passage]:
         cfg = self.cfg
-        files = find_files(cfg.source, cfg.split)
+        self.summary.listing = list_files(cfg.source, cfg.split)
+        files = self.summary.listing.files
         if not files:
             if not is_hub_name(cfg.source):
                 raise missing(cfg.source)
             yield from self._records(read_hub(cfg))
-        elif cfg.name or cfg.revision:
+        elif cfg.revision or (cfg.name and not any(suffix(path) in WORKBOOK_SUFFIXES for path in files)):
             raise ConfigError(f"name and revision apply to hub datasets, and {cfg.source} is local. Remove them.")
         for path in files:
-            if suffix(path) not in TEXT_SUFFIXES:
-                yield from self._records(read_records(path, self.layouts.expected))
-                continue
-            if cfg.system or cfg.templates or (cfg.column_map or {}).keys() - {"text"}:
-                raise ConfigError(
-                    f"{path} is plain text, so column_map, template and system do not apply. "
-                    "Remove them or, if it is a table, rename it to .tsv or .csv."
-                )
-            if not cfg.column_map:
-                refuse_records(path)
-            self.layouts.used["plain text"] = None
-            yield from self._document(read_chunks(path))
+            self.summary.opened.append(path)
+            if suffix(path) in TEXT_SUFFIXES:
+                yield from self._text_file(path)
+            else:
+                yield from self._records(read_records(path, self.layouts.expected, cfg.name))
+
+    def _text_file(self, path: Path) -> Iterator[Passage]:
+        cfg = self.cfg
+        if cfg.system or cfg.templates or (cfg.column_map or {}).keys() - {"text"}:
+            raise ConfigError(
+                f"{path} is plain text, so column_map, template and system do not apply. "
+                "Remove them or, if it is a table, rename it to .tsv or .csv."
+            )
+        if not cfg.column_map:
+            refuse_records(path)
+        self.summary.layouts["plain text"] = None
+        yield from self._document(read_chunks(path))
 
     def _records(self, records: Records) -> Iterator[Transcript | Passage]:
-        for where, record in records:
-            for item in self.layouts.read(record, where):
-                if isinstance(item, Conversation):
-                    yield from self._conversation(item, where)
-                else:
-                    yield from self._document([_checked(item, where)])
+        for where, item in self.layouts.read(records):
+            if isinstance(item, Conversation):
+                yield from self._conversation(item, where)
+            else:
+                yield from self._document([_checked(item, where)])
 
     def _conversation(self, item: Conversation, where: str) -> Iterator[Transcript]:
         questions = [message["content"].strip() for message in item.messages if message["role"] == "user"]
-        if (questions and not any(questions)) or not any(map(is_answer, item.messages)):
-            self.tally["empty"] += 1
+        replies = [message for message in item.messages if message["role"] == "assistant"]
+        meant = [message for message in replies if message.get("weight") != 0]
+        if (questions and not any(questions)) or not any(map(is_answer, meant)):
+            self.summary.tally["untrained" if replies and not meant else "empty"] += 1
             return
-        ensure_template(self.tokenizer)
-        text, spans = self.chat.transcript(item.messages, item.tools, where)
-        yield Transcript(_checked(text, where), [(0, len(text))] if self.cfg.train_on_input else spans)
+        if not all(map(is_answer, meant)):
+            self.summary.flaw("an answer is empty, and is not trained", where)
+        chat = self.chat()
+        rendered = chat.transcript(item, where)
+        if self.revision not in (None, chat.revision):
+            raise _TemplateAmended
+        self.revision = chat.revision
+        self._count_flaws(rendered, where)
+        text = _checked(rendered.text, where)
+        yield Transcript(text, [(0, len(text))] if self.cfg.train_on_input else rendered.spans)
+
+    def _count_flaws(self, rendered: Rendered, where: str) -> None:
+        for kind in sorted(rendered.left_out):
+            self.summary.flaw(f"the chat template leaves out {kind}{_REMEDIES.get(kind, '')}", where)
+        if not rendered.all_closed:
+            self.summary.flaw("the chat template gives an answer no end token", where)
+        if rendered.prompt is not None and not rendered.text.startswith(rendered.prompt):
+            self.summary.flaw(
+                "the chat template writes the earlier turns differently when it asks for an answer", where
+            )
 
     def _document(self, chunks: Iterable[str]) -> Iterator[Passage]:
         parts = pieces(chunks)
@@ -81,7 +119,7 @@ class _Texts:
         if begun or current.strip():
             yield Passage(current, last=True)
         else:
-            self.tally["empty"] += 1
+            self.summary.tally["empty"] += 1
 
 
 def _checked(text: str, where: str) -> str:
@@ -95,15 +133,6 @@ def _max_length(cfg: DatasetConfig, context_length: int | None) -> int | None:
         notice(f"max_seq_len={cfg.max_seq_len} is beyond the model's context, so {context_length} is used.")
         return context_length
     return cfg.max_seq_len or context_length
-
-
-def _losses(tally: Counter[str], max_length: int | None) -> list[str]:
-    phrases = {
-        "truncated": f"truncated to {max_length} tokens",
-        "cut off": f"dropped, as no answer starts within {max_length} tokens (raise max_seq_len)",
-        "empty": "dropped for an empty input or answer",
-    }
-    return [f"{tally[kind]:,} {phrase}" for kind, phrase in phrases.items() if tally[kind]]
 
 
 def _with_progress(examples: Iterator[Labelled], cfg: DatasetConfig) -> Iterator[Labelled]:
@@ -124,28 +153,54 @@ def _with_progress(examples: Iterator[Labelled], cfg: DatasetConfig) -> Iterator
             )
 
 
-def load_examples(cfg: DatasetConfig, tokenizer: Any, context_length: int | None = None) -> Examples:
-    """Read, render and tokenize a dataset, and print a summary.
-
-    If the data holds conversations and `tokenizer` has no chat template, this gives it the plain one.
-    """
-    tally: Counter[str] = Counter()
-    max_length = _max_length(cfg, context_length)
+def _tokenize(texts: _Texts, tokenizer: Any, max_length: int | None) -> TokenFile:
+    cfg = texts.cfg
     window = min(cfg.max_seq_len or DEFAULT_WINDOW, max_length or DEFAULT_WINDOW)
-    texts = _Texts(cfg, tokenizer, tally)
-    encoded = Encoder(tokenizer, max_length, window, tally).encode(texts, cfg.max_examples)
+    encoded = Encoder(tokenizer, max_length, window, texts.summary.tally).encode(texts, cfg.max_examples)
     tokens = TokenFile()
     for ids, trained in _with_progress(itertools.islice(encoded, cfg.max_examples), cfg):
         tokens.append(ids, trained)
-    losses = _losses(tally, max_length)
+    return tokens
+
+
+def load_examples(
+    cfg: DatasetConfig,
+    tokenizer: Any,
+    context_length: int | None = None,
+    *,
+    keep_template: bool = False,
+    day: datetime.date | None = None,
+) -> Examples:
+    """Read, render and tokenize a dataset, and print a summary.
+
+    `tokenizer` is left with the chat template that was used, so that a model is saved with it: its own, amended where
+    the data needed that, or else the plain one. For data that is not trained on, `keep_template` leaves it as it was.
+    A template that writes the date is given `day`, by default today.
+    """
+    max_length = _max_length(cfg, context_length)
+    day = day or datetime.date.today()
+    chat = functools.cache(lambda: ChatFormat(tokenizer, cfg.template_args, day))  # plain text needs none
+    while True:  # it ends, since there are only so many amendments
+        texts = _Texts(cfg, chat)
+        with contextlib.suppress(_TemplateAmended):
+            tokens = _tokenize(texts, tokenizer, max_length)
+            break
+    summary, has_conversations = texts.summary, texts.revision is not None
+    losses = summary.losses(max_length)
     if not len(tokens):
         raise ConfigError(f"{cfg.source} gives no examples: {'; '.join(losses) or 'it holds no records'}.")
-    examples = tokens.finish()
+    examples = tokens.finish(day if has_conversations and writes_date(tokenizer) else None)
+    if has_conversations:
+        for line in chat().notices():
+            notice(line)
+        if not keep_template:
+            tokenizer.chat_template = chat().template
+    elif cfg.template_args:
+        notice(f"{cfg.source} is plain text, so template_args is not used.")
     total = int(examples.lengths.sum())
-    unread = f"; not using {', '.join(texts.layouts.ignored):.120}" if texts.layouts.ignored else ""
-    notice(
-        f"Data: {cfg.source} ({'; '.join(texts.layouts.used)}{unread}): "
-        f"{len(examples):,} examples, {total:,} tokens, "
+    headline = (
+        f"Data: {cfg.source} ({summary.columns()}): {len(examples):,} examples, {total:,} tokens, "
         f"{examples.trained.sum() / total:.0%} trained; {'; '.join(losses) or 'none truncated or dropped'}."
     )
+    notice("\n  ".join([headline, *summary.details()]))
     return examples

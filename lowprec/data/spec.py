@@ -1,14 +1,31 @@
 """A config's dataset section."""
 
+import json
+import re
 from dataclasses import dataclass, field
+from typing import Any
 
 from lowprec.errors import ConfigError
 
 ROLES = ("system", "input", "output", "messages", "text")
+_SET_BY_LOWPREC = ("messages", "tools", "add_generation_prompt")
+
+
+def check_template_args(arguments: dict[str, Any] | None) -> None:
+    """Refuse what cannot be a variable of a chat template."""
+    for name, value in (arguments or {}).items():
+        if not re.fullmatch(r"[A-Za-z]\w*", str(name), re.ASCII) or name in _SET_BY_LOWPREC:
+            raise ConfigError(f"template_args cannot set {name!r}. Name a variable of the template's own.")
+        try:
+            json.dumps(value, allow_nan=False)
+        except (TypeError, ValueError):
+            raise ConfigError(f"template_args.{name} must be a JSON value, not {value!r:.40}.") from None
 
 
 @dataclass
 class Template:
+    """Texts with `{column}` fields, from which a record's input and output are built."""
+
     # Verbatim, so that "${price}" is a dollar sign and a column.
     input: str | None = field(default=None, metadata={"verbatim": True})
     output: str | None = field(default=None, metadata={"verbatim": True})
@@ -16,6 +33,8 @@ class Template:
 
 @dataclass
 class DatasetConfig:
+    """Where a dataset is and how to read it. docs/data.md describes each key."""
+
     source: str = "sample"
     name: str | None = None
     split: str | None = None
@@ -26,6 +45,7 @@ class DatasetConfig:
     max_seq_len: int | None = None
     max_examples: int | None = None
     train_on_input: bool = False
+    template_args: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         if not self.source.strip():
@@ -34,6 +54,7 @@ class DatasetConfig:
             raise ConfigError(f"max_seq_len must be at least 2, not {self.max_seq_len}.")
         if self.max_examples is not None and self.max_examples < 1:
             raise ConfigError(f"max_examples must be at least 1, not {self.max_examples}.")
+        check_template_args(self.template_args)
         for role in self.column_map or {}:
             if role not in ROLES:
                 raise ConfigError(

@@ -5,16 +5,17 @@ import csv
 import itertools
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import Any
 
 from lowprec.data.columns import column_name, column_names
 from lowprec.data.text import MAX_RECORD, Records, read_lines, too_large
 from lowprec.errors import ConfigError
-from lowprec.notices import notice
+from lowprec.notices import notice_once
 
 HEADER_LINES = 20
 
 
-def _find_header(lines: list[str], delimiters: str, expected: Collection[str]) -> tuple[int, str]:
+def find_header(lines: list[str], delimiters: str, expected: Collection[str]) -> tuple[int, str]:
     """The header's index in `lines`, and the delimiter: where most expected names are, else the first full row."""
     best, choice = (-1, False, 0, 0), (0, delimiters[0])
     for delimiter in delimiters:
@@ -58,27 +59,54 @@ def read_table(path: Path, delimiter: str, expected: Collection[str]) -> Records
     opening = list(itertools.islice(lines, HEADER_LINES))
     if not opening:
         return
-    start, delimiter = _find_header(opening, delimiter + ",;\t|".replace(delimiter, ""), expected)
+    start, delimiter = find_header(opening, delimiter + ",;\t|".replace(delimiter, ""), expected)
     if titles := [line.strip() for line in opening[:start] if line.strip(f"{delimiter} \n")]:
-        notice(f"{path}: the header is on line {start + 1}; skipped what is above it ({titles[0]!r:.60}).")
+        notice_once(f"{path}: the header is on line {start + 1}; skipped what is above it ({titles[0]!r:.60}).")
     # A header typed as "a, b" shows that the space belongs to the delimiter.
     names = opening[start].rstrip("\n").split(delimiter)
     spaced = len(names) > 1 and all(name.startswith(" ") for name in names[1:])
     rows = _rows(itertools.chain(opening[start:], lines), path, start, delimiter, spaced)
-    where, header = next(rows, (str(path), []))
+    yield from table_records(rows, f"Put cells that hold {delimiter!r} or a line break in quotes, and remove")
+
+
+def table_records(rows: Iterator[tuple[str, list[str]]], remedy: str = "Remove") -> Records:
+    """The records of a table whose first row is its header. `remedy` begins the advice for a row that does not fit."""
+    where, header = next(rows, ("", []))
     columns = column_names(header, where)
     width = max((index + 1 for index, name in enumerate(columns) if name), default=0)
+    nameless = {index: where for index, name in enumerate(columns[:width]) if not name}
     for where, row in rows:
         if len(row) < width or any(cell.strip() for cell in row[width:]):
             raise ConfigError(
                 f"{where} has {len(row)} cell(s), but the header has {width} ({', '.join(columns[:width]):.200}). "
-                f"Put cells that hold {delimiter!r} or a line break in quotes, and remove notes and totals."
+                f"{remedy} notes and totals."
             )
+        for index in [index for index in nameless if row[index].strip()]:
+            notice_once(f"{nameless.pop(index)}: column {index + 1} has no name, so it is not used.")
         if [row[0].lstrip("\ufeff"), *row[1:]] != header:  # joined exports repeat it
             yield where, {name: cell for name, cell in zip(columns, row, strict=False) if name}
 
 
+class Struct(dict):
+    """An object from an Arrow column, without its null fields.
+
+    Arrow gives each object every field that any in its column has, so a call would get the arguments of all others.
+    """
+
+    def __init__(self, fields: dict[str, Any]) -> None:
+        self.with_nulls = {name: from_arrow(value) for name, value in fields.items()}
+        super().__init__({name: value for name, value in self.with_nulls.items() if value is not None})
+
+
+def from_arrow(value: Any) -> Any:
+    """A cell of Parquet or of a hub dataset, as JSON Lines would have given it."""
+    if isinstance(value, list):
+        return [from_arrow(item) for item in value]
+    return Struct(value) if isinstance(value, dict) else value
+
+
 def read_parquet(path: Path) -> Records:
+    """A record from each row."""
     import pyarrow
     import pyarrow.parquet
 
@@ -86,7 +114,8 @@ def read_parquet(path: Path) -> Records:
         with contextlib.closing(pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)) as file:
             columns = column_names(file.schema_arrow.names, str(path))
             batches = file.iter_batches(batch_size=64, use_threads=False)
-            for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-                yield f"{path}, row {number}", dict(zip(columns, row.values(), strict=True))
-    except (pyarrow.ArrowException, OSError) as error:
+            rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
+            for number, row in enumerate(rows, 1):
+                yield f"{path}, row {number}", dict(zip(columns, map(from_arrow, row.values()), strict=True))
+    except (pyarrow.ArrowException, OSError, KeyError) as error:
         raise ConfigError(f"Cannot read {path} as Parquet: {str(error).splitlines()[0]}") from None

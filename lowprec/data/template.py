@@ -5,17 +5,20 @@ import re
 from typing import Any
 
 from lowprec.data.columns import column_name
-from lowprec.data.messages import as_text
+from lowprec.data.messages import as_text, is_missing
+from lowprec.data.tables import Struct
 from lowprec.data.text import Record
 from lowprec.errors import ConfigError
 
 # A brace followed by a quote or a space is the template's own text, so JSON needs no escaping.
 _FIELD = re.compile(r"\{\{(\w[^{}\"\n]*)\}\}|\{(\w[^{}\"\n]*)\}")
+_AS_JSON = re.compile(r"\s*\|\s*(?:to)?json\s*$")
 _STEP = re.compile(r"[^.\[\]]+")
 
 
 def template_columns(template: str) -> set[str]:
-    fields = [column_name(found[2]) for found in _FIELD.finditer(template) if found[2]]
+    """The names of the columns that a template may read."""
+    fields = [column_name(_AS_JSON.sub("", found[2])) for found in _FIELD.finditer(template) if found[2]]
     return {*fields, *(_STEP.findall(field)[0] for field in fields)}
 
 
@@ -25,7 +28,8 @@ def _lookup(record: Record, field: str, where: str) -> Any:
     value: Any = record
     for step in _STEP.findall(field):
         if isinstance(value, dict):
-            children = {column_name(str(name)): child for name, child in value.items()}
+            fields = value.with_nulls if isinstance(value, Struct) else value
+            children = {column_name(str(name)): child for name, child in fields.items()}
             if column_name(step) in children:
                 value = children[column_name(step)]
                 continue
@@ -45,12 +49,33 @@ def _lookup(record: Record, field: str, where: str) -> Any:
 
 
 def fill(template: str, record: Record, where: str) -> str:
+    """`template` with the record's values in its fields. `{name|json}` writes one as JSON, quotes and all."""
+
     def replace(found: re.Match) -> str:
         if found[1]:
             return f"{{{found[1]}}}"
-        value = _lookup(record, found[2], where)
-        if isinstance(value, list | dict):
-            return json.dumps(value, ensure_ascii=False, default=str)
+        field = _AS_JSON.sub("", found[2])
+        value = _lookup(record, field, where)
+        if isinstance(value, list | dict) or field != found[2]:
+            return json.dumps(None if is_missing(value) else value, ensure_ascii=False, default=str)
         return as_text(value, where, found[2])
 
     return _FIELD.sub(replace, template)
+
+
+def _is_json(text: str) -> bool:
+    try:
+        return isinstance(json.loads(text), dict | list)
+    except (ValueError, RecursionError):
+        return False
+
+
+def breaks_json(template: str, record: Record, where: str) -> bool:
+    """Whether a template is shaped as JSON, and the record's values make it invalid or change their meaning."""
+    if not _is_json(_FIELD.sub("0", template)):
+        return False
+    values = [
+        fill(found[0], record, where) for found in _FIELD.finditer(template) if not _AS_JSON.search(found[0][:-1])
+    ]
+    read_as_escape = any("\\" in value and not _is_json(value) for value in values)  # as in C:\new
+    return read_as_escape or not _is_json(fill(template, record, where))

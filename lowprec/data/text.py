@@ -37,10 +37,12 @@ def open_text(path: Path) -> Iterator[TextIO]:
 
 
 def too_large(where: str) -> ConfigError:
+    """The error for a record past the limit."""
     return ConfigError(f"{where}: the record is over {MAX_RECORD:,} characters, the limit. Split it into several.")
 
 
 def refuse_binary(text: str, where: object) -> str:
+    """`text`, unless it is plainly not text."""
     if "\0" in text:
         raise ConfigError(f"{where} holds NUL bytes, as UTF-16 and binary files do. Save it as UTF-8 text.")
     return text
@@ -56,6 +58,7 @@ def read_lines(path: Path) -> Iterator[str]:
 
 
 def read_chunks(path: Path) -> Iterator[str]:
+    """A file's text, a part at a time."""
     with open_text(path) as file:
         while chunk := file.read(PIECE):
             yield refuse_binary(chunk, path)

@@ -1,18 +1,28 @@
 """A conversation of several turns."""
 
 from collections.abc import Iterator
+from os.path import commonprefix
+from typing import Any
 
 from lowprec.data import prompt_ids
 from lowprec.decoding.decoder import Decoder
 from lowprec.decoding.request import check_prompt
+from lowprec.decoding.text import whole_characters
 from lowprec.notices import notice
 
 
 class Chat:
     """Remembers the turns, so that the decoder computes only what each new one adds."""
 
-    def __init__(self, decoder: Decoder, system: str | None = None, template: bool = True) -> None:
+    def __init__(
+        self,
+        decoder: Decoder,
+        system: str | None = None,
+        template: bool = True,
+        template_args: dict[str, Any] | None = None,
+    ) -> None:
         self._decoder, self._system, self._template = decoder, system, template
+        self._template_args = template_args
         self.messages: list[dict[str, str]] = []
 
     def reply(self, text: str) -> Iterator[str]:
@@ -29,7 +39,17 @@ class Chat:
         for piece in self._decoder.stream(self._ids(messages)):
             answer += piece
             yield piece
+        if answer.startswith(" ") and self._adds_space():
+            answer = answer[1:]
         self.messages = [*messages, {"role": "assistant", "content": answer}]
 
+    def _adds_space(self) -> bool:
+        """Whether the template or the tokenizer puts a space before an earlier answer, as SentencePiece models do."""
+        question = {"role": "user", "content": "Question"}
+        later = self._ids([question, {"role": "assistant", "content": "Answer"}, question])
+        asked = len(commonprefix([self._ids([question]), later]))
+        return " Answer" in "".join(whole_characters(self._decoder.tokenizer, later[asked:]))
+
     def _ids(self, messages: list[dict[str, str]]) -> list[int]:
-        return prompt_ids(self._decoder.tokenizer, messages, self._system, self._template)
+        tokenizer = self._decoder.tokenizer
+        return prompt_ids(tokenizer, messages, self._system, self._template, template_args=self._template_args)

@@ -1,24 +1,32 @@
 """Which tokens end a model's answer."""
 
+import contextlib
+import functools
 from typing import Any
+
+from lowprec.data.chat import render_as_saved
+from lowprec.data.turns import TurnFinder
 
 
 def stop_tokens(tokenizer: Any, generation_config: Any) -> list[int]:
-    """The tokenizer's end token, the one that closes a turn in its chat template, and the generation config's."""
+    """The tokenizer's end token, those that end an answer or a call in its chat template, and the config's."""
     listed = getattr(generation_config, "eos_token_id", None)
-    ids = [tokenizer.eos_token_id, _end_of_turn(tokenizer), *(listed if isinstance(listed, list | tuple) else [listed])]
+    closing = _template_stops(tokenizer)
+    # A GGUF has keys for the first three only.
+    ids = [tokenizer.eos_token_id, *closing[:1], *(listed if isinstance(listed, list | tuple) else [listed]), *closing]
     return [token for token in dict.fromkeys(ids) if token is not None and 0 <= token < len(tokenizer)]
 
 
-def _end_of_turn(tokenizer: Any) -> int | None:
-    # Configs often leave it out: Gemma's <end_of_turn>, Llama 3's <|eot_id|>, Phi-3's <|end|>.
+def _template_stops(tokenizer: Any) -> list[int]:
+    """Configs often leave these out: Gemma's <end_of_turn>, Llama 3's <|eot_id|>, Phi-3's <|end|>."""
     if not tokenizer.chat_template:
-        return None
-    messages = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "ANSWERMARK"}]
-    try:
-        rendered = tokenizer.apply_chat_template(messages, tokenize=False)
-    except Exception:  # a template can raise anything, and chat=false must still work with a broken one
-        return None
-    after = rendered.partition("ANSWERMARK")[2].lstrip()
-    added = tokenizer.added_tokens_decoder.items()
-    return next((index for index, token in added if token.special and after.startswith(token.content)), None)
+        return []
+    special = {token.content: index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+    render = functools.partial(render_as_saved, tokenizer)
+    found = []
+    with contextlib.suppress(Exception):  # a template can raise anything, and chat=false must work with a broken one
+        turns = [{"role": "user", "content": "Question"}, {"role": "assistant", "content": "ANSWERMARK"}]
+        after = render(turns, False).partition("ANSWERMARK")[2].lstrip()
+        found += [token for token in special if after.startswith(token)][:1]
+        found += TurnFinder(render, special, tokenizer.eos_token).stops  # those that training ends a turn with
+    return [special[token] for token in found if token in special]

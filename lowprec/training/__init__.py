@@ -2,6 +2,7 @@
 
 from lowprec.models.predictions import Predictions
 from lowprec.training.evaluation import evaluate
+from lowprec.training.identity import first_day
 from lowprec.training.loop import train
 from lowprec.training.objectives.base import Objective, Selection, Setup
 from lowprec.training.results import save_results
@@ -16,6 +17,7 @@ __all__ = [
     "Setup",
     "TrainingConfig",
     "evaluate",
+    "first_day",
     "save_results",
     "train",
 ]

@@ -1,6 +1,7 @@
 """What must be the same for a run to continue another: the model and data by content, and some settings."""
 
 import dataclasses
+import datetime
 import json
 from pathlib import Path
 from typing import Any
@@ -8,9 +9,11 @@ from typing import Any
 import torch
 
 from lowprec.data import Examples
+from lowprec.data.chat import writes_date
 from lowprec.errors import ConfigError
 from lowprec.models import ModelSource
 from lowprec.precision import dtype_name
+from lowprec.training.checkpoints import find_checkpoint
 from lowprec.training.objectives.base import Objective
 from lowprec.training.settings import TrainingConfig
 
@@ -24,6 +27,13 @@ _CONTENT = {
     "model": "The model (its weights, config or adapter)",
     "dataset": "The training data (its examples, their tokens or the validation split)",
 }
+# These say how the tokens came about. Only the tokens themselves must be the same.
+_DATA_VERSION, _DATA_NOTES = 2, ("data_version", "data_day")
+_READ_DIFFERENTLY = (
+    " If the data is as it was, the cause is that this checkpoint is from an earlier lowprec, which made other tokens "
+    'of it: it left out or misread something that is now trained (see "Older checkpoints" in docs/data.md). Then '
+    "start that new run, or finish this one with the lowprec that began it."
+)
 
 
 def identify(cfg: TrainingConfig, source: ModelSource, examples: Examples, dtype: torch.dtype) -> dict[str, Any]:
@@ -31,6 +41,8 @@ def identify(cfg: TrainingConfig, source: ModelSource, examples: Examples, dtype
     identity: dict[str, Any] = {
         "model": source.digest(),
         "dataset": examples.fingerprint,
+        "data_version": _DATA_VERSION,
+        "data_day": examples.day and examples.day.isoformat(),
         "dtype": dtype_name(dtype),
     }
     for key in _FIXED_KEYS:
@@ -55,6 +67,16 @@ def _dotted(section: str, values: dict[str, Any]) -> dict[str, Any]:
 def _as_stored(identity: dict[str, Any]) -> dict[str, Any]:
     """As a checkpoint's JSON gives it back: tuples become lists."""
     return json.loads(json.dumps({key: value for key, value in identity.items() if value not in (None, {})}))
+
+
+def first_day(cfg: TrainingConfig, source: ModelSource) -> datetime.date | None:
+    """For a chat template that writes the date, the one that it wrote in the run that `cfg` resumes; else None."""
+    checkpoint = find_checkpoint(cfg.resume_from_checkpoint, cfg.output_dir) if writes_date(source.tokenizer) else None
+    if checkpoint is None:
+        return None
+    if day := checkpoint.state["identity"].get("data_day"):
+        return datetime.date.fromisoformat(day)
+    return datetime.date.fromtimestamp(checkpoint.path.stat().st_mtime)  # older ones do not record it
 
 
 def _changes(now: dict[str, Any], saved: dict[str, Any]) -> list[str]:
@@ -84,10 +106,11 @@ def require_same(now: dict[str, Any], saved: dict[str, Any], checkpoint: Path, s
     With `same_step_size`, the examples of a step may be divided in another way.
     """
     free = ("batch_size", "gradient_accumulation_steps") if same_step_size else ()
-    changes = {key: _described(key, now, saved) for key in _changes(now, saved) if key not in free}
+    changes = {key: _described(key, now, saved) for key in _changes(now, saved) if key not in (*free, *_DATA_NOTES)}
     if refused := [text for key, text in changes.items() if key not in _REMEDIES]:
+        is_older = "dataset" in changes and saved.get("data_version", 1) < _DATA_VERSION
         raise ConfigError(
             f"Cannot resume {checkpoint}. {'; '.join(refused)}. Restore that, or start a new run from its weights "
-            f"with model={checkpoint} and another output_dir."
+            f"with model={checkpoint} and another output_dir.{_READ_DIFFERENTLY if is_older else ''}"
         )
     return list(changes.values())

@@ -8,7 +8,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from lowprec.data import json_files, read_records
-from lowprec.data.files import find_files, is_hub_name
+from lowprec.data.files import is_hub_name
+from lowprec.data.sources import list_files
 from lowprec.data.text import MAX_RECORD
 from lowprec.errors import ConfigError
 
@@ -110,7 +111,7 @@ BROKEN = {
     "d.csv": ("question,answer\na,b\nTotal: 1\n", "line 3 has 1 cell"),
     "a.txt": ("text".encode("utf-16-le"), "NUL"),
     "a.parquet": ("not parquet", "as Parquet"),
-    "a.xlsx": ("PK", "CSV UTF-8"),
+    "a.xlsx": ("PK", "as a workbook"),
 }
 
 
@@ -127,7 +128,7 @@ def test_folders_globs_and_splits(tmp_path, monkeypatch):
         (tmp_path / name).touch()
 
     def names(*arguments):
-        return [path.name for path in find_files(*arguments)]
+        return [path.name for path in list_files(*arguments).files]
 
     assert names("d") == ["train-0.jsonl", "train-1.csv"]
     assert names("d", "test") == ["test.jsonl"]

@@ -116,7 +116,7 @@ TOOL_USE = [
 
 @pytest.mark.parametrize(
     ("template", "call", "last"),
-    [(QWEN3, "<call>{}</call>", NO_THOUGHT), (CHATML, "<tool_call>\n{}\n</tool_call>", "")],
+    [(QWEN3, "<call>{}</call>", NO_THOUGHT), (CHATML, "<think>\nHmm\n</think>\n\n<tool_call>\n{}\n</tool_call>", "")],
 )
 def test_tool_calls_are_trained_and_their_results_are_not(load, template, call, last):
     tokenizer = make_tokenizer(template)

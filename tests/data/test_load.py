@@ -4,7 +4,7 @@ import tracemalloc
 import pytest
 
 from lowprec.data import DatasetConfig, load_examples, read_records
-from lowprec.data.files import find_files
+from lowprec.data.sources import list_files
 from lowprec.data.spec import Template
 from lowprec.errors import ConfigError
 from tests.data.chat_styles import chat, make_tokenizer, trained_texts, write_jsonl
@@ -130,7 +130,7 @@ def test_tokens_are_not_kept_in_memory(load):
 
 
 def test_the_bundled_data_has_one_style_and_a_disjoint_validation_set():
-    train, val = ([record for _, record in read_records(*find_files(name))] for name in ("sample", "sample_val"))
+    train, val = ([record for _, record in read_records(*list_files(name).files)] for name in ("sample", "sample_val"))
     assert len({record["input"] for record in train + val}) == len(train) + len(val) == 176
     for record in train + val:
         short, why = record["output"].split("\n")
@@ -145,8 +145,8 @@ def test_bare_messages_are_not_taken_for_plain_text(load):
 
 
 def test_the_summary_names_columns_that_are_not_used(load, capsys):
-    load({"text": "A fine film", "label": "good"})
-    assert "(text=text; not using label)" in capsys.readouterr().err
+    load({"text": "A fine film", "stars": 5})
+    assert "(text=text; not using stars)" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,141 @@
+"""Find the least change with which a template writes each kind of piece, by rendering made-up conversations."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from lowprec.data import coverage
+from lowprec.data.amendments import STEPS
+from lowprec.data.messages import Conversation, Message, own_system
+from lowprec.data.rendering import Renderer
+from lowprec.data.reshaping import RESHAPINGS
+
+# Variables with which templates turn their own form of reasoning on.
+THINKING_SWITCHES = {"enable_thinking": True, "thinking": True, "thinking_mode": "thinking"}
+
+
+@dataclass(frozen=True)
+class Need:
+    """Something that a conversation may hold, and for which a template may lack a place."""
+
+    arises: Callable[[Conversation], bool]
+    probes: list[Conversation]
+    pieces: set[str]  # the kinds that the probes' text must hold
+    remedies: list[str]  # in order of preference; each is names from STEPS, RESHAPINGS and THINKING_SWITCHES
+
+
+def _says(role: str, word: str, **more: object) -> Message:
+    return {"role": role, "content": f"probe{word}" if word else "", **more}
+
+
+def _calls(*words: str, with_ids: bool = True) -> list[Message]:
+    """An answer that makes a call for each word, and their results."""
+    calls, results = [], []
+    for word in words:
+        function = {"name": f"probe_{word}", "arguments": {"probekey": f"probevalue{word}"}}
+        calls.append({"type": "function", "function": function} | ({"id": f"id_{word}"} if with_ids else {}))
+        results.append(_says("tool", f"result{word}") | ({"tool_call_id": f"id_{word}"} if with_ids else {}))
+    return [_says("assistant", "", tool_calls=calls), *results]
+
+
+def _any_message(test: Callable[[Message], object]) -> Callable[[Conversation], bool]:
+    return lambda conversation: any(map(test, conversation.messages))
+
+
+_SYSTEM, _QUESTION, _ANSWER = _says("system", "system"), _says("user", "question"), _says("assistant", "answer")
+_SECOND_ROUND = [_says("user", "again"), _says("assistant", "reply")]
+_FUNCTION = {
+    "name": "probe_tool",
+    "description": "probedescription",
+    "parameters": {
+        "type": "object",
+        "properties": {"probeparameter": {"type": "string", "description": "probedetail"}},
+        "required": ["probeparameter"],
+    },
+}
+_TOOLS = [{"type": "function", "function": _FUNCTION}]
+_THOUGHT = {"reasoning_content": "probethought", "reasoning": "probethought"}
+
+# In the order in which they are met, since a remedy may rest on an earlier one: tools can go into the system prompt.
+NEEDS = {
+    "text": Need(
+        lambda conversation: True,
+        [Conversation([_QUESTION, _ANSWER, *_SECOND_ROUND])],
+        {coverage.MESSAGE},
+        ["no_tools", "parts"],
+    ),
+    "system": Need(
+        lambda conversation: own_system(conversation.messages) is not None,
+        [Conversation([_SYSTEM, _QUESTION, _ANSWER]), Conversation([_SYSTEM, _QUESTION, _ANSWER, *_SECOND_ROUND])],
+        {coverage.SYSTEM},
+        ["system"],
+    ),
+    "later system": Need(
+        lambda conversation: any(message["role"] == "system" for message in conversation.messages[1:]),
+        [Conversation([_SYSTEM, _QUESTION, _ANSWER, _says("system", "later"), *_SECOND_ROUND])],
+        {coverage.SYSTEM},
+        ["later_system", "system"],
+    ),
+    "tools": Need(
+        lambda conversation: bool(conversation.tools),
+        [Conversation([_QUESTION, _ANSWER], _TOOLS)],
+        {coverage.TOOLS},
+        ["tools", "tools system"],
+    ),
+    "bare tools": Need(
+        lambda conversation: any("function" not in tool for tool in conversation.tools),
+        [Conversation([_QUESTION, _ANSWER], [_FUNCTION])],
+        {coverage.TOOLS},
+        ["wrapped_tools"],
+    ),
+    "calls": Need(
+        _any_message(lambda message: message["role"] == "tool" or "tool_calls" in message),
+        [
+            Conversation([_QUESTION, _calls("one")[0]]),
+            Conversation([_QUESTION, *_calls("one"), _ANSWER, *_SECOND_ROUND]),
+            Conversation([_QUESTION, *_calls("one", with_ids=False), *_calls("two", with_ids=False), _ANSWER]),
+        ],
+        {coverage.CALL, coverage.RESULT, coverage.MESSAGE},
+        ["call_ids", "arguments", "arguments call_ids", "results", "calls", "calls results"],
+    ),
+    "parallel calls": Need(
+        _any_message(lambda message: len(message.get("tool_calls", ())) > 1),
+        [Conversation([_QUESTION, *_calls("one", "two"), _ANSWER])],
+        {coverage.CALL, coverage.RESULT},
+        ["single_calls"],
+    ),
+    "reasoning": Need(
+        _any_message(lambda message: message.get("reasoning_content")),
+        [Conversation([_QUESTION, _ANSWER | _THOUGHT])],
+        {coverage.REASONING},
+        [*THINKING_SWITCHES, "reasoning", "reasoning thoughts"],
+    ),
+    "tagged reasoning": Need(
+        _any_message(lambda message: message["role"] == "assistant" and "</think>" in message["content"]),
+        [Conversation([_QUESTION, _ANSWER | {"content": "<think>probethought</think>probeanswer"}])],
+        {coverage.REASONING},
+        [*THINKING_SWITCHES, "thoughts"],
+    ),
+}
+
+
+def _serves(renderer: Renderer, need: Need) -> bool:
+    with contextlib.suppress(Exception):  # a template may reject a probe in any way
+        return not any(renderer.transcript(probe).left_out & need.pieces for probe in need.probes)
+    return False
+
+
+def _with_remedy(renderer: Renderer, names: set[str]) -> Renderer:
+    template = renderer.template
+    switches = {name: value for name, value in THINKING_SWITCHES.items() if name in names}
+    steps = template.steps | (names & STEPS.keys())
+    template = replace(template, steps=steps, arguments=switches | template.arguments)  # the user's own stay
+    return replace(renderer, template=template, reshapings=renderer.reshapings | (names & RESHAPINGS.keys()))
+
+
+def fit(renderer: Renderer, need: Need) -> Renderer:
+    """`renderer`, with the first remedy that meets `need`. If none does, the check of each record names the loss."""
+    if _serves(renderer, need):
+        return renderer
+    remedied = (_with_remedy(renderer, set(remedy.split())) for remedy in need.remedies)
+    return next((candidate for candidate in remedied if _serves(candidate, need)), renderer)

@@ -1,0 +1,85 @@
+"""One chat template, applied in the same way for training and for generation."""
+
+import datetime
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+from lowprec.data.amendments import ChatTemplate
+from lowprec.data.coverage import left_out
+from lowprec.data.messages import Conversation, Message
+from lowprec.data.reshaping import RESHAPINGS
+from lowprec.data.turns import Span, TurnFinder
+
+CLOCK = "strftime_now"  # the function that gives a template the date
+_DATE_DIRECTIVES = "aAbBdeFHIjmMpSwxXyYzZ"
+
+
+@dataclass
+class Rendered:
+    """A conversation as training text, and what checking that text found."""
+
+    text: str
+    spans: list[Span]  # of the trained answers, in order
+    left_out: set[str]  # the kinds of piece that the text lacks
+    all_closed: bool  # whether every answer is trained with a token that ends it
+    prompt: str | None  # what generation would be given for the last answer
+
+
+def _fixed_clock(day: datetime.date) -> str:
+    """Jinja that hides transformers' clock behind one for which it is always `day`."""
+    values = {letter: day.strftime(f"%{letter}") for letter in _DATE_DIRECTIVES} | {"-d": day.day, "-m": day.month}
+    filters = "".join(f" | replace('%{directive}', '{value}')" for directive, value in values.items())
+    return f"{{% macro {CLOCK}(format) %}}{{{{ format{filters} }}}}{{% endmacro %}}\n"
+
+
+@dataclass(frozen=True, eq=False)
+class Renderer:
+    """Turns conversations into text. A template is the model's own program, so any method may raise anything."""
+
+    tokenizer: Any
+    template: ChatTemplate
+    reshapings: frozenset[str] = frozenset()
+    day: datetime.date | None = None  # today, if None
+
+    @functools.cached_property
+    def _jinja(self) -> str:
+        return (_fixed_clock(self.day) if self.day and CLOCK in self.template.own else "") + self.template.text
+
+    def _render(self, messages: list[Message], generation_prompt: bool, tools: list[dict] | None = None) -> str:
+        return self.tokenizer.apply_chat_template(
+            messages,
+            tools=tools or None,
+            chat_template=self._jinja,
+            add_generation_prompt=generation_prompt,
+            tokenize=False,
+        )
+
+    @functools.cached_property
+    def _finder(self) -> TurnFinder:
+        added = [token.content for token in self.tokenizer.added_tokens_decoder.values()]
+        return TurnFinder(self._render, added, self.tokenizer.eos_token)
+
+    def _reshaped(self, conversation: Conversation) -> Conversation:
+        for name, reshaping in RESHAPINGS.items():
+            if name in self.reshapings:
+                conversation = reshaping.apply(conversation)
+        return conversation
+
+    def prompt(self, conversation: Conversation) -> str:
+        """The text that asks for the next answer."""
+        conversation = self._reshaped(conversation)
+        return self._render(conversation.messages, True, conversation.tools)
+
+    def transcript(self, conversation: Conversation) -> Rendered:
+        """The text to train on, with the answers' places in it."""
+        conversation = self._reshaped(conversation)
+        render = functools.partial(self._render, tools=conversation.tools)
+        text = render(conversation.messages, False)
+        spans, prompt = self._finder.spans(conversation.messages, text, render)
+        last = max(spans)
+        if not self._finder.end_token and self.tokenizer.eos_token and spans[last][1] == len(text):
+            text += self.tokenizer.eos_token  # or the model would never learn to stop
+            spans[last] = (spans[last][0], len(text))
+        all_closed = all(self._finder.is_closed(text[start:end]) for start, end in spans.values())
+        return Rendered(text, list(spans.values()), left_out(conversation, text, spans), all_closed, prompt)
