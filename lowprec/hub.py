@@ -10,6 +10,8 @@ from huggingface_hub import errors, utils
 from lowprec.errors import ConfigError
 
 _SMALL_FILES = ["*config.json", "*.index.json", "*token*", "vocab.*", "merges.txt", "*.model", "chat_template.*"]
+_SMALL_FILES.append("additional_chat_templates/*.jinja")
+_NESTED_FILES = "*/*[!a]"  # all that is in a subfolder, except for those templates
 
 
 @contextlib.contextmanager
@@ -45,7 +47,7 @@ def fetch_description(repo: str, with_code: bool) -> Path:
         commit = current_commit(repo)
         with utils.disable_progress_bars():
             folder = huggingface_hub.snapshot_download(
-                repo, revision=commit, allow_patterns=patterns, ignore_patterns="*/*"
+                repo, revision=commit, allow_patterns=patterns, ignore_patterns=_NESTED_FILES
             )
     return Path(folder)
 

@@ -18,6 +18,7 @@ _STOP_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
 # Our own key: tokenizer.json without its vocabulary. GGUF's keys cannot hold all of it, such as which added tokens
 # swallow white space.
 _PIPELINE, _PIPELINE_VERSION = "lowprec.tokenizer", 1
+_TEMPLATE = "tokenizer.chat_template"
 _SPACE = "▁"
 _REPLACE_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
 
@@ -59,11 +60,27 @@ def describe_tokenizer(name: str, tokenizer: Any, rows: int, stops: list[int]) -
     bare, whole = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
     keys |= {"add_bos_token": whole[0] != bare[0], "add_eos_token": whole[-1] != bare[-1]}
     metadata = {_PREFIX + key: value for key, value in keys.items() if value not in (None, [])}
-    if tokenizer.chat_template:
-        metadata["tokenizer.chat_template"] = tokenizer.get_chat_template()
+    metadata |= _describe_templates(tokenizer.chat_template)
     definition |= {"padding": None, "truncation": None}
     metadata[_PIPELINE] = json.dumps({"version": _PIPELINE_VERSION, "definition": definition})
     return metadata
+
+
+def _describe_templates(templates: str | dict[str, str] | None) -> Values:
+    """The default template under the plain key, and each other under its name, where llama.cpp finds `tool_use`."""
+    if not isinstance(templates, dict):
+        return {_TEMPLATE: templates} if templates else {}
+    keys: Values = {_TEMPLATE if name == "default" else f"{_TEMPLATE}.{name}": text for name, text in templates.items()}
+    others = [name for name in templates if name != "default"]
+    return keys | ({f"{_TEMPLATE}s": others} if others else {})
+
+
+def _read_templates(metadata: Values) -> str | dict[str, str] | None:
+    prefix = f"{_TEMPLATE}."
+    named = {key.removeprefix(prefix): text for key, text in metadata.items() if key.startswith(prefix)}
+    if not named:
+        return metadata.get(_TEMPLATE)
+    return ({"default": metadata[_TEMPLATE]} if _TEMPLATE in metadata else {}) | named
 
 
 def _describe_splitting(definition: Values) -> Values | None:
@@ -132,9 +149,7 @@ def read_tokenizer(name: str, metadata: Values) -> Any:
         backend.add_tokens(
             [AddedToken(t, special=k in special, normalized=False, rstrip=strips and t not in keep) for t, k in added]
         )
-    return PreTrainedTokenizerFast(
-        tokenizer_object=backend, chat_template=metadata.get("tokenizer.chat_template"), **roles
-    )
+    return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=_read_templates(metadata), **roles)
 
 
 def _foreign_backend(name: str, keys: Values, vocab: dict[str, int], merges: list[Any], roles: Values) -> Tokenizer:

@@ -77,6 +77,12 @@ def read_tokenizer(folder: Path, config: Any, trust_remote_code: bool) -> Any:
     # With no files, transformers makes a tokenizer that knows only its special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise ConfigError(f"{config.name_or_path} has no tokenizer. Copy its tokenizer files into that folder.")
+    # transformers reads this file for a model's image processor, and not for its tokenizer.
+    if not tokenizer.chat_template and (path := folder / "chat_template.json").is_file():
+        with reading(path):
+            stored = json.loads(path.read_bytes())["chat_template"]
+            named = isinstance(stored, list)
+            tokenizer.chat_template = {entry["name"]: entry["template"] for entry in stored} if named else stored
     return tokenizer
 
 

@@ -16,10 +16,12 @@ def source(tmp_path):
 def test_it_has_the_turns_the_system_prompt_and_every_stop_token(source, tmp_path):
     text = write_modelfile(tmp_path, source, 'Say "{{ .Prompt }}"\r\nFROM here').read_text()
     assert text.startswith('FROM ./model.gguf\nTEMPLATE """{{ if .System }}<|turn|>system\n{{ .System }}<|over|>\n')
-    assert '{{ if ne $last "assistant" }}<|over|>\n<|turn|>assistant\n{{ end }}"""\n' in text
+    assert '{{ if eq $last "user" }}<|over|>\n<|turn|>assistant\n{{ end }}"""\n' in text
     assert 'SYSTEM """Say "{{ .Prompt }}"\nFROM here"""\n' in text
     assert re.findall('PARAMETER stop "(.*)"', text) == ["<|endoftext|>", "<|over|>"]
     assert source.tokenizer.bos_token not in text  # Ollama adds it
+    assert "PARAMETER temperature 0\nPARAMETER repeat_penalty 1\n" in text
+    assert ".Tools" not in text  # the model was never shown any
 
 
 def test_a_templates_own_text_stays_text(source, tmp_path):

@@ -1,0 +1,169 @@
+"""Teach SmolLM2 to call tools, quantize it, and count the calls that llama-server and Ollama return parsed.
+
+Both programs must be on PATH. Each is started here on a free port of 127.0.0.1, and stopped again.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator
+from pathlib import Path
+
+import lowprec
+from lowprec.data import prompt_ids
+from lowprec.models import open_model
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# For each tool: its argument, the questions that call for it, values to train on, and values held out.
+TASKS = {
+    "weather": (
+        "city",
+        ["What is the weather in {}?", "Is it raining in {}?"],
+        ["Paris", "Tokyo", "Lima", "Cairo", "Berlin", "Sydney", "Boston", "Delhi", "Rome", "Seoul"],
+        ["Oslo", "Madrid", "Chicago"],
+    ),
+    "price": (
+        "ticker",
+        ["What does {} trade at?", "Give me the share price of {}."],
+        ["AAPL", "MSFT", "TSLA", "AMZN", "META", "ORCL", "SAP", "BP", "KO", "NKE"],
+        ["IBM", "NVDA", "AMD"],
+    ),
+}
+TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": name,
+            "description": f"Get the {name}",
+            "parameters": {"type": "object", "required": [key], "properties": {key: {"type": "string"}}},
+        },
+    }
+    for name, (key, *_) in TASKS.items()
+]
+LOCAL = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def cases(held_out: bool) -> Iterator[tuple[dict, dict]]:
+    """Questions, each with the call that answers it."""
+    for name, (key, questions, trained, unseen) in TASKS.items():
+        for value in unseen if held_out else trained:
+            for question in questions:
+                yield {"role": "user", "content": question.format(value)}, {"name": name, "arguments": {key: value}}
+
+
+def after_result(question: dict, function: dict) -> list[dict]:
+    call = {"role": "assistant", "content": "", "tool_calls": [{"id": "1", "type": "function", "function": function}]}
+    return [question, call, {"role": "tool", "content": "21", "tool_call_id": "1"}]
+
+
+def build(folder: Path) -> None:
+    answer = {"role": "assistant", "content": "It is 21."}
+    records = [{"messages": [*after_result(*case), answer], "tools": TOOLS} for case in cases(held_out=False)]
+    (folder / "calls.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    settings = [f"dataset.source={folder / 'calls.jsonl'}", "max_steps=20", "batch_size=2", "optimizer.lr=2e-4"]
+    lowprec.run("finetune", "full", [f"model={MODEL}", *settings, f"output_dir={folder / 'tuned'}"])
+    lowprec.run("quantize", None, [f"model={folder / 'tuned'}", f"output_dir={folder / 'quantized'}"])
+
+
+def request(url: str, body: dict | None = None) -> bytes:
+    data = None if body is None else json.dumps(body).encode()
+    with LOCAL.open(urllib.request.Request(url, data, {"Content-Type": "application/json"}), timeout=300) as reply:
+        return reply.read()
+
+
+def free_port() -> int:
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+@contextlib.contextmanager
+def serving(command: list[str], ready: str, log: Path, environment: dict | None = None) -> Iterator[None]:
+    with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file, env=environment) as server:
+        try:
+            deadline = time.monotonic() + 120
+            while True:
+                with contextlib.suppress(OSError):
+                    request(ready)
+                    break
+                if server.poll() is not None or time.monotonic() > deadline:
+                    raise SystemExit(f"{command[0]} did not start:\n{log.read_text()[-2000:]}")
+                time.sleep(0.5)
+            yield
+        finally:
+            server.terminate()
+
+
+def check(server: str, ask, tokenizer) -> bool:
+    """`ask` takes messages, and gives the answer and the number of tokens in its prompt."""
+    right = same = answered = 0
+    held_out = list(cases(held_out=True))
+    for question, function in held_out:
+        reply, prompt_tokens = ask([question])
+        calls = [call["function"] for call in reply.get("tool_calls") or []]
+        for call in calls:
+            call["arguments"] = json.loads(text) if isinstance(text := call["arguments"], str) else text
+        right += [{key: call[key] for key in function} for call in calls] == [function]
+        history = after_result(question, function)
+        reply, later_tokens = ask(history)
+        answered += "21" in reply["content"]
+        ours = [len(prompt_ids(tokenizer, messages, tools=TOOLS)) for messages in ([question], history)]
+        same += ours == [prompt_tokens, later_tokens]
+    print(
+        f"{server}: of {len(held_out)} held-out questions, {right} gave the right parsed call, {answered} an answer "
+        f"from its result, and {same} had prompts as long as lowprec's"
+    )
+    return right == answered == same == len(held_out)
+
+
+def check_llama_server(folder: Path, tokenizer) -> bool:
+    url = f"http://127.0.0.1:{(port := free_port())}"
+
+    def ask(messages: list[dict]) -> tuple[dict, int]:
+        body = {"messages": messages, "tools": TOOLS, "temperature": 0, "max_tokens": 48}
+        reply = json.loads(request(f"{url}/v1/chat/completions", body))
+        return reply["choices"][0]["message"], reply["usage"]["prompt_tokens"]
+
+    command = ["llama-server", "--jinja", "-m", str(folder / "quantized/model.gguf"), "-c", "1024", "-t", "1"]
+    with serving([*command, "--host", "127.0.0.1", "--port", str(port)], f"{url}/health", folder / "llama-server.log"):
+        return check("llama-server", ask, tokenizer)
+
+
+def check_ollama(folder: Path, tokenizer) -> bool:
+    url = f"http://127.0.0.1:{free_port()}"
+
+    def ask(messages: list[dict]) -> tuple[dict, int]:
+        options = {"num_thread": 1, "num_predict": 48}
+        body = {"model": "tuned", "messages": messages, "tools": TOOLS, "stream": False, "options": options}
+        reply = json.loads(request(f"{url}/api/chat", body))
+        return reply["message"], reply["prompt_eval_count"]
+
+    (home := folder / "ollama").mkdir(exist_ok=True)
+    own = {"HOME": str(home), "OLLAMA_MODELS": str(home / "models"), "OLLAMA_HOST": url, "OLLAMA_NO_CLOUD": "1"}
+    with serving(["ollama", "serve"], url, folder / "ollama.log", os.environ | own):
+        create = ["ollama", "create", "tuned", "-f", str(folder / "quantized/Modelfile")]
+        subprocess.run(create, env=os.environ | own, check=True, capture_output=True)
+        return check("Ollama", ask, tokenizer)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--keep", type=Path, help="a folder for the model, which is used again if it is there")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = parser.parse_args().keep or Path(scratch)
+        folder.mkdir(parents=True, exist_ok=True)
+        if not (folder / "quantized/model.gguf").exists():
+            build(folder)
+        tokenizer = open_model(str(folder / "quantized")).tokenizer
+        passed = [check_llama_server(folder, tokenizer), check_ollama(folder, tokenizer)]
+    raise SystemExit(0 if all(passed) else 1)
+
+
+if __name__ == "__main__":
+    main()
