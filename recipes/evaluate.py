@@ -45,7 +45,7 @@ def main(cfg: Config) -> dict[str, Any]:
     announce(device, dtype)
     sources, examples = prepare(cfg)
 
-    with open_output(cfg, "evaluate", optional=True) as output:
+    with open_output(cfg, "evaluate", optional=True, models=sources) as output:
         model, *reference = (load_model(source, device, dtype) for source in sources)
         report = evaluate(model, examples, *reference)
         output.write_report(report)

@@ -50,7 +50,6 @@ def main(cfg: Config) -> dict[str, Any]:
     dtype = get_dtype(cfg.dtype, device)
     announce(device, dtype)
     run = prepare(cfg, device, dtype)
-    run.source.weight_files()  # a failed download should not cost the results that overwrite=true removes
 
     with run.start("finetune") as output:
         model = run.load_model()

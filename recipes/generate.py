@@ -109,9 +109,8 @@ def main(cfg: Config) -> dict[str, Any]:
     dtype = get_dtype(cfg.dtype, device)
     sampling, source, prompts = prepare(cfg)
     announce(device, dtype)
-    source.weight_files()  # a failed download should not cost the results that overwrite=true removes
 
-    with open_output(cfg, "generate", optional=True) as output:
+    with open_output(cfg, "generate", optional=True, models=[source]) as output:
         decoder = Decoder(load_for_decoding(source, device, dtype), source.tokenizer, sampling)
         report: dict[str, Any]
         if cfg.interactive:

@@ -60,9 +60,8 @@ def main(cfg: Config) -> dict[str, Any]:
     dtype = get_dtype(cfg.dtype, device)
     source, calibration, held_out = prepare(cfg)
     announce(device, dtype)
-    source.weight_files()  # a failed download should not cost the results that overwrite=true removes
 
-    with open_output(cfg, "quantize") as output:
+    with open_output(cfg, "quantize", models=[source]) as output:
         began, path = time.perf_counter(), output.path / "model.gguf"
         report: dict[str, Any] = {"format": cfg.quantizer.format, "method": cfg.quantizer.chosen_method}
         notice(f"Quantizing {cfg.model} to {report['format']} with {report['method']}.")

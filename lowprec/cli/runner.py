@@ -1,7 +1,6 @@
 """Find a recipe, build its config, and run it."""
 
 import dataclasses
-import gc
 import hashlib
 import importlib
 import os
@@ -35,7 +34,6 @@ class Job:
 
     def run(self) -> dict[str, Any]:
         self._check_ranks()
-        gc.collect()  # an earlier run's model: patched modules refer to themselves
         return self.module.main(self.cfg) or {}
 
     def _check_ranks(self) -> None:

@@ -89,7 +89,5 @@ def distill(
 
 def distill_bytes(source: ModelSource, dtype: torch.dtype) -> int:
     """The teacher; the student's blocks, with their gains and optimizer state; a window's activations and logits."""
-    config = source.config
-    inner = getattr(config, "intermediate_size", 4 * config.hidden_size)
-    kept = config.num_hidden_layers * (8 * config.hidden_size + 3 * inner) + 5 * config.vocab_size
+    kept = source.size.kept_for_backward(fused=False) + 5 * source.config.vocab_size
     return source.inference_bytes(dtype, 0) + source.parameter_count * 5 // 4 + dtype.itemsize * WINDOW * kept

@@ -1,6 +1,5 @@
 """The weights of a model as a method of quantizing leaves them."""
 
-import gc
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,7 +13,8 @@ from lowprec.compression.layers import round_layers
 from lowprec.compression.windows import CALIBRATION_TOKENS, WINDOW, written_windows
 from lowprec.errors import ConfigError
 from lowprec.formats import FORMATS
-from lowprec.models.source import PROCESS_BYTES, ModelSource
+from lowprec.models.memory import PROCESS_BYTES
+from lowprec.models.source import ModelSource
 from lowprec.models.weights import read_weights, weight_reader
 from lowprec.notices import notice
 from lowprec.quant import Blocks, parse_format
@@ -99,7 +99,6 @@ def quantized_weights(
         notice(f"Distilling on {given:,} tokens of the calibration text, and {wanted:,} that the model writes.")
     texts = [calibration] if calibration is not None else []
     texts += [written_windows(source, device, dtype, seed, wanted)] if wanted else []
-    gc.collect()  # the model that wrote them
     first = texts[0] if given else texts[0][: -(-CALIBRATION_TOKENS // texts[0].shape[1])]
     rounded = round_layers(source, formats, first, device)
     if distils:
@@ -118,12 +117,11 @@ def quantized_weights(
 def peak_memory(source: ModelSource, quantizer: QuantizerConfig, calibration: Tensor | None, dtype: torch.dtype) -> int:
     """About how many bytes quantizing and measuring need at once."""
     sizes = sorted(math.prod(shape) for shape in source.layout.shapes.values())
-    layer = 4 * (source.parameter_count - sizes[-1]) // source.config.num_hidden_layers
+    layer = 4 * (source.parameter_count - sizes[-1]) // len(source.size.layers)
     peak = PROCESS_BYTES + 4 * sizes[-1] + layer
     if quantizer.chosen_method == "rtn":
         return peak
-    width = source.config.hidden_size
-    inner = getattr(source.config, "intermediate_size", 4 * width)
+    width, inner = source.size.width, source.size.inner
     tokens = CALIBRATION_TOKENS if calibration is None else calibration.numel()
     peak = max(peak, PROCESS_BYTES + 4 * layer + 32 * inner**2 + 4 * width * tokens)
     if quantizer.chosen_method == "distill":

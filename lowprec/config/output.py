@@ -6,10 +6,10 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
 
@@ -21,6 +21,9 @@ from lowprec.errors import ConfigError
 from lowprec.notices import is_main_process
 from lowprec.paths import user_path
 from lowprec.storage import whole_file
+
+if TYPE_CHECKING:
+    from lowprec.models import ModelSource
 
 _STAMP = "# lowprec config, format 1"
 _LOCK = ".lock"
@@ -80,6 +83,7 @@ def _results(folder: Path) -> list[str]:
 
 def _inputs(tree: dict[str, Any]) -> dict[str, Path]:
     named = {key: tree.get(key) for key in ("model", "adapter", "reference")}
+    named["distillation.teacher"] = (tree.get("distillation") or {}).get("teacher")
     for folder in (user_path(name) for name in list(named.values()) if isinstance(name, str)):
         for settings in (folder / "adapter_config.json", folder / "adapter" / "adapter_config.json"):
             with contextlib.suppress(OSError, ValueError, AttributeError):  # opening the model reports those
@@ -178,11 +182,16 @@ def _saved_config(path: Path, text: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def open_output(cfg: Any, recipe: str, *, resume: bool = False, optional: bool = False) -> Iterator[Output]:
+def open_output(
+    cfg: Any, recipe: str, *, resume: bool = False, optional: bool = False, models: Iterable["ModelSource"] = ()
+) -> Iterator[Output]:
     """Claim `cfg.output_dir`, or a fresh `runs/<recipe>-<n>`, and write `recipe.yaml` there.
 
     With `optional`, a run that names no output_dir gets no folder. Under torchrun, call it on rank 0 only.
+    The weights of `models` are fetched first, so that a failed download does not cost what overwrite=true removes.
     """
+    for source in models:
+        source.weight_files()
     tree = map_text(to_tree(cfg), Key(Any), lambda text, *_: redact(text))
     tree["recipe"] = tree.get("recipe") or recipe
     if cfg.output_dir is None and optional:

@@ -19,13 +19,12 @@ from lowprec.models.adapter import Adapter, read_adapter, read_sidecar
 from lowprec.models.family import spec_of
 from lowprec.models.folder import FolderWeights, read_config, read_generation_config, read_tokenizer, reading
 from lowprec.models.gguf_file import GgufWeights, describe_gguf
+from lowprec.models.memory import PROCESS_BYTES, ModelSize
 from lowprec.models.quiet import quiet
 from lowprec.models.skeleton import Layout, build_skeleton
 from lowprec.paths import user_path
 from lowprec.quant import Blocks
 from lowprec.storage import file_digest
-
-PROCESS_BYTES = 500_000_000  # Python with torch, transformers and a tokenizer
 
 
 class StoredWeights(Protocol):
@@ -51,6 +50,10 @@ class ModelSource:
     def spec(self) -> ModelSpec | None:
         """What the model computes, if the table of architectures can say."""
         return spec_of(self.config)
+
+    @property
+    def size(self) -> ModelSize:
+        return ModelSize(self.config)
 
     @property
     def context_length(self) -> int | None:
@@ -101,13 +104,7 @@ class ModelSource:
 
     def inference_bytes(self, dtype: torch.dtype, tokens: int) -> int:
         """About how much memory a process needs to hold the model in `dtype` with `tokens` in its cache."""
-        text = self.config.get_text_config()
-        width, heads = getattr(text, "hidden_size", 0), getattr(text, "num_attention_heads", 1)
-        keys = (getattr(text, "num_key_value_heads", None) or heads) * (
-            getattr(text, "head_dim", None) or width // heads
-        )
-        per_token = 2 * keys * getattr(text, "num_hidden_layers", 0) + 16 * width  # the cache, and one layer's work
-        return PROCESS_BYTES + dtype.itemsize * (self.parameter_count + tokens * per_token)
+        return PROCESS_BYTES + dtype.itemsize * (self.parameter_count + tokens * self.size.kept_for_decoding)
 
 
 def context_length(config: Any) -> int | None:

@@ -12,6 +12,7 @@ from torch import nn
 
 from lowprec.notices import notice_once
 from lowprec.patching import kinds
+from lowprec.patching.patch import patch_of
 from lowprec.precision import get_dtype
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -45,6 +46,8 @@ def accelerate(model: Module, dtype: str | torch.dtype | None = None) -> Module:
                 changed |= attention.use_our_attention(module)
     for module in model.modules():
         changed |= _patch(module, rules)
+    if own := patch_of(model):  # for `accelerate(layer).forward`, where nothing else holds the layer
+        own.hold()
     if not changed:
         warnings.warn(
             f"lowprec.accelerate changed nothing: no layer of {type(model).__name__} has a kernel", stacklevel=2
@@ -64,10 +67,6 @@ def _cast(model: nn.Module, dtype: torch.dtype) -> None:
                     parameter.grad.data = parameter.grad.data.to(parameter.dtype)
 
 
-def _is_ours(forward: object) -> bool:
-    return getattr(getattr(forward, "func", None), "__module__", "").startswith("lowprec.")
-
-
 @functools.cache
 def _method(function: kinds.Forward, *settings: Any) -> kinds.Forward:
     return lambda module, *args, **kwargs: function(module, *settings, *args, **kwargs)
@@ -76,20 +75,20 @@ def _method(function: kinds.Forward, *settings: Any) -> kinds.Forward:
 def compile_layer(block: nn.Module, device: torch.device, **options: Any) -> None:
     """Compile `block` for any length, so that all like it share one compilation.
 
-    The compiler takes each partial for different code. Off a CPU ours only lead to the stock code, which it fuses.
+    The compiler takes each Patch for different code. Off a CPU ours only lead to the stock code, which it fuses.
     """
     for module in block.modules():
-        if _is_ours(module.__dict__.get("forward")):
-            forward = module.__dict__.pop("forward")
+        if patch := patch_of(module):
+            del module.forward
             if device.type == "cpu":
-                module.forward = types.MethodType(_method(forward.func, *forward.args[1:]), module)
+                module.forward = types.MethodType(_method(patch.function, *patch.settings), module)
     block.compile(dynamic=True, **options)
 
 
 def _patch(module: nn.Module, rules: list[Rule]) -> bool:
     """Whether the module now runs on our kernels."""
-    if (existing := module.__dict__.get("forward")) is not None:  # ours, or another library's that must stay
-        return _is_ours(existing)
+    if "forward" in module.__dict__:  # ours, or another library's that must stay
+        return patch_of(module) is not None
     for recognises, new_forward in rules:
         if recognises(module):
             if forward := new_forward(module):

@@ -15,6 +15,7 @@ from lowprec.kernels.attention import Visibility, masked_attention
 from lowprec.kernels.dispatch import library_for
 from lowprec.nn import fused
 from lowprec.patching.kinds import Forward
+from lowprec.patching.patch import Patch
 from lowprec.patching.probe import same, sample
 
 NAME = "lowprec"
@@ -134,4 +135,4 @@ def _rotary_attention(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 
 def rotary_forward(module: nn.Module) -> Forward | None:
-    return functools.partial(_rotary_attention, module) if _with_fused_rotary(type(module)) else None  # type: ignore[arg-type]
+    return Patch(_rotary_attention, module) if _with_fused_rotary(type(module)) else None  # type: ignore[arg-type]

@@ -1,10 +1,6 @@
-"""The kinds of module that have a kernel. Each `*_forward` gives a module's new `forward`, or None if it differs.
-
-The new forwards are partials of top-level functions, so a patched model can still be copied and pickled.
-"""
+"""The kinds of module that have a kernel. Each `*_forward` gives a module's new `forward`, or None if it differs."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +14,7 @@ from lowprec.nn import fused
 from lowprec.nn.functional import linear
 from lowprec.nn.matrix import Matrix, TiedLookup
 from lowprec.nn.quantized import QuantizedLayer
+from lowprec.patching.patch import Patch
 from lowprec.patching.probe import first_match, run_stock, same, sample
 
 Forward = Callable[..., Any]
@@ -49,7 +46,7 @@ def _linear(module: Any, input: Tensor) -> Tensor:
 
 
 def linear_forward(module: nn.Module) -> Forward | None:
-    return partial(_linear, module) if is_linear(module) else None
+    return Patch(_linear, module) if is_linear(module) else None
 
 
 def embedding_scale(module: nn.Module) -> float | None:
@@ -78,28 +75,32 @@ def _embedding(module: Any, scale: float, input: Tensor) -> Tensor:
 
 def embedding_forward(module: nn.Module) -> Forward | None:
     scale = embedding_scale(module)
-    return None if scale is None else partial(_embedding, module, scale)
+    return None if scale is None else Patch(_embedding, module, scale)
 
 
 def is_rms_norm(module: nn.Module) -> bool:
     return "RMSNorm" in type(module).__name__
 
 
-def _rms_norm(module: Any, eps: float, offset: float, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _epsilon(norm: Any) -> Any:
+    return norm.variance_epsilon if hasattr(norm, "variance_epsilon") else getattr(norm, "eps", None)
+
+
+def _rms_norm(module: Any, offset: float, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if args or kwargs or x.dtype != module.weight.dtype or not library_for(x):
         return type(module).forward(module, x, *args, **kwargs)
-    return fused.rms_norm(x, module.weight, eps, offset)
+    return fused.rms_norm(x, module.weight, _epsilon(module), offset)
 
 
 def rms_norm_forward(module: Any) -> Forward | None:
-    eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    eps = _epsilon(module)
     if [(name, p.ndim) for name, p in module.named_parameters()] != [("weight", 1)] or not isinstance(eps, float):
         return None
     x = sample(1, 7, len(module.weight))
     weight = x[0, 3].flip(0)
     stock, normal = run_stock(module, x, weight=weight), F.rms_norm(x, weight.shape, eps=eps)
     offset = first_match(stock, (0.0, 1.0), lambda offset: normal * (offset + weight))  # Gemma stores weight - 1
-    return None if offset is None else partial(_rms_norm, module, eps, offset)
+    return None if offset is None else Patch(_rms_norm, module, offset)
 
 
 def is_gated_mlp(module: nn.Module) -> bool:
@@ -115,8 +116,14 @@ def _gate_and_up(module: Any, x: Tensor) -> tuple[Tensor, Tensor]:
     )
 
 
-def _gated_mlp(module: Any, gelu: bool, *args: Any, **kwargs: Any) -> Tensor:
-    if len(args) != 1 or kwargs or not library_for(args[0]):
+def _kind_of(step: Any) -> Any:
+    return type(step) if isinstance(step, nn.Module) else step
+
+
+def _gated_mlp(module: Any, gelu: bool, probed: tuple[tuple[str, Any], ...], *args: Any, **kwargs: Any) -> Tensor:
+    """`probed` has the activation, and any other step between the projections, that the kernel stands for."""
+    replaced = any(_kind_of(getattr(module, name)) is not kind for name, kind in probed)
+    if replaced or len(args) != 1 or kwargs or not library_for(args[0]):
         return type(module).forward(module, *args, **kwargs)
     gate, up = _gate_and_up(module, args[0])
     return module.down_proj(fused.gated(gate, up, gelu) if gate.dtype == up.dtype else activate(gate, gelu) * up)
@@ -136,7 +143,9 @@ def gated_mlp_forward(module: nn.Module) -> Forward | None:
     x = sample(1, 7, 16)
     stock = run_stock(module, x, **projections)
     gelu = first_match(stock, (False, True), lambda gelu: (activate(x, gelu) * x.flip(-1)).roll(1, -1))
-    return None if gelu is None else partial(_gated_mlp, module, gelu)
+    steps = {name: step for name, step in (vars(module) | dict(module.named_children())).items() if callable(step)}
+    probed = tuple((name, _kind_of(step)) for name, step in steps.items() if name not in projections)
+    return None if gelu is None else Patch(_gated_mlp, module, gelu, probed)
 
 
 def _grouped_mm(x: Tensor, weights: Tensor, offs: Tensor) -> Tensor:
@@ -173,4 +182,4 @@ def has_bare_matrices(module: nn.Module) -> bool:
 
 def rerouted_forward(module: nn.Module) -> Forward:
     """The stock code, with its `F.linear` and grouped matmuls sent to ours."""
-    return partial(_rerouted, module)
+    return Patch(_rerouted, module)

@@ -11,8 +11,8 @@ import torch
 from lowprec.distributed.world import World
 from lowprec.errors import ConfigError
 from lowprec.models.assemble import Blueprint, decoder_layers
+from lowprec.models.memory import PROCESS_BYTES
 from lowprec.models.save import shard_bytes
-from lowprec.models.source import PROCESS_BYTES
 from lowprec.models.transforms import LoraConfig
 from lowprec.nn.loss import logit_budgets
 from lowprec.training.optimizers import own_embedding, state_bytes_per_weight
@@ -46,16 +46,13 @@ class Footprint:
         cfg, size, text = self.cfg, self._dtype.itemsize, self._blueprint.source.config.get_text_config()
         budget = max(token_budget(self._device, cfg.max_tokens_per_pass), work.longest_example)
         tokens = work.largest_step if cfg.optimizer_in_bwd else min(budget, work.largest_step)
-        width, layers = getattr(text, "hidden_size", 0), getattr(text, "num_hidden_layers", 1)
-        heads = getattr(text, "num_attention_heads", None) or 1
-        head = getattr(text, "head_dim", None) or width // heads
-        inner = getattr(text, "moe_intermediate_size", None) or getattr(text, "intermediate_size", None) or 4 * width
-        inner = (inner if isinstance(inner, int) else max(inner)) * (getattr(text, "num_experts_per_tok", None) or 1)
-        # What a block keeps of each token for its backward pass.
-        block = 4 * width + 2 * head * (heads + (getattr(text, "num_key_value_heads", None) or heads)) + 3 * inner
         on_cpu, (chunk, part) = self._device.type == "cpu", logit_budgets(self._device)
-        block += 0 if on_cpu else 4 * width + inner  # elsewhere norms and activations are not fused
-        kept = size * tokens * (layers * width if cfg.enable_activation_checkpointing else layers * block)
+        model = self._blueprint.source.size
+        block = max(layer.kept_for_backward(fused=on_cpu) for layer in model.layers)
+        if cfg.enable_activation_checkpointing:  # only each layer's input
+            kept = size * tokens * len(model.layers) * model.width
+        else:
+            kept = size * tokens * model.kept_for_backward(fused=on_cpu)
         logits = int(tokens * work.trained_share) * text.vocab_size
         if cfg.enable_activation_checkpointing and logits > chunk:
             logits = 4 * part

@@ -1,7 +1,6 @@
 """A training run that has passed every check and not yet loaded its weights."""
 
 import contextlib
-import gc
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -151,16 +150,16 @@ class Run:
     def start(self, recipe: str) -> Iterator[Output]:
         """Connect the ranks, if there are several, and claim the output folder, which rank 0 writes."""
         world, resume = self.world, bool(self.cfg.resume_from_checkpoint)
+        identity = self.identity  # which fetches every model, a teacher too, before anything is overwritten
         with world.connected(self.device), contextlib.ExitStack() as stack:
             if self.strategy:
                 shared = {"steps": self.plan.steps, "checkpoint": self.checkpoint and self.checkpoint.state["step"]}
                 shared |= {"distributed": self.cfg.distributed, "max_tokens_per_pass": self.budget}
                 # Replicas keep the same bits only if they update with the same kernels.
                 shared |= {"kernels": kernel_set(self.device)} if self.strategy == "ddp" else {}
-                require_agreement(world.gather(self.identity | shared))
-            output = world.broadcast(
-                stack.enter_context(open_output(self.cfg, recipe, resume=resume)) if world.is_main else None
-            )
+                require_agreement(world.gather(identity | shared))
+            claim = open_output(self.cfg, recipe, resume=resume, models=[self.source])
+            output = world.broadcast(stack.enter_context(claim) if world.is_main else None)
             if self.strategy == "fsdp" and world.any(not (output.path / "recipe.yaml").exists())[0]:
                 raise ConfigError(
                     f"With fsdp every rank writes to {output.path}. Put output_dir on a shared file system."
@@ -260,7 +259,6 @@ class Run:
             if not self._may_leave_fp16:
                 raise SharedError("This model's forward pass overflows fp16. Use dtype=bf16 or dtype=fp32.")
             del model
-            gc.collect()  # patched modules refer to themselves
             self.dtype = self._instead_of_fp16()
             self._identity = None
             notice(f"This model's forward pass overflows fp16, so dtype=auto trains it in {dtype_name(self.dtype)}.")

@@ -1,5 +1,7 @@
 import copy
+import gc
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -179,3 +181,34 @@ def test_a_head_that_differs_stays_stock_with_a_notice(folders, monkeypatch, cap
         < 1e-5
     )
     assert "output layer differs" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["llama", "mixtral"])
+def test_a_patched_model_and_its_copy_are_freed_without_the_cycle_collector(folders, name):
+    source = open_model(str(folders(name)))
+    gc.disable()
+    try:
+        model = Blueprint(source).build(CPU, torch.bfloat16).train()
+        model.recompute_activations()
+        model(Batch.pack(examples(), CPU), Sft().loss).backward()
+        twin = copy.deepcopy(model)
+        parts = [weakref.ref(part) for each in (model, twin) for part in (*each.modules(), *each.parameters())]
+        del model
+        assert twin(Batch.pack(examples(), CPU), Sft().loss).isfinite()
+        del twin
+        assert [type(part()) for part in parts if part() is not None] == []
+    finally:
+        gc.enable()
+    assert lowprec.accelerate(nn.Linear(3, 2)).forward(torch.ones(3)).shape == (2,)
+
+
+@pytest.mark.parametrize(
+    ("part", "name", "value"),
+    [("input_layernorm", "variance_epsilon", 0.5), ("mlp", "act_fn", nn.Tanh())],
+)
+def test_a_setting_that_changes_after_accelerate_is_honoured(folders, part, name, value):
+    stock = load_model(open_model(str(folders("llama"))), CPU, torch.float32)
+    ours, before = lowprec.accelerate(copy.deepcopy(stock)), stock_loss(stock)
+    for model in (stock, ours):
+        setattr(getattr(model.model.layers[0], part), name, value)
+    assert error(stock_loss(ours), stock_loss(stock)) < 1e-5 < error(before, stock_loss(stock))

@@ -9,7 +9,6 @@ import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from lowprec.recipes import finetune as recipe
 
 from lowprec import ConfigError
 from lowprec.data import DatasetConfig, load_examples
@@ -17,6 +16,7 @@ from lowprec.distributed.world import World
 from lowprec.models import open_model
 from lowprec.models.assemble import Blueprint
 from lowprec.models.causal_lm import CausalLM
+from lowprec.recipes import finetune as recipe
 from lowprec.training import Objective, Selection, TrainingConfig, train
 from lowprec.training.passes import Groups, pack
 from lowprec.training.plan import Plan
