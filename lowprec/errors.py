@@ -7,3 +7,7 @@ class ConfigError(ValueError):
 
 class RunError(RuntimeError):
     """A foreseen failure during a run, such as a full disk or a NaN loss; `tune` exits with 1."""
+
+
+class OpenAgain(ConfigError):
+    """A model's downloaded weights show that it was opened wrongly. Nothing is written yet, so a run starts over."""

@@ -16,7 +16,7 @@ from lowprec.config import command_line
 from lowprec.config.parse import escaped, merge, parse_config, to_yaml
 from lowprec.config.schema import Key, Tree, keys, to_tree
 from lowprec.config.yaml_text import read_yaml
-from lowprec.errors import ConfigError
+from lowprec.errors import ConfigError, OpenAgain
 from lowprec.notices import notice
 from lowprec.paths import user_path
 
@@ -34,7 +34,10 @@ class Job:
 
     def run(self) -> dict[str, Any]:
         self._check_ranks()
-        return self.module.main(self.cfg) or {}
+        try:
+            return self.module.main(self.cfg) or {}
+        except OpenAgain:
+            return self.module.main(self.cfg) or {}
 
     def _check_ranks(self) -> None:
         if self.name in RECIPES and self.name != "finetune" and _is_one_of_several():

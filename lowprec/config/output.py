@@ -33,7 +33,7 @@ _WRITTEN = (
     *("model.gguf", "Modelfile", "config.json", "generation_config.json"),
     *("model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json"),
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "merges.txt", "chat_template.jinja", "additional_chat_templates"),
+    *("vocab.json", "merges.txt", "chat_template.jinja", "additional_chat_templates", "*processor_config.json"),
 )
 _LOGS = ("tensorboard", "wandb")  # any program's logs have these names, so they are ours only beside our recipe.yaml
 

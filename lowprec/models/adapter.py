@@ -1,8 +1,11 @@
 """LoRA adapters in PEFT's folder format: reading, writing and merging into a base weight."""
 
+import itertools
 import json
 import math
 import re
+import shutil
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,21 +16,18 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from lowprec.errors import ConfigError
+from lowprec.formats import FORMATS
+from lowprec.models.adapter_settings import check_settings
+from lowprec.models.folder_weights import require_finite
 from lowprec.models.skeleton import Layout
+from lowprec.models.wrapper import Wrapper
 from lowprec.quant import dequantize, quantize
 
 _PREFIX = "base_model.model."
 _KEY = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.weight)?")
 _SIDECAR, _VERSION = "lowprec.json", 1  # beside PEFT's config, since PEFT warns of keys that it does not know
-# PEFT settings under which the adapter is more than an update to the stored base weights.
-_REFUSED = (
-    "layer_replication",
-    "alora_invocation_tokens",
-    "target_parameters",
-    "use_qalora",
-    "lora_bias",
-    "trainable_token_indices",
-)
+_PEFT_RANK = 8  # its default
+_TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"  # despite its name, the rows themselves
 
 
 @dataclass
@@ -42,6 +42,14 @@ class Update:
 
 
 @dataclass
+class TokenRows:
+    """The rows of some tokens in an embedding or a head, trained in place of the base's."""
+
+    ids: list[int]
+    values: Tensor
+
+
+@dataclass
 class Adapter:
     base_model: str
     updates: dict[str, Update]  # by the name of the weight
@@ -49,30 +57,41 @@ class Adapter:
     base_format: str | None = None
     formats: dict[str, str] = field(default_factory=dict)  # of each weight that was quantized in training
     folder: Path | None = None
+    token_rows: dict[str, TokenRows] = field(default_factory=dict)
+    copies: set[str] = field(default_factory=set)  # those of `replaced` that PEFT trained as copies, outside any tie
+    keeps_ties: bool = False
+
+    @property
+    def names(self) -> list[str]:
+        """Of every tensor that it changes."""
+        return list(self.replaced | self.updates | self.token_rows | self.formats)
 
     def check(self, layout: Layout) -> None:
         """Refuse a base model that this adapter does not fit."""
-        for name in (*self.replaced, *self.updates):
-            self._check_shape(name, layout)
-            if len(layout.aliases[name]) > 1:  # PEFT leaves the other uses alone, and a merge would change them too
+        for name in self.names:
+            there = layout.shapes.get(name)
+            if there is None or not self._fits(name, there, layout):
+                found = f"is {there} there, and another size in the adapter" if there else "this model lacks"
                 raise ConfigError(
-                    f"The adapter {self.folder} changes {name} but not {layout.aliases[name][1]}, which this model "
-                    "ties to it. Save a copy of the model with the two untied (tie_word_embeddings=false), and use it."
+                    f"The adapter {self.folder} does not fit this model: it changes {name}, which {found}. "
+                    f"It was trained on {self.base_model}."
                 )
 
-    def _check_shape(self, name: str, layout: Layout) -> None:
-        if update := self.updates.get(name):
-            product = torch.empty(len(update.up), update.down.shape[1], device="meta")
-            shape = tuple(self._by_output(name, product, layout).shape)
-        else:
-            shape = tuple(self.replaced[name].shape)
-        if layout.shapes.get(name) != shape:
-            there = layout.shapes.get(name)
-            found = f"which is {there} there" if there else "which it lacks or ties to another"
-            raise ConfigError(
-                f"The adapter {self.folder} does not fit this model: it changes {name} {shape}, {found}. "
-                f"It was trained on {self.base_model}."
-            )
+    def _fits(self, name: str, shape: tuple[int, ...], layout: Layout) -> bool:
+        if name in self.replaced and self.replaced[name].shape != shape:
+            return False
+        if name in self.formats and (len(shape) < 2 or layout.shape_by_output(name)[-1] % self._block(name)):
+            return False
+        rows, update = self.token_rows.get(name), self.updates.get(name)
+        if rows and (rows.values.shape != (len(rows.ids), *shape[1:]) or max(rows.ids) >= shape[0]):
+            return False
+        if update is None:
+            return True
+        product = torch.empty(len(update.up), update.down.shape[1], device="meta")
+        return self._by_output(name, product, layout).shape == shape
+
+    def _block(self, name: str) -> int:
+        return FORMATS[self.formats[name]].block
 
     def _by_output(self, name: str, tensor: Tensor, layout: Layout) -> Tensor:
         """To PEFT, an embedding is a layer with an input for each token."""
@@ -80,19 +99,20 @@ class Adapter:
         return tensor.T if is_embedding else layout.by_output(name, tensor)
 
     def changes(self, name: str) -> bool:
-        return name in self.replaced or name in self.formats or name in self.updates
+        return name in self.replaced or name in self.formats or name in self.updates or name in self.token_rows
 
     def merge(self, name: str, weight: Tensor, layout: Layout) -> Tensor:
         """A tensor that the adapter `changes`, as the adapted model computes with it, in fp32."""
-        if name in self.replaced:
-            return self.replaced[name]
-        rows = self._by_output(name, weight, layout)
+        rows = self._by_output(name, self.replaced.get(name, weight), layout)
         rows = dequantize(quantize(rows, self.formats[name])) if name in self.formats else rows.float()
         if update := self.updates.get(name):
             rows = torch.addmm(rows, update.up.to(rows), update.down.to(rows), alpha=update.scale)
             if update.magnitude is not None:
                 rows *= update.magnitude.to(rows)[:, None] / rows.norm(dim=1, keepdim=True)
-        return self._by_output(name, rows, layout).contiguous()
+        merged = self._by_output(name, rows, layout).contiguous()
+        if trained := self.token_rows.get(name):
+            return merged.index_copy(0, torch.tensor(trained.ids, device=merged.device), trained.values.to(merged))
+        return merged
 
 
 def _by_pattern(patterns: dict[str, Any] | None, module: str, default: Any) -> Any:
@@ -105,7 +125,15 @@ def read_adapter(folder: str | Path) -> Adapter:
         return _read(folder)
     except ConfigError:
         raise
-    except (OSError, SafetensorError, ValueError, KeyError, TypeError, AttributeError, re.error) as error:
+    except (
+        OSError,
+        SafetensorError,
+        ValueError,
+        KeyError,
+        TypeError,
+        AttributeError,
+        re.error,
+    ) as error:
         raise ConfigError(
             f"Cannot read the adapter in {folder} ({type(error).__name__}: {error}). "
             "It needs a whole adapter_config.json and adapter_model.safetensors."
@@ -121,44 +149,75 @@ def _read(folder: Path) -> Adapter:
     config, ours = json.loads((folder / "adapter_config.json").read_bytes()), read_sidecar(folder)
     if ours.get("format_version", _VERSION) > _VERSION:
         raise ConfigError(f"The adapter in {folder} was written by a newer lowprec. Upgrade lowprec to use it.")
-    refused = [key for key in _REFUSED if config.get(key)]
-    if re.match("pissa|olora|loftq|corda|lora_ga", str(config.get("init_lora_weights"))):
-        refused.append("init_lora_weights")
-    if refused or config["peft_type"] != "LORA":
-        key = refused[0] if refused else "peft_type"
-        raise ConfigError(f"The adapter in {folder} uses {key}={config[key]}. Merge it with PEFT, and use the result.")
-
-    adapter = Adapter(config.get("base_model_name_or_path") or "", {}, folder=folder)
+    check_settings(config, folder)
+    base, keeps_ties = config.get("base_model_name_or_path") or "", bool(config.get("ensure_weight_tying"))
+    adapter = Adapter(base.strip(), {}, folder=folder, keeps_ties=keeps_ties)
     adapter.base_format, adapter.formats = ours.get("base_format"), ours.get("grids", {})
+    for format in (*adapter.formats.values(), *([] if adapter.base_format is None else [adapter.base_format])):
+        if format not in FORMATS:
+            raise ConfigError(f"{folder / _SIDECAR} names the format {format!r}, which is unknown. Upgrade lowprec.")
+
     parts: dict[str, dict[str, Tensor]] = {}
     for key, stored in load_file(folder / "adapter_model.safetensors").items():
-        key, tensor = key.removeprefix(_PREFIX), stored.clone()  # not left mapped to a file that may be replaced
+        key = key.removeprefix(_PREFIX)
+        tensor = require_finite(f"The adapter {folder}", key, stored.clone())  # not left mapped to the file
         if match := _KEY.fullmatch(key):
             parts.setdefault(match[1], {})[match[2]] = tensor
-        else:
-            adapter.replaced[key.replace(".base_layer.", ".")] = tensor
-    for module, part in parts.items():
-        kind = "embedding_" if "embedding_A" in part else ""
-        down, up = part[f"{kind}A"], part[f"{kind}B"]
-        if down.ndim != 2 or up.ndim != 2 or up.shape[1] != len(down):
-            raise ValueError(f"the two matrices of {module} do not match")
-        alpha = _by_pattern(config.get("alpha_pattern"), module, config["lora_alpha"])
-        scale = alpha / (math.sqrt(len(down)) if config.get("use_rslora") else len(down))
-        adapter.updates[f"{module}.weight"] = Update(down, up, scale, part.get("magnitude_vector"), bool(kind))
-        adapter.replaced.pop(f"{module}.weight", None)  # PEFT stores a targeted embedding's frozen base too
+        elif key.endswith(_TOKEN_ROWS):
+            module = key.removesuffix(_TOKEN_ROWS)
+            adapter.token_rows[f"{module}.weight"] = TokenRows(_token_ids(config, module), tensor)
+        elif not re.search(r"\.(modules_to_save|original_module)\.", key):  # a second copy, which PEFT never reads
+            name = re.sub(r"\.(token_adapter|base_layer)(?=\.)", "", key)
+            adapter.replaced[name] = tensor
+            if any(name.rpartition(".")[0].endswith(module) for module in config.get("modules_to_save") or ()):
+                adapter.copies.add(name)
+    adapter.updates = {f"{module}.weight": _update(config, module, part) for module, part in parts.items()}
+    if not (adapter.updates or adapter.replaced or adapter.token_rows):
+        raise ValueError("it holds no tensors")
+    if config.get("trainable_token_indices") and not adapter.token_rows:
+        raise ValueError("it lacks the rows of its trainable_token_indices")
     return adapter
 
 
-def write_adapter(folder: Path, adapter: Adapter, dropout: float, layout: Layout) -> None:
-    """Write an adapter whose updates share one rank and scale."""
-    modules = {name.removesuffix(".weight"): update for name, update in adapter.updates.items()}
+def _update(config: dict[str, Any], module: str, part: dict[str, Tensor]) -> Update:
+    kind = "embedding_" if "embedding_A" in part else ""
+    down, up, magnitude = part[f"{kind}A"], part[f"{kind}B"], part.get("magnitude_vector")
+    rank = _by_pattern(config.get("rank_pattern"), module, config.get("r", _PEFT_RANK))
+    if down.ndim != 2 or up.ndim != 2 or not up.shape[1] == len(down) == rank > 0:
+        raise ValueError(f"the two matrices of {module} are not of rank {rank}")
+    if (None if magnitude is None else magnitude.shape) != ((len(up),) if config.get("use_dora") else None):
+        raise ValueError(f"the magnitudes of {module} do not agree with use_dora")
+    alpha = _by_pattern(config.get("alpha_pattern"), module, config["lora_alpha"])
+    if not math.isfinite(alpha):
+        raise ValueError(f"lora_alpha is {alpha}")
+    return Update(down, up, alpha / (math.sqrt(rank) if config.get("use_rslora") else rank), magnitude, bool(kind))
+
+
+def _token_ids(config: dict[str, Any], module: str) -> list[int]:
+    """PEFT takes one list for the embedding, or a list for each layer. A tied head shares the embedding's."""
+    ids = config["trainable_token_indices"]
+    if isinstance(ids, dict):
+        ids = next((each for layer, each in ids.items() if module.endswith(layer)), [*ids.values(), None][0])
+    if not ids or not all(type(token) is int and token >= 0 for token in ids):
+        raise ValueError(f"trainable_token_indices is {ids}")
+    return ids
+
+
+def write_adapter(folder: Path, adapter: Adapter, dropout: float, layout: Layout, wrapper: Wrapper | None) -> None:
+    """Write an adapter whose updates share one rank and scale, by the names that PEFT finds in the whole model."""
+    spellings: list[Callable[[str], str]] = [wrapper.whole_name if wrapper else str]
+    if wrapper and wrapper.also_loads_as_text:  # PEFT does not translate between the two classes, so each gets a copy
+        spellings.append(str)
+    modules = {
+        spell(name).removesuffix(".weight"): adapter.updates[name] for spell in spellings for name in adapter.updates
+    }
     tensors = {
-        f"{_PREFIX}{module}.lora_{letter}.weight": matrix.contiguous()
+        f"{_PREFIX}{module}.lora_{letter}.weight": matrix.contiguous().clone()
         for module, update in modules.items()
         for letter, matrix in (("A", update.down), ("B", update.up))
     }
     first = next(iter(modules.values()))
-    config = {
+    config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": adapter.base_model,
@@ -169,8 +228,13 @@ def write_adapter(folder: Path, adapter: Adapter, dropout: float, layout: Layout
         "fan_in_fan_out": not layout.transposed.isdisjoint(adapter.updates),
         "bias": "none",
     }
+    for spell, (name, rows) in itertools.product(spellings, adapter.token_rows.items()):
+        module = spell(name).removesuffix(".weight")
+        tensors[f"{_PREFIX}{module}{_TOKEN_ROWS}"] = rows.values.contiguous().clone()
+        config.setdefault("trainable_token_indices", {})[module.rpartition(".")[2]] = rows.ids
     ours = {"format_version": _VERSION, "base_format": adapter.base_format, "grids": adapter.formats}
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
     for name, content in ((_SIDECAR, ours), ("adapter_config.json", config)):
         (folder / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+    shutil.copymode(folder / _SIDECAR, folder / "adapter_model.safetensors")  # safetensors makes its files private

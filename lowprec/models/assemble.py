@@ -12,11 +12,18 @@ from torch import Tensor, nn
 from lowprec.errors import ConfigError
 from lowprec.formats.plan import coarsest, only_blocks
 from lowprec.models.adapter import Adapter, read_adapter
+from lowprec.models.adapter_fit import in_text_names
 from lowprec.models.causal_lm import CausalLM
-from lowprec.models.folder import FolderWeights
 from lowprec.models.load import empty_model
 from lowprec.models.source import ModelSource
-from lowprec.models.transforms import LoraConfig, add_lora, initial_lora, lora_targets, quantize_layers
+from lowprec.models.transforms import (
+    LoraConfig,
+    add_lora,
+    initial_lora,
+    lora_targets,
+    quantize_layers,
+    weights_read_directly,
+)
 from lowprec.models.weights import dense, weight_reader
 from lowprec.optim.shards import shard_like
 from lowprec.patching.accelerate import accelerate
@@ -62,7 +69,10 @@ class Blueprint:
             if self.continued:
                 self._check_continued(self.continued, lora)
             if self.base_format:
-                self.formats = only_blocks(source.layout.plan(self.base_format))
+                # An adapted layer decodes its blocks for such a reader.
+                exposed = weights_read_directly(stock) - {f"{name}.weight" for name in self.targets}
+                planned, aliases = only_blocks(source.layout.plan(self.base_format)), source.layout.aliases
+                self.formats = {name: format for name, format in planned.items() if exposed.isdisjoint(aliases[name])}
             if stored := self._stored_formats():  # a GGUF's blocks are used as they are
                 self.formats, self.base_format = stored, coarsest(stored.values())
 
@@ -134,18 +144,20 @@ class Blueprint:
                 setattr(model.get_submodule(module), attribute, value)
         return model.to(device)
 
+    def _adapter_of(self, checkpoint: Path) -> Adapter:
+        return in_text_names(read_adapter(checkpoint), self.source.wrapper)
+
     def _reader(self, seed: int, checkpoint: Path | None) -> Callable[[str], Tensor]:
         source = self.source
         lora: dict[str, Tensor] = {}
-        if self.lora and (adapter := read_adapter(checkpoint) if checkpoint else self.continued):
+        if self.lora and (adapter := self._adapter_of(checkpoint) if checkpoint else self.continued):
             for name in self.targets:
                 update = adapter.updates[f"{name}.weight"]
                 lora |= {f"{name}.down": update.down, f"{name}.up": update.up}
         elif self.lora:
             lora = initial_lora(self.targets, self.lora.rank, seed)
         elif checkpoint:
-            stored = FolderWeights(checkpoint, None, source.config, source.layout, source.trust_remote_code)
-            source = dataclasses.replace(source, stored=stored, adapter=None)
+            source = source.with_weights_of(checkpoint)
         read_stored = weight_reader(source, blocks=True)
 
         def read(name: str) -> Tensor:

@@ -14,14 +14,10 @@ from lowprec.nn.loss import Head, StockHead
 from lowprec.nn.matrix import Matrix
 from lowprec.nn.quantized import QuantizedLayer
 from lowprec.notices import notice_once
-from lowprec.patching import attention
 from lowprec.patching.kinds import is_linear, matrix_of
+from lowprec.patching.trial import differ, keep_what_works, made_up_example
 
 Result = TypeVar("Result")
-
-# Shortcuts are tried on made-up examples of this many tokens, drawn from the first entries of the vocabulary.
-_TRIAL_TOKENS, _TRIAL_VOCABULARY = 8, 1000
-_TOLERANCE = 0.1  # rounding moves a 16-bit model's states by far less than this share, and another formula by more
 
 
 class _Shaping(NamedTuple):
@@ -135,36 +131,30 @@ class CausalLM(nn.Module):
         self.eval()
         self._shaping, self.packs = None, False
         name = type(self.model).__name__
+        keep_what_works(self.model, lambda: self._trial_states(1))
         self._shaping = self._find_shaping()
         if self._shaping is None:
             notice_once(
                 f"{name}'s output layer differs from lowprec's kernel, so it stays stock and computes all logits."
             )
-        if self.model.config._attn_implementation == attention.NAME and not self._keep_our_attention():
-            notice_once(f"{name}'s attention differs from lowprec's kernel, so it stays stock.")
         if not (self._takes_positions and self._keep_packing()):
             notice_once(f"{name} cannot keep examples apart in one row, so each runs in a pass of its own.")
-
-    def _keep_our_attention(self) -> bool:
-        ours = self._trial_states(1)
-        self.model.set_attn_implementation("eager")
-        if _differ(ours, self._trial_states(1)):
-            return False
-        self.model.set_attn_implementation(attention.NAME)
-        return True
 
     def _keep_packing(self) -> bool:
         alone = self._trial_states(1)
         self.packs = True
-        self.packs = not (self._leaks() or _differ(self._trial_states(2, 1), alone))
+        try:
+            self.packs = not (self._leaks() or differ(self._trial_states(2, 1), alone))
+        except (RuntimeError, ValueError, IndexError) as error:  # it wants its positions in another form
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            self.packs = False
         return self.packs
 
     def _trial_states(self, *seeds: int) -> Tensor:
         """Run a made-up example for each seed, all in one row, and give the last one's states."""
-        size = min(self.model.config.get_text_config().vocab_size, _TRIAL_VOCABULARY)
-        generators = (torch.Generator().manual_seed(seed) for seed in seeds)
-        examples = [torch.randint(size, (_TRIAL_TOKENS,), generator=generator) for generator in generators]
-        batch, targets = Batch.pack([(ids, ids) for ids in examples], self.device), _TRIAL_TOKENS - 1
+        examples = [made_up_example(self.model, seed) for seed in seeds]
+        batch, targets = Batch.pack([(ids, ids) for ids in examples], self.device), len(examples[-1]) - 1
         return self(batch, lambda predictions: predictions.states[-targets:].to(torch.float32, copy=True))
 
     def _leaks(self) -> bool:
@@ -178,7 +168,7 @@ class CausalLM(nn.Module):
         with self.model.get_input_embeddings().register_forward_hook(cut), torch.enable_grad():
             second_example = self._trial_states(2, 1)
             (slope,) = torch.autograd.grad(second_example[:, 0].sum(), embedded[0])
-        by_first_example = slope.flatten(0, -2)[:_TRIAL_TOKENS]
+        by_first_example, _ = slope.flatten(0, -2).chunk(2)
         return bool(by_first_example.nan_to_num(0).any())
 
     def _find_shaping(self) -> _Shaping | None:
@@ -201,9 +191,3 @@ class CausalLM(nn.Module):
             if torch.allclose(logits, soft_cap(known * scale, cap), rtol=1e-5, atol=0):
                 return _Shaping(scale, cap)
         return None
-
-
-def _differ(states: Tensor, expected: Tensor) -> bool:
-    """Goes by the median row's relative difference, which one token routed to another expert does not move."""
-    differences = (states - expected).norm(dim=-1) / expected.norm(dim=-1)
-    return float(differences.median()) > _TOLERANCE

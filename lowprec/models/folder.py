@@ -1,23 +1,20 @@
-"""A Hugging Face model folder, here or on the hub: its config, tokenizer and weight files."""
+"""A Hugging Face model folder, here or on the hub: its config and tokenizer."""
 
 import contextlib
-import functools
 import json
-import zipfile
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
-from safetensors import safe_open
-from torch import Tensor
 
-from lowprec import hub
 from lowprec.errors import ConfigError
-from lowprec.models.skeleton import Layout
+from lowprec.models.wrapper import wrapper_class
 
-_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+QUANTIZED_ELSEWHERE = "was quantized by another tool. Use its 16-bit original, or a GGUF file."
+_LAYER_COUNT = re.compile(r"(num|n)_(\w+_)?(layers?|blocks)|(en|de)coder_layers")
+_MOST_LAYERS = 2000  # building a model takes time and memory for each, before any weight can show that it is wrong
 _TRUST = "needs to run Python code that comes with it. Read that code, then pass trust_remote_code=true."
 
 
@@ -32,6 +29,8 @@ def reading(what: object) -> Iterator[None]:
         if "trust_remote_code" in str(error):
             raise ConfigError(f"{what} {_TRUST}") from error
         cause = " ".join(str(error).split())[:200]
+        if isinstance(error, ImportError):
+            raise ConfigError(f"{what} needs a library that is not installed: {cause}") from error
         raise ConfigError(
             f"Cannot read {what}: it is incomplete or corrupt ({cause}). Download or write it again."
         ) from error
@@ -49,20 +48,33 @@ def read_config(folder: Path, name: str, trust_remote_code: bool) -> Any:
             raise ConfigError(f"{name} {_TRUST}")
         if not has_code and kind not in transformers.CONFIG_MAPPING:
             raise ConfigError(f"{name} has model_type {kind!r}, which transformers does not know. Upgrade it.")
+        _check_values(values, path)
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    if values.get("quantization_config"):
-        raise ConfigError(f"{name} was quantized by another tool. Use its 16-bit original, or a GGUF file.")
-    if not (has_code and trust_remote_code) and not _is_causal(config):
+        is_causal = (has_code and trust_remote_code) or _is_causal(config)
+    if not is_causal:
         what = ", ".join(config.architectures or [config.model_type])
         raise ConfigError(f"{name} ({what}) is not a causal language model. Use one such as Llama, Qwen or GPT-2.")
-    if config.model_type == "gemma3":  # the larger ones come wrapped with a vision tower
-        config = config.text_config
     config.name_or_path = name
     return config
 
 
+def _check_values(values: dict[str, Any], path: Path) -> None:
+    """Refuse what transformers would hang on, or take and misread. Sections are checked like the whole."""
+    if values.get("quantization_config") or values.get("quantization"):  # the second is MLX's
+        raise ConfigError(f"{path.parent} {QUANTIZED_ELSEWHERE}")
+    for key, value in values.items():
+        if isinstance(value, dict):
+            _check_values(value, path)
+        elif _LAYER_COUNT.fullmatch(key) and isinstance(value, int | float) and value > _MOST_LAYERS:
+            raise ConfigError(f"{path} has {key}: {value}, and the limit is {_MOST_LAYERS}. Correct it.")
+    classes = values.get("architectures") or []
+    if not isinstance(classes, list) or not all(isinstance(each, str) for each in classes):
+        raise ConfigError(f"{path} has architectures: {classes!r}, which is not a list of class names. Correct it.")
+
+
 def _is_causal(config: Any) -> bool:
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
+    known = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or wrapper_class(config)
+    if not known or config.is_encoder_decoder:
         return False
     if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
         return False
@@ -89,108 +101,11 @@ def read_tokenizer(folder: Path, config: Any, trust_remote_code: bool) -> Any:
 def read_generation_config(folder: Path, config: Any) -> Any:
     with reading(folder / "generation_config.json"):
         if (folder / "generation_config.json").is_file():
-            return transformers.GenerationConfig.from_pretrained(folder)
-        return transformers.GenerationConfig.from_model_config(config)
-
-
-def _unpickle(path: Path, device: str) -> dict[str, Tensor]:
-    return torch.load(path, map_location=device, weights_only=True, mmap=zipfile.is_zipfile(path))
-
-
-class FolderWeights:
-    """The weight files of a folder. Those already here are checked at once; the hub's when they are first needed."""
-
-    def __init__(self, folder: Path, repo: str | None, config: Any, layout: Layout, trust_remote_code: bool) -> None:
-        self._folder, self._repo, self._config, self._layout = folder, repo, config, layout
-        self._trust_remote_code = trust_remote_code
-        self._names = self._file_names([path.name for path in folder.iterdir()])
-        if repo and not self._names:
-            self._names = self._file_names(hub.list_files(repo))
-        if not self._names:
-            raise ConfigError(f"{config.name_or_path} has no weights: there is no {' or '.join(_WEIGHT_FILES)}.")
-        if not repo or not self._absent():
-            self._places  # noqa: B018
-
-    def _file_names(self, present: list[str]) -> list[str]:
-        for name in _WEIGHT_FILES:
-            if name in present:
-                return [name]
-            if (index := self._folder / f"{name}.index.json").is_file():
-                with reading(index):
-                    return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-        return []
-
-    def _absent(self) -> list[str]:
-        return [name for name in self._names if not (self._folder / name).is_file()]
-
-    def files(self) -> list[Path]:
-        if self._repo and self._absent():
-            hub.fetch_files(self._repo, self._folder, self._names)
-        if absent := self._absent():
-            raise ConfigError(f"{self._config.name_or_path} lacks its file {absent[0]}. Download or copy it again.")
-        return [self._folder / name for name in self._names]
-
-    @functools.cached_property
-    def _places(self) -> dict[str, tuple[Path, str]] | None:
-        """Each tensor's file and key; None where only transformers knows how to rearrange what is stored."""
-        stored: dict[str, tuple[Path, tuple[int, ...]]] = {}
-        for path in self.files():
-            with reading(path):
-                if path.suffix == ".safetensors":
-                    with safe_open(path, "pt", backend="pread") as file:
-                        stored |= {key: (path, tuple(file.get_slice(key).get_shape())) for key in file.offset_keys()}
-                else:
-                    stored |= {key: (path, tuple(value.shape)) for key, value in _unpickle(path, "meta").items()}
-        places = {}
-        for name, shape in self._layout.shapes.items():
-            key = next((key for key in self._spellings(name) if key in stored), None)
-            if key is not None and stored[key][1] == shape:
-                places[name] = stored[key][0], key
-            elif self._layout.renamed_on_load:
-                return None
-            else:
-                raise self._mismatch(name, "is missing" if key is None else f"is {stored[key][1]}, not {shape}")
-        return places
-
-    def _spellings(self, name: str) -> Iterator[str]:
-        for alias in self._layout.aliases[name]:
-            bare = alias.removeprefix(f"{self._layout.prefix}.")
-            yield from (alias, bare, f"language_model.{alias}", f"model.language_model.{bare}")
-
-    def _mismatch(self, name: str, problem: str) -> ConfigError:
-        return ConfigError(
-            f"The weights of {self._config.name_or_path} do not fit its config.json: {name} {problem}. "
-            "Use the config that was saved with them."
-        )
-
-    def reader(self, blocks: bool) -> Callable[[str], Tensor]:
-        """A function from a tensor's name to its stored value."""
-        places = self._places
-        if places is None:
-            return self._rearranged().__getitem__
-        unpickled = functools.lru_cache(maxsize=1)(_unpickle)
-
-        def read(name: str) -> Tensor:
-            path, key = places[name]
-            with reading(path):
-                if path.suffix != ".safetensors":
-                    return unpickled(path, "cpu")[key].clone()
-                with safe_open(path, "pt", backend="pread") as file:
-                    return file.get_tensor(key)
-
-        return read
-
-    def _rearranged(self) -> dict[str, Tensor]:
-        with reading(self._config.name_or_path):
-            model, info = transformers.AutoModelForCausalLM.from_pretrained(
-                self._folder,
-                config=self._config,
-                dtype="auto",
-                trust_remote_code=self._trust_remote_code,
-                attn_implementation="eager",
-                experts_implementation=None,
-                output_loading_info=True,
-            )
-        if info["missing_keys"]:
-            raise self._mismatch(min(info["missing_keys"]), "is missing")
-        return model.state_dict()
+            generation = transformers.GenerationConfig.from_pretrained(folder)
+        else:
+            generation = transformers.GenerationConfig.from_model_config(config)
+    for key in ("bos_token_id", "eos_token_id", "pad_token_id"):
+        value = getattr(generation, key, None)
+        if not all(isinstance(token, int | None) for token in (value if isinstance(value, list) else [value])):
+            raise ConfigError(f"{config.name_or_path} has {key}: {value!r}, which is not a token's number. Correct it.")
+    return generation

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lowprec.models.skeleton import Layout, build_skeleton
+from lowprec.models.skeleton import Layout
 from lowprec.models.source import ModelSource
 from lowprec.models.weights import dense, read_weights
 from lowprec.quant import Blocks, dequantize, quantize
@@ -15,7 +15,7 @@ from lowprec.quant import Blocks, dequantize, quantize
 
 def empty_model(source: ModelSource, dtype: torch.dtype) -> Any:
     """The model in eval mode, with its parameters on the meta device and its buffers real."""
-    model = build_skeleton(source.config, dtype, source.trust_remote_code)
+    model = source.skeleton(dtype)
     model.generation_config = copy.deepcopy(source.generation_config)
     return model
 

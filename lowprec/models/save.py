@@ -1,6 +1,7 @@
 """Write a trained model as a Hugging Face folder or a PEFT adapter, holding one shard at a time."""
 
 import copy
+import itertools
 import json
 import math
 import os
@@ -51,7 +52,7 @@ def _save_tokenizer(folder: Path, tokenizer: Any) -> None:
 
 def save_adapter(folder: Path, adapter: Adapter, blueprint: Blueprint) -> None:
     assert blueprint.lora
-    write_adapter(folder, adapter, blueprint.lora.dropout, blueprint.source.layout)
+    write_adapter(folder, adapter, blueprint.lora.dropout, blueprint.source.layout, blueprint.source.stored_wrapper)
     _save_tokenizer(folder, blueprint.source.tokenizer)  # with the template that the adapter learned
 
 
@@ -108,27 +109,40 @@ def save_folder(
 ) -> None:
     """Write `weights` with the config and tokenizer, as `from_pretrained` reads them."""
     folder.mkdir(parents=True, exist_ok=True)
-    limit = shard_bytes(blueprint.source, dtype)
+    source = blueprint.source
+    limit = shard_bytes(source, dtype)
+    spare = getattr(source.stored, "spare_tensors", tuple)()  # such as a vision tower's, which go back as they came
     shards: list[list[str]] = []
-    pending: dict[str, Tensor] = {}
     total = 0
-
-    def flush() -> None:
-        # Published checkpoints store some tensors, such as experts, otherwise than transformers holds them.
-        stored = {name: t.contiguous() for name, t in revert_weight_conversion(model.model, pending).items()}
-        save_file(stored, folder / f"shard-{len(shards)}", {"format": "pt"})
-        shards.append(list(stored))
-        pending.clear()
-
-    for name, weight in weights:
-        module = name.rpartition(".")[0]  # a module's tensors may be converted together, so they stay together
-        if sum(t.nbytes for t in pending.values()) > limit and not next(reversed(pending)).startswith(f"{module}."):
-            flush()
-        pending[name] = weight
-        total += weight.nbytes
-    flush()
+    for shard in _in_shards(itertools.chain(weights, spare), limit):
+        own = {name: shard.pop(name) for name in list(shard) if name in source.layout.shapes}
+        shard |= _as_stored(own, model.model, source)
+        save_file(shard, folder / f"shard-{len(shards)}", {"format": "pt"})
+        shards.append(list(shard))
+        total += sum(tensor.nbytes for tensor in shard.values())
+        own.clear()
+        shard.clear()
     _name_shards(folder, shards, total)
     _save_description(folder, model.model, blueprint, dtype)
+
+
+def _in_shards(weights: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dict[str, Tensor]]:
+    shard: dict[str, Tensor] = {}
+    for name, weight in weights:
+        module = name.rpartition(".")[0]  # a module's tensors may be converted together, so they stay together
+        if sum(t.nbytes for t in shard.values()) > limit and not next(reversed(shard)).startswith(f"{module}."):
+            yield shard
+            shard = {}
+        shard[name] = weight
+    yield shard
+
+
+def _as_stored(tensors: dict[str, Tensor], model: Any, source: ModelSource) -> dict[str, Tensor]:
+    """Published checkpoints store some tensors, such as experts, otherwise than transformers holds them."""
+    if wrapper := source.stored_wrapper:
+        model, tensors = wrapper.model, {wrapper.whole_name(name): tensor for name, tensor in tensors.items()}
+        model._weight_conversions = source.stored.account.wrapper_rules  # type: ignore[attr-defined]
+    return {name: tensor.contiguous() for name, tensor in revert_weight_conversion(model, tensors).items()}
 
 
 def _name_shards(folder: Path, shards: list[list[str]], total: int) -> None:
@@ -147,7 +161,11 @@ def _save_description(folder: Path, model: Any, blueprint: Blueprint, dtype: tor
     source = blueprint.source
     config, generation = copy.deepcopy(source.config), copy.deepcopy(source.generation_config)
     config.dtype, config.architectures = dtype, [type(model).__name__]
-    if model.is_remote_code():
+    if wrapper := source.stored_wrapper:
+        config = wrapper.config_around(source.config, dtype)
+        for file in source.weight_files()[0].parent.glob("*processor_config.json"):  # how images and sound are prepared
+            shutil.copyfile(file, folder / file.name)
+    elif model.is_remote_code():
         custom_object_save(model, folder, config=config)
     # The model has learned to end its turn with the template's token, which the original may not list.
     generation.eos_token_id = stop_tokens(source.tokenizer, generation) or None

@@ -1,6 +1,7 @@
 """A model's modules without its weights."""
 
 import copy
+import functools
 import re
 from typing import Any
 
@@ -8,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AutoModelForCausalLM
-from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 from lowprec.formats.plan import Quantizable, plan_formats
 from lowprec.patching.kinds import embedding_scale, is_linear, is_transposed, matrix_of
@@ -19,18 +19,17 @@ def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
     return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
 
-def build_skeleton(config: Any, dtype: torch.dtype, trust_remote_code: bool = False) -> Any:
-    """The model with its parameters on the meta device and its buffers real, so rotary frequencies stay fp32."""
+def build_skeleton(config: Any, dtype: torch.dtype, trust_remote_code: bool = False, kind: Any = None) -> Any:
+    """The model with its parameters on the meta device and its buffers real, so rotary frequencies stay fp32.
+
+    `kind` is its class, where `AutoModelForCausalLM` is not to choose.
+    """
+    automatic = functools.partial(AutoModelForCausalLM.from_config, trust_remote_code=trust_remote_code)
+    build = kind._from_config if kind else automatic
     # Naming the attention keeps a config.json from choosing a kernel to download; SDPA would drop a soft cap.
     attention = "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
     with register_module_parameter_registration_hook(_to_meta), torch.random.fork_rng(devices=[]):
-        model = AutoModelForCausalLM.from_config(
-            copy.deepcopy(config),
-            dtype=dtype,
-            trust_remote_code=trust_remote_code,
-            attn_implementation=attention,
-            experts_implementation=None,
-        )
+        model = build(copy.deepcopy(config), dtype=dtype, attn_implementation=attention, experts_implementation=None)
     wide = [*(model._keep_in_fp32_modules_strict or ())]
     if dtype == torch.float16:
         wide += model._keep_in_fp32_modules or ()
@@ -54,11 +53,9 @@ class Layout:
         # Matrices that are stored [inputs, outputs], as GPT-2's are.
         self.transposed = {f"{name}.weight" for name, module in model.named_modules() if is_transposed(module)}
         self._quantizable = _quantizable(model, self.aliases)
+        embedding = model.get_input_embeddings()
+        self.embedding = next((f"{name}.weight" for name, module in model.named_modules() if module is embedding), "")
         self.parameter_count = sum(parameter.numel() for parameter in model.parameters())
-        self.prefix: str = getattr(model, "base_model_prefix", "")
-        # Whether transformers has rules that rename or fuse this model's stored tensors, as it has for experts.
-        kinds = (type(model).__name__, model.config.model_type)
-        self.renamed_on_load = any(get_checkpoint_conversion_mapping(kind) for kind in kinds)
 
     def by_output(self, name: str, tensor: Tensor) -> Tensor:
         """A view of the model's tensor with a row for each output, as blocks and GGUF files have it; and back."""

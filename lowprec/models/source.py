@@ -1,5 +1,6 @@
 """Find the model that a name stands for, and read all of it but the weights."""
 
+import copy
 import dataclasses
 import functools
 import hashlib
@@ -16,12 +17,17 @@ from lowprec.architectures.spec import ModelSpec
 from lowprec.errors import ConfigError
 from lowprec.gguf.read import GgufModel
 from lowprec.models.adapter import Adapter, read_adapter, read_sidecar
+from lowprec.models.adapter_fit import apply_adapter
 from lowprec.models.family import spec_of
-from lowprec.models.folder import FolderWeights, read_config, read_generation_config, read_tokenizer, reading
+from lowprec.models.folder import read_config, read_generation_config, read_tokenizer, reading
+from lowprec.models.folder_weights import FolderWeights, SeparateHead
 from lowprec.models.gguf_file import GgufWeights, describe_gguf
 from lowprec.models.memory import PROCESS_BYTES, ModelSize
 from lowprec.models.quiet import quiet
 from lowprec.models.skeleton import Layout, build_skeleton
+from lowprec.models.weight_files import WeightFiles
+from lowprec.models.wrapper import Wrapper, wrapper_class
+from lowprec.notices import notice
 from lowprec.paths import user_path
 from lowprec.quant import Blocks
 from lowprec.storage import file_digest
@@ -35,7 +41,10 @@ class StoredWeights(Protocol):
 
 @dataclasses.dataclass
 class ModelSource:
-    """A model that has been found and checked but not loaded. With an adapter, `name` is that of its base."""
+    """A model that has been found and checked but not loaded. With an adapter, `name` is that of its base.
+
+    Of a model with vision or audio, `config` and `layout` are the language model's, and `wrapper` knows the rest.
+    """
 
     name: str
     config: Any
@@ -45,6 +54,22 @@ class ModelSource:
     stored: StoredWeights
     adapter: Adapter | None = None
     trust_remote_code: bool = False
+    wrapper: Wrapper | None = None
+
+    def skeleton(self, dtype: torch.dtype) -> Any:
+        return build_skeleton(self.config, dtype, self.trust_remote_code, self.wrapper and self.wrapper.text_class)
+
+    @property
+    def stored_wrapper(self) -> Wrapper | None:
+        """`wrapper`, unless the files hold only the language model. Results are written as the base was."""
+        is_whole = self.wrapper and self.stored.account.wrapper_rules is not None  # type: ignore[attr-defined]
+        return self.wrapper if is_whole else None
+
+    def with_weights_of(self, checkpoint: Path) -> "ModelSource":
+        """This model, with the weights in another folder."""
+        files = WeightFiles(str(checkpoint), checkpoint, None)
+        stored = FolderWeights(files, self.skeleton(torch.float32), self.layout, self.wrapper)
+        return dataclasses.replace(self, stored=stored, adapter=None)
 
     @functools.cached_property
     def spec(self) -> ModelSpec | None:
@@ -125,6 +150,8 @@ def open_model(name: str, adapter: str | None = None, trust_remote_code: bool = 
     if adapter and not (adapter_folder := _adapter_in(user_path(adapter))):
         raise ConfigError(f"adapter={adapter} is not a folder with an adapter_config.json. Check the path.")
     if adapter_folder is None:
+        if (path / "adapter_config.json").is_file():
+            notice(f"{name} holds a whole model, so the adapter beside it is not used. adapter={name} would apply it.")
         return _open(name, path, repo, trust_remote_code)
 
     if repo and not adapter:
@@ -138,11 +165,9 @@ def open_model(name: str, adapter: str | None = None, trust_remote_code: bool = 
         except ConfigError as error:
             raise ConfigError(f"{error} It is the base of this adapter: pass model=BASE adapter={name}.") from error
         name = loaded.base_model
-    source = _open(name, path, repo, trust_remote_code)
-    loaded.check(source.layout)
-    source.adapter = loaded
+    source = apply_adapter(_open(name, path, repo, trust_remote_code), loaded)
     if (adapter_folder / "tokenizer_config.json").is_file():  # it has the template that the adapter learned
-        source.tokenizer = read_tokenizer(adapter_folder, source.config, trust_remote_code)
+        source.tokenizer = read_tokenizer(adapter_folder, (source.wrapper or source).config, trust_remote_code)
     return source
 
 
@@ -178,12 +203,35 @@ def _open(name: str, path: Path, repo: str | None, trust_remote_code: bool) -> M
     if path.is_file():
         return _open_gguf(name, path)
     config = read_config(path, name, trust_remote_code)
+    files = WeightFiles(name, path, repo)
     with reading(path / "config.json"):
-        layout = Layout(build_skeleton(config, torch.float32, trust_remote_code))
-    stored = FolderWeights(path, repo, config, layout, trust_remote_code)
+        wrapper = Wrapper(config) if _is_wrapper(config, trust_remote_code) else None
+    text_config = copy.deepcopy(wrapper.text_config) if wrapper else config
+    try:
+        layout, stored = _weights(files, text_config, wrapper, trust_remote_code)
+    except SeparateHead:  # transformers too believes the weights
+        text_config.tie_word_embeddings = False
+        layout, stored = _weights(files, text_config, wrapper, trust_remote_code)
+        notice(f"{name} stores an output layer of its own, which is used although its config ties it to the embedding.")
     tokenizer = read_tokenizer(path, config, trust_remote_code)
-    generation_config = read_generation_config(path, config)
-    return ModelSource(name, config, tokenizer, generation_config, layout, stored, None, trust_remote_code)
+    generation = read_generation_config(path, config)
+    return ModelSource(name, text_config, tokenizer, generation, layout, stored, None, trust_remote_code, wrapper)
+
+
+def _is_wrapper(config: Any, trust_remote_code: bool) -> bool:
+    runs_own_code = trust_remote_code and "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
+    return not runs_own_code and wrapper_class(config) is not None
+
+
+def _weights(
+    files: WeightFiles, config: Any, wrapper: Wrapper | None, trust_remote_code: bool
+) -> tuple[Layout, FolderWeights]:
+    with reading(files.folder / "config.json"):
+        skeleton = build_skeleton(config, torch.float32, trust_remote_code, wrapper and wrapper.text_class)
+        layout = Layout(skeleton)
+        if getattr(config, "num_hidden_layers", 1) < 1:
+            raise ConfigError(f"{files.name} has num_hidden_layers: {config.num_hidden_layers}. Correct its config.")
+    return layout, FolderWeights(files, skeleton, layout, wrapper)
 
 
 def _open_gguf(name: str, path: Path) -> ModelSource:

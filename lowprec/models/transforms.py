@@ -1,6 +1,11 @@
 """Changes to a model's modules, made before its weights are read: block formats and LoRA."""
 
+import dis
+import functools
+import inspect
+import itertools
 import math
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +17,8 @@ from lowprec.formats import FORMATS, block_format, parse_format
 from lowprec.nn.lora import LoraLinear
 from lowprec.nn.quantized import QuantizedEmbedding, QuantizedLinear
 from lowprec.patching.kinds import embedding_scale, is_linear, is_transposed, matrix_of
+
+_SETUP = re.compile("init|tie_|resize|_embeddings")
 
 
 @dataclass
@@ -54,6 +61,27 @@ def lora_targets(model: Any, wanted: list[str] | None) -> dict[str, tuple[int, i
     return {name: tuple(matrix_of(layer).data.shape) for name, layer in linears.items() if name in chosen}  # type: ignore[misc]
 
 
+def weights_read_directly(model: Any) -> set[str]:
+    """Linear layers' weights that the code around them takes, for its values or its dtype, so must not be blocks."""
+    found = set()
+    for prefix, module in model.named_modules():
+        layers = {name for name, child in module.named_children() if is_linear(child)}
+        found |= {f"{prefix}.{name}.weight".lstrip(".") for name in layers and layers & _weights_named_in(type(module))}
+    return found
+
+
+@functools.cache
+def _weights_named_in(kind: type) -> set[str]:
+    """Each X for which a method has `X.weight`, other than those that set a model up."""
+    methods = (method for base in kind.__mro__ for name, method in vars(base).items() if not _SETUP.search(name))
+    named = set()
+    for code in filter(None, (getattr(inspect.unwrap(m), "__code__", None) for m in methods if inspect.isfunction(m))):
+        if "weight" in code.co_names:
+            attributes = [step.argval if step.opname == "LOAD_ATTR" else None for step in dis.get_instructions(code)]
+            named |= {owner for owner, attribute in itertools.pairwise(attributes) if owner and attribute == "weight"}
+    return named
+
+
 def quantize_layers(model: Any, formats: dict[str, str], dtype: torch.dtype, frozen: bool) -> None:
     """Make the layers whose weights `formats` names compute with blocks, which they either store or round to."""
     replacements: dict[int, tuple[nn.Parameter, str]] = {}  # by the stock weight, which tied layers share
@@ -62,7 +90,7 @@ def quantize_layers(model: Any, formats: dict[str, str], dtype: torch.dtype, fro
         rows, inputs = matrix_of(layer).data.shape
         blocks = torch.empty(rows, block_format(format).row_bytes(inputs), dtype=torch.uint8, device="meta")
         replacements[id(layer.weight)] = nn.Parameter(blocks, requires_grad=False) if frozen else layer.weight, format
-    for name, layer in list(model.named_modules()):
+    for name, layer in list(model.named_modules(remove_duplicate=False)):
         if id(getattr(layer, "weight", None)) not in replacements:
             continue
         weight, format = replacements[id(layer.weight)]

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lowprec.kernels.blocks import decode
 from lowprec.nn.matrix import Matrix
 
 
@@ -21,8 +22,14 @@ class LoraLinear(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """For models that read their layers' dtype or device."""
-        return self.base_layer.weight
+        """The adapted weight, for models that multiply by it themselves, as Mamba does, or read its dtype."""
+        base = self.matrix_of(self.base_layer)
+        values = decode(base.data, base.format, self.up.dtype) if base.format else base.data
+        return Matrix(self.down.T).project(self.up * self.scale, values.to(self.up.dtype))
+
+    @property
+    def bias(self) -> Tensor | None:
+        return self.base_layer.bias
 
     def forward(self, x: Tensor) -> Tensor:
         dropped = torch.nn.functional.dropout(x, self.dropout) if self.training and self.dropout else x

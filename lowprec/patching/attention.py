@@ -103,22 +103,29 @@ def has_rotary(module: nn.Module) -> bool:
     return code is not None and _ROTARY in code.co_names and _ROTARY in _stock_forward(type(module)).__globals__
 
 
+def _is_plain_rotation(query: Any, key: Any, cos: Any, sin: Any) -> bool:
+    if not all(isinstance(each, Tensor) for each in (query, key, cos, sin)):
+        return False
+    whole_heads = query.ndim == 4 and cos.shape[1:] == query.shape[2:] == key.shape[2:]
+    return whole_heads and bool(library_for(query)) and query.dtype == key.dtype == cos.dtype and not cos.requires_grad
+
+
 @functools.cache
 def _with_fused_rotary(kind: Any) -> Forward | None:
     """A copy of the class's `forward` that finds our rotary under the stock one's name; None if the two differ."""
     forward = _stock_forward(kind)
     stock = forward.__globals__[_ROTARY]
 
-    def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *args: Any, **kwargs: Any) -> Any:
-        plain = not args and not kwargs and query.ndim == 4 and cos.shape[1:] == query.shape[2:] == key.shape[2:]
-        if plain and library_for(query) and query.dtype == key.dtype == cos.dtype and not cos.requires_grad:
+    def rotary(*args: Any, **kwargs: Any) -> Any:
+        if not kwargs and len(args) == 4 and _is_plain_rotation(*args):
+            query, key, cos, sin = args
             return fused.rotary(query, cos, sin), fused.rotary(key, cos, sin)
-        return stock(query, key, cos, sin, *args, **kwargs)
+        return stock(*args, **kwargs)
 
     query, (cos, sin) = sample(1, 2, 7, 8), sample(2, 1, 7, 8).sin()
     try:
         expected = stock(query, query[:, :1], cos, sin)
-    except (TypeError, RuntimeError):  # another signature or layout
+    except (TypeError, RuntimeError, AttributeError, IndexError, ValueError):  # another signature or layout
         return None
     if not all(map(same, expected, rotary(query, query[:, :1], cos, sin))):
         return None

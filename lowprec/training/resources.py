@@ -95,8 +95,12 @@ class Footprint:
     def disk_bytes(self, checkpoints: int) -> int:
         """For the result and that many checkpoints."""
         model = self._blueprint.source.parameter_count * self._dtype.itemsize
+        wrapper = self._blueprint.source.wrapper
+        others = 2 * wrapper.other_parameters if wrapper else 0  # kept as they are stored, usually in 16 bits
+        model += others
+        checkpoint = self.gradients + self.state + (0 if self.cfg.lora else others)
         result = self.gradients * bool(self.cfg.lora) + model * (not self.cfg.save_adapter_weights_only)
-        return result + model // 2 * bool(self.cfg.qat) + checkpoints * (self.gradients + self.state)
+        return result + model // 2 * bool(self.cfg.qat) + checkpoints * checkpoint
 
 
 def available_memory(device: torch.device) -> int:

@@ -13,7 +13,7 @@ from lowprec.cli import main
 from lowprec.compression import quantizer
 from lowprec.gguf.container import Container, pack_header
 from lowprec.models import load_model, open_model
-from lowprec.models.folder import FolderWeights
+from lowprec.models.folder_weights import FolderWeights
 from tests import llama_cpp, tiny_models
 
 SHORT = {"generate": ["max_new_tokens=8"], "quantize": []}

@@ -23,6 +23,7 @@ from tests.numbers import error
 from tests.training.outputs import metrics, report, weights
 
 peft = pytest.importorskip("peft")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's, about tied embeddings
 CPU = torch.device("cpu")
 IDS = torch.arange(5, 65)[None]
 
@@ -62,6 +63,17 @@ def test_peft_loads_our_adapter_and_agrees_with_the_merged_model(finetune, model
         ("llama", {"use_dora": True}),
         ("llama", {"target_modules": ["embed_tokens", "up_proj"], "modules_to_save": ["lm_head"]}),
         ("qwen2", {"bias": "lora_only"}),
+        ("qwen2", {"target_modules": ["embed_tokens"]}),  # its head is tied
+        ("qwen2", {"target_modules": ["lm_head"]}),
+        ("qwen2", {"modules_to_save": ["embed_tokens"]}),
+        ("qwen2", {"modules_to_save": ["embed_tokens", "lm_head"]}),
+        ("qwen2", {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+        ("qwen2", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+        ("qwen2", {"trainable_token_indices": [7, 9]}),
+        ("gemma2", {"trainable_token_indices": {"embed_tokens": [7, 9]}}),
+        ("llama", {"trainable_token_indices": [7, 9]}),
+        ("llama", {"trainable_token_indices": {"embed_tokens": [7, 9], "lm_head": [8]}}),
+        *(("llama", {"init_lora_weights": start}) for start in ("gaussian", "orthogonal", "mica", "nora")),
         ("gpt2", {"target_modules": "all-linear"}),
     ],
 )
@@ -74,12 +86,19 @@ def test_pefts_adapters_load(models, tmp_path, arch, settings):
     assert error(opened(models(arch), tmp_path)(IDS).logits, theirs(IDS).logits) < 1e-5
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("settings", [{"target_modules": ["embed_tokens"]}, {"modules_to_save": ["embed_tokens"]}])
-def test_an_adapter_of_a_tied_embedding_is_refused(models, tmp_path, settings):
-    peft.get_peft_model(stock(models("qwen2")), peft.LoraConfig(r=4, **settings)).save_pretrained(tmp_path)
-    with pytest.raises(ConfigError, match="but not lm_head.weight"):
-        opened(models("qwen2"), tmp_path)
+@pytest.mark.parametrize("arch", ["llama", "qwen2"])
+@pytest.mark.parametrize("added", [0, 9])
+@pytest.mark.parametrize("settings", [{}, {"trainable_token_indices": [7]}, {"modules_to_save": ["lm_head"]}])
+def test_an_adapter_with_its_embedding_or_added_tokens_loads(models, finetune, tmp_path, arch, added, settings):
+    base = stock(models(arch))
+    base.resize_token_embeddings(size := base.config.vocab_size + added, mean_resizing=False)
+    theirs = peft.get_peft_model(base, peft.LoraConfig(r=4, init_lora_weights=False, **settings)).eval()
+    theirs.save_pretrained(tmp_path / "peft", save_embedding_layers=True)
+    ids = torch.arange(size - 20, size)[None]
+    assert error(opened(tmp_path / "peft")(ids).logits, theirs(ids).logits) < 1e-5
+    if added and not settings:
+        tuned = finetune("out", f"model={tmp_path / 'peft'}", "optimizer.lr=0", "dtype=fp32", "max_steps=1")
+        assert error(stock(tuned)(ids).logits, theirs(ids).logits) < 1e-5
 
 
 def test_lora_gradients_are_pefts(finetune, models):

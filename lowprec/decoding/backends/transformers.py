@@ -17,6 +17,7 @@ from lowprec.models.load import replace_weights
 from lowprec.models.skeleton import Layout
 from lowprec.models.source import context_length
 from lowprec.patching.accelerate import accelerate
+from lowprec.patching.trial import keep_what_works
 
 _JOINED = object()  # the state of a sequence whose cache is a row of the joined one
 
@@ -49,7 +50,7 @@ class TransformersBackend(Backend):
 
     @classmethod
     def load(cls, source: ModelSource, device: torch.device, dtype: torch.dtype, format: str | None) -> Any:
-        return accelerate(load_model(source, device, dtype))
+        return keep_what_works(accelerate(load_model(source, device, dtype)))
 
     def _replace_weights(self, read: WeightReader) -> None:
         replace_weights(self._model, Layout(self._model), read)

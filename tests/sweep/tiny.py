@@ -1,0 +1,107 @@
+"""A tiny random model of any type that transformers has, saved as its hub checkpoints are."""
+
+import re
+from pathlib import Path
+
+import torch
+import transformers
+from transformers.models.auto import modeling_auto
+
+from lowprec import testing
+from tests import tiny_models
+
+WIDTH, HEADS, HEAD, LAYERS, VOCABULARY = 64, 4, 16, 4, 448
+_MOST_PARAMETERS = 40_000_000
+_WRAPPER_TABLES = ("IMAGE_TEXT_TO_TEXT", "MULTIMODAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ")
+_LAYERS = "num_hidden_layers|n_layers?|num_layers|decoder_layers|num_blocks"
+# The first pattern that matches a setting's whole name gives its value. A setting that is None or 0 stays so.
+_SIZES = {
+    _LAYERS: LAYERS,
+    "depth|encoder_layers|num_encoder_layers": 1,
+    "vocab_size|vocab_size_per_layer_input|unpadded_vocab_size|text_vocab_size|output_vocab_size": VOCABULARY,
+    "hidden_size|n_embd|d_model|embed_dim|emb_dim|embedding_size|word_embed_proj_dim|lru_width|embedding_dim": WIDTH,
+    "out_hidden_size|projection_dim|output_dim|attention_hidden_size|(in|out)put_embedding_size|dim": WIDTH,
+    ".*intermediate_size.*|.*ffn_dim|.*ffn_hidden_size|n_inner|dff|d_inner|mlp_dim|dim_ff|.*_ff_dim": 96,
+    "(swa_|global_)?num_(global_)?key_value_heads|num_kv_heads|kv_n_heads|linear_num_key_heads": 2,
+    "(swa_)?num_attention_heads|n_heads?|num_heads|.*coder_attention_heads|linear_num_(value_)?heads": HEADS,
+    "global_head_dim|index_head_dim": 2 * HEAD,
+    "qk_(rope|nope)_head_dim|rotary_dim": HEAD // 2,
+    "mamba_(n|num)_heads": 2 * WIDTH // HEAD,
+    ".*head_dim|kv_channels|d_head|dim_head|mamba_d_head|qk_head_dim": HEAD,
+    ".*lora_rank|hidden_size_per_layer_input|laurel_rank|adapter_rank": 32,
+    "num_experts_per_tok(en)?|top_k_experts|moe_top_?k|moe_k|num_selected_experts": 2,
+    "(moe_)?num_(local_|routed_)?experts|n_routed_experts|zero_expert_num": 4,
+    "n_groups?|topk_group|mamba_n_groups|first_k_dense_replace|num_dense_layers|num_expert_groups?": 1,
+    "mamba_d_state|state_size|ssm_state_size|.*chunk_size|index_n_heads": 8,
+    "mamba_d_ssm": 2 * WIDTH,
+    "(.*_)?sliding_window(_size)?|window_size|attention_window_size": 16,
+    "max_position_embeddings|n_positions|max_seq_len": 256,
+    "num_kv_shared_layers": 2,
+    ".*drop(out)?(_prob|_rate)?|.*jitter.*": 0.0,
+    "initializer_range|init_std": 0.1,
+    "bos_token_id|pad_token_id|eos_token_id|decoder_start_token_id": 1,
+    ".*_token_(id|index)": VOCABULARY - 1,
+}
+# What a type needs beyond that, by the type of the config that has the setting.
+_SPECIAL = {
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
+}
+
+
+def model_types() -> dict[str, str]:
+    """Every causal LM, and every model with a language model inside, each with its class's name."""
+    found = {}
+    for table in _WRAPPER_TABLES:
+        names = getattr(modeling_auto, f"MODEL_FOR_{table}_MAPPING_NAMES")
+        found |= {kind: name for kind, name in names.items() if transformers.CONFIG_MAPPING[kind].sub_configs}
+    return dict(sorted((dict(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES) | found).items()))
+
+
+def stock_class(kind):
+    return getattr(transformers, model_types()[kind])
+
+
+def _some_layers(values: list) -> list:
+    """One for each tiny layer, with every kind among them, and each kind twice if there are two."""
+    kinds = [value for index, value in enumerate(values) if value not in values[:index]]
+    return (kinds * LAYERS)[:LAYERS]
+
+
+def _shrunk(values: dict) -> dict:
+    layers = next((value for key, value in values.items() if re.fullmatch(_LAYERS, str(key))), None)
+    small = {}
+    for key, value in values.items():
+        size = next((size for pattern, size in _SIZES.items() if re.fullmatch(pattern, str(key))), None)
+        if key in ("per_layer_config", "transformers_version"):
+            continue
+        if isinstance(value, dict):
+            value = _shrunk(value)
+        elif isinstance(value, list | tuple) and len(value) == layers:
+            value = _some_layers([size] * layers if size else list(value))
+        elif size is not None and value and not isinstance(value, bool | str):
+            value = [size] * len(value) if isinstance(value, list | tuple) else size
+        small[key] = value
+    if "kv_lora_rank" in small and "num_key_value_heads" in small:  # latent attention has keys for every head
+        small["num_key_value_heads"] = HEADS
+    return small | _SPECIAL.get(values.get("model_type"), {})
+
+
+def tiny_config(kind):
+    config_class = transformers.CONFIG_MAPPING[kind]
+    start = config_class(**_SPECIAL.get(f"{kind} at first", {}))
+    return config_class.from_dict(_shrunk(start.to_dict()))
+
+
+def build(kind, folder) -> Path:
+    """No norm, gate or bias is left constant, since that would hide one that is misread."""
+    config = tiny_config(kind)
+    with torch.device("meta"):
+        count = stock_class(kind)._from_config(tiny_config(kind)).num_parameters()
+    assert count < _MOST_PARAMETERS, f"{count:,} parameters are not tiny"
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(0)
+        model = stock_class(kind)._from_config(config, dtype=torch.float32)
+        for parameter in model.parameters():
+            if parameter.is_floating_point() and (parameter.ndim < 2 or parameter.std() == 0):
+                parameter.add_(0.1 * torch.randn_like(parameter))
+    return testing._save(model, tiny_models.tokenizer_for("qwen2"), folder)
