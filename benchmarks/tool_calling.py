@@ -1,21 +1,16 @@
 """Teach SmolLM2 to call tools, quantize it, and count the calls that llama-server and Ollama return parsed.
 
-Both programs must be on PATH. Each is started here on a free port of 127.0.0.1, and stopped again.
+Both programs must be on PATH.
 """
 
 import argparse
-import contextlib
 import json
-import os
-import socket
-import subprocess
 import tempfile
-import time
-import urllib.request
 from collections.abc import Iterator
 from pathlib import Path
 
 import lowprec
+from benchmarks.servers import Ollama, llama_server, post
 from lowprec.data import prompt_ids
 from lowprec.models import open_model
 
@@ -46,7 +41,6 @@ TOOLS = [
     }
     for name, (key, *_) in TASKS.items()
 ]
-LOCAL = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def cases(held_out: bool) -> Iterator[tuple[dict, dict]]:
@@ -69,35 +63,6 @@ def build(folder: Path) -> None:
     settings = [f"dataset.source={folder / 'calls.jsonl'}", "max_steps=20", "batch_size=2", "optimizer.lr=2e-4"]
     lowprec.run("finetune", "full", [f"model={MODEL}", *settings, f"output_dir={folder / 'tuned'}"])
     lowprec.run("quantize", None, [f"model={folder / 'tuned'}", f"output_dir={folder / 'quantized'}"])
-
-
-def request(url: str, body: dict | None = None) -> bytes:
-    data = None if body is None else json.dumps(body).encode()
-    with LOCAL.open(urllib.request.Request(url, data, {"Content-Type": "application/json"}), timeout=300) as reply:
-        return reply.read()
-
-
-def free_port() -> int:
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
-
-
-@contextlib.contextmanager
-def serving(command: list[str], ready: str, log: Path, environment: dict | None = None) -> Iterator[None]:
-    with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file, env=environment) as server:
-        try:
-            deadline = time.monotonic() + 120
-            while True:
-                with contextlib.suppress(OSError):
-                    request(ready)
-                    break
-                if server.poll() is not None or time.monotonic() > deadline:
-                    raise SystemExit(f"{command[0]} did not start:\n{log.read_text()[-2000:]}")
-                time.sleep(0.5)
-            yield
-        finally:
-            server.terminate()
 
 
 def check(server: str, ask, tokenizer) -> bool:
@@ -123,32 +88,24 @@ def check(server: str, ask, tokenizer) -> bool:
 
 
 def check_llama_server(folder: Path, tokenizer) -> bool:
-    url = f"http://127.0.0.1:{(port := free_port())}"
-
     def ask(messages: list[dict]) -> tuple[dict, int]:
         body = {"messages": messages, "tools": TOOLS, "temperature": 0, "max_tokens": 48}
-        reply = json.loads(request(f"{url}/v1/chat/completions", body))
+        reply = post(f"{url}/v1/chat/completions", body)
         return reply["choices"][0]["message"], reply["usage"]["prompt_tokens"]
 
-    command = ["llama-server", "--jinja", "-m", str(folder / "quantized/model.gguf"), "-c", "1024", "-t", "1"]
-    with serving([*command, "--host", "127.0.0.1", "--port", str(port)], f"{url}/health", folder / "llama-server.log"):
+    with llama_server(folder / "quantized/model.gguf", folder) as url:
         return check("llama-server", ask, tokenizer)
 
 
 def check_ollama(folder: Path, tokenizer) -> bool:
-    url = f"http://127.0.0.1:{free_port()}"
-
     def ask(messages: list[dict]) -> tuple[dict, int]:
         options = {"num_thread": 1, "num_predict": 48}
         body = {"model": "tuned", "messages": messages, "tools": TOOLS, "stream": False, "options": options}
-        reply = json.loads(request(f"{url}/api/chat", body))
+        reply = post(f"{ollama.url}/api/chat", body)
         return reply["message"], reply["prompt_eval_count"]
 
-    (home := folder / "ollama").mkdir(exist_ok=True)
-    own = {"HOME": str(home), "OLLAMA_MODELS": str(home / "models"), "OLLAMA_HOST": url, "OLLAMA_NO_CLOUD": "1"}
-    with serving(["ollama", "serve"], url, folder / "ollama.log", os.environ | own):
-        create = ["ollama", "create", "tuned", "-f", str(folder / "quantized/Modelfile")]
-        subprocess.run(create, env=os.environ | own, check=True, capture_output=True)
+    with (ollama := Ollama(folder)).serving():
+        ollama.create("tuned", folder / "quantized/Modelfile")
         return check("Ollama", ask, tokenizer)
 
 

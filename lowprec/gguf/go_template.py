@@ -131,12 +131,12 @@ def _calls(prober: _Prober, to_answer: str) -> tuple[str, Gaps]:
         gaps["call", "user"] = around("call", "user", count=7)[2]
     with contextlib.suppress(_Irregular):
         gaps["tool", "user"] = around("call", "tool", "user", count=8)[3]
-    # Ollama learns the tag that opens a call from the first plain text under `if .ToolCalls`.
-    tag = re.split('[{"]', opening)[0]
-    first = _literal(tag) + _literal(opening.removeprefix(tag))
+    # Ollama parses calls by the plain text that comes first under `if .ToolCalls`, and finds none behind an action.
+    tag = re.split('[{"]', opening)[0].strip()
     return (
-        "{{ if .ToolCalls }}{{ $said := .Content }}{{ range $index, $call := .ToolCalls }}"
-        f"{{{{ if not (or $index $said) }}}}{first}{{{{ else if $index }}}}{_literal(between_calls)}"
+        f"{{{{ if .ToolCalls }}}}{{{{ if false }}}}{_literal(tag)}{{{{ end }}}}"
+        "{{ $said := .Content }}{{ range $index, $call := .ToolCalls }}"
+        f"{{{{ if not (or $index $said) }}}}{_literal(opening)}{{{{ else if $index }}}}{_literal(between_calls)}"
         f"{{{{ else }}}}{_literal(after_text)}{{{{ end }}}}"
         f'{{{{ $call.Function.Name }}}}{_literal(to_arguments)}{{{{ template "spaced" $call.Function.Arguments }}}}'
         '{{ end }}{{ $last = "call" }}{{ end }}'

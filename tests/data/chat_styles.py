@@ -90,3 +90,17 @@ def write_jsonl(path, *records) -> str:
 def chat(*texts: str, system: str | None = None) -> list[dict]:
     turns = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
     return [{"role": "system", "content": system}, *turns] if system else turns
+
+
+def says(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+def tool(name, description, parameter):
+    schema = {"type": "object", "properties": {parameter: {"type": "string", "description": "A name"}}}
+    function = {"name": name, "description": description, "parameters": schema | {"required": [parameter]}}
+    return {"type": "function", "function": function}
+
+
+def call(identity, name, **arguments):
+    return {"id": identity, "type": "function", "function": {"name": name, "arguments": arguments}}

@@ -4,7 +4,7 @@ import importlib.util
 import re
 from pathlib import Path
 
-from tests.data.chat_styles import make_tokenizer
+from tests.data.chat_styles import call, make_tokenizer, says, tool
 
 _TRL = importlib.util.find_spec("trl")  # found without importing it, which takes seconds
 FOLDER = Path(_TRL.origin).parent / "chat_templates" if _TRL else Path("trl is not installed")
@@ -20,20 +20,6 @@ def tokenizer_for(name):
     tokenizer = make_tokenizer(template)
     tokenizer.add_tokens(sorted(set(_CONTROL.findall(template))), special_tokens=True)
     return tokenizer
-
-
-def says(role, content, **more):
-    return {"role": role, "content": content, **more}
-
-
-def tool(name, description, parameter):
-    schema = {"type": "object", "properties": {parameter: {"type": "string", "description": "A name"}}}
-    function = {"name": name, "description": description, "parameters": schema | {"required": [parameter]}}
-    return {"type": "function", "function": function}
-
-
-def call(identity, name, **arguments):
-    return {"id": identity, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 TOOLS = [tool("get_weather", "SAID_weather", "city"), tool("get_price", "SAID_price", "ticker")]
