@@ -35,11 +35,16 @@ class Config(RecipeConfig):
 def read_prompts(cfg: Config) -> Iterator[tuple[str, Any, Any]]:
     """Where each prompt is from, its text, and its system prompt."""
     if cfg.prompts_file is not None:
+        unused: dict[str, None] = {}
         for where, record in read_records(cfg.prompts_file, ("prompt", "text")):
             prompt = record.get("prompt", record.get("text"))
             if prompt is None:
                 raise ConfigError(f'{where} has no "prompt". Write a line such as {{"prompt": "Hello"}} for each.')
+            used = ("prompt" if "prompt" in record else "text", "system")
+            unused |= dict.fromkeys(column for column in record if column not in used)
             yield f"{where}: the prompt", prompt, record.get("system") or cfg.system
+        if unused:
+            notice(f"Not using these columns of {cfg.prompts_file}: {', '.join(unused):.300}.")
     elif not cfg.interactive:
         yield "The prompt", cfg.prompt, cfg.system
 
@@ -66,6 +71,8 @@ def prepare(cfg: Config) -> tuple[Sampling, ModelSource, list[tuple[str, list[in
         prompts.append((prompt, ids))
     if cfg.interactive:
         check_prompt(ask("Hi", cfg.system), source.context_length, "The system prompt")
+    if cfg.prompt != Config.prompt and (cfg.interactive or cfg.prompts_file is not None):
+        notice(f"prompt is not used, as {'interactive' if cfg.interactive else 'prompts_file'} is set.")
     if cfg.temperature == 0 and (cfg.top_k or cfg.top_p < 1):
         notice("top_k and top_p change nothing at temperature=0, which takes the likeliest token.")
     return sampling, source, prompts
@@ -88,7 +95,22 @@ def show(pieces: Iterator[str]) -> str:
     return text
 
 
-def converse(chat: Chat) -> None:
+def answer(chat: Chat, text: str, transcript: list[dict[str, str]]) -> None:
+    """Show the answer to `text`, and add both to `transcript`, even if Ctrl-C cuts the answer short."""
+    shown = ""
+    try:
+        for piece in chat.reply(text):
+            shown += piece
+            print(piece, end="", flush=True)
+    except KeyboardInterrupt:
+        transcript += [{"role": "user", "content": text}, {"role": "assistant", "content": shown}]
+        raise
+    transcript += chat.messages[-2:]
+    print(flush=True)
+
+
+def converse(chat: Chat, transcript: list[dict[str, str]]) -> None:
+    """Chat until Ctrl-D. `transcript` gets every turn, including those that `chat` forgets when its context fills."""
     notice("Type a message and press Enter. Ctrl-D ends the chat.")
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(errors="surrogateescape")  # a stray byte then costs one message, not the chat
@@ -99,7 +121,7 @@ def converse(chat: Chat) -> None:
             return
         try:
             if line.strip():
-                show(chat.reply(line.strip()))
+                answer(chat, line.strip(), transcript)
         except ConfigError as error:  # one bad message should not cost the conversation
             notice(str(error))
 
@@ -114,8 +136,12 @@ def main(cfg: Config) -> dict[str, Any]:
         decoder = Decoder(load_for_decoding(source, device, dtype), source.tokenizer, sampling)
         report: dict[str, Any]
         if cfg.interactive:
-            converse(chat := Chat(decoder, cfg.system, cfg.chat, cfg.template_args))
-            report = {"messages": chat.messages}
+            report = {"messages": []}
+            try:
+                converse(Chat(decoder, cfg.system, cfg.chat, cfg.template_args), report["messages"])
+            except KeyboardInterrupt:
+                output.write_report(report | decoder.report())
+                raise
         elif cfg.prompts_file is not None:
             report = {"completions": []}
             completions = decoder.complete([ids for _, ids in prompts], cfg.batch_size)

@@ -5,7 +5,10 @@ from typing import Any
 
 
 def whole_characters(tokenizer: Any, tokens: Iterable[int]) -> Iterator[str]:
-    """The text of `tokens` in pieces, holding back a character until its last byte has come."""
+    """The text of `tokens` in pieces, holding back a character until its last byte has come.
+
+    `tokenizers`' DecodeStream cannot do this: it raises when a SentencePiece model writes bytes that are not UTF-8.
+    """
 
     def decode(ids: list[int]) -> str:
         return tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
