@@ -11,11 +11,8 @@ from lowprec.data.turns import Span
 # The kinds of piece, as the summary names them.
 SYSTEM, TOOLS, MESSAGE, NAME = "the system prompt", "the list of tools", "a message", "a speaker's name"
 REASONING, EARLIER_REASONING = "an answer's reasoning", "the reasoning of an earlier answer"
-CALL, BESIDE_CALL, RESULT = (
-    "a tool call",
-    "the text beside a tool call, or moves it past the call's end",
-    "a tool's result",
-)
+CALL, RESULT = "a tool call", "a tool's result"
+BESIDE_CALL = "the text beside a tool call, or moves it past the call's end"
 
 _KIND_OF_TEXT = {"system": SYSTEM, "user": MESSAGE, "assistant": MESSAGE, "tool": RESULT}
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from lowprec.data import coverage
 from lowprec.data.amendments import STEPS
-from lowprec.data.messages import Conversation, Message, own_system
+from lowprec.data.messages import Conversation, Message, own_system, spell_reasoning
 from lowprec.data.rendering import Renderer
 from lowprec.data.reshaping import RESHAPINGS
 
@@ -54,7 +54,7 @@ _FUNCTION = {
     },
 }
 _TOOLS = [{"type": "function", "function": _FUNCTION}]
-_THOUGHT = {"reasoning_content": "probethought", "reasoning": "probethought"}
+_THOUGHT = spell_reasoning("probethought")
 
 # In the order in which they are met, since a remedy may rest on an earlier one: tools can go into the system prompt.
 NEEDS = {

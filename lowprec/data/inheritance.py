@@ -5,7 +5,7 @@ from dataclasses import replace
 from lowprec.data.columns import column_name
 from lowprec.data.files import TEXT_SUFFIXES, is_hub_name, read_records, suffix
 from lowprec.data.hub import read_hub
-from lowprec.data.layouts import Layouts
+from lowprec.data.records import RecordReader
 from lowprec.data.sources import list_files
 from lowprec.data.spec import DatasetConfig, Template
 from lowprec.data.summary import Summary
@@ -31,7 +31,7 @@ def _first_record(cfg: DatasetConfig, expected: frozenset[str]) -> Record | None
 def _reads_as(cfg: DatasetConfig, record: Record) -> type | None:
     """The type of what `cfg` makes of a record: `str` for plain text, and None if it cannot read it."""
     try:
-        items = [item for _, item in Layouts(cfg, Summary()).read(iter([("", record)]))]
+        items = [item for _, item in RecordReader(cfg, Summary()).read(iter([("", record)]))]
     except ConfigError:
         return None
     return type(items[0]) if items else object
@@ -53,7 +53,7 @@ def _with_columns(cfg: DatasetConfig, trained: DatasetConfig) -> DatasetConfig:
             column_map=columns | (cfg.column_map or {}) if columns else cfg.column_map,
             template=Template(**templates | cfg.templates) if templates else cfg.template,
         )
-    except ConfigError:  # the two sections name different layouts
+    except ConfigError:  # the two sections name roles that do not go together
         return cfg
 
 
@@ -65,7 +65,7 @@ def inherit_settings(cfg: DatasetConfig, trained: DatasetConfig) -> DatasetConfi
     if not any(getattr(trained, key) for key in _INHERITED):
         return cfg
     mapped = _with_columns(cfg, trained)
-    record = _first_record(cfg, Layouts(mapped, Summary()).expected)
+    record = _first_record(cfg, RecordReader(mapped, Summary()).expected)
     if record is None:
         return cfg
     result = mapped if _reads_as(mapped, record) else cfg

@@ -1,4 +1,8 @@
-"""JSON Lines and JSON, both read a record at a time."""
+"""JSON Lines and JSON, both read a record at a time.
+
+An array is streamed through Python's own decoder, so that a record means the same in both. ijson refuses the NaN that
+pandas writes for an empty cell, turns half a character into "?", and cannot say on which line a file is broken.
+"""
 
 import json
 import re

@@ -18,8 +18,8 @@ from lowprec.data.encode import Encoder, Labelled, Passage, Transcript
 from lowprec.data.examples import Examples, TokenFile
 from lowprec.data.files import TEXT_SUFFIXES, is_hub_name, missing, read_records, refuse_records, suffix
 from lowprec.data.hub import read_hub
-from lowprec.data.layouts import Layouts
 from lowprec.data.messages import Conversation, is_answer
+from lowprec.data.records import RecordReader
 from lowprec.data.rendering import Rendered
 from lowprec.data.sources import list_files
 from lowprec.data.spec import DatasetConfig
@@ -43,7 +43,7 @@ class _Texts:
     def __init__(self, cfg: DatasetConfig, chat: Callable[[], ChatFormat]) -> None:
         self.cfg, self.chat = cfg, chat
         self.summary = Summary()
-        self.layouts = Layouts(cfg, self.summary)
+        self.reader = RecordReader(cfg, self.summary)
         self.revision: int | None = None  # of the template that the conversations so far were rendered with
 
     def __iter__(self) -> Iterator[Transcript | Passage]:
@@ -61,7 +61,7 @@ class _Texts:
             if suffix(path) in TEXT_SUFFIXES:
                 yield from self._text_file(path)
             else:
-                yield from self._records(read_records(path, self.layouts.expected, cfg.name))
+                yield from self._records(read_records(path, self.reader.expected, cfg.name))
 
     def _text_file(self, path: Path) -> Iterator[Passage]:
         cfg = self.cfg
@@ -72,11 +72,11 @@ class _Texts:
             )
         if not cfg.column_map:
             refuse_records(path)
-        self.summary.layouts["plain text"] = None
+        self.summary.readings["plain text"] = None
         yield from self._document(read_chunks(path))
 
     def _records(self, records: Records) -> Iterator[Transcript | Passage]:
-        for where, item in self.layouts.read(records):
+        for where, item in self.reader.read(records):
             if isinstance(item, Conversation):
                 yield from self._conversation(item, where)
             else:

@@ -124,6 +124,11 @@ def _is_trained(fields: dict[str, Any]) -> bool:
     return False not in flags.values()
 
 
+def spell_reasoning(reasoning: str) -> Message:
+    """`reasoning` under each key that a template may read it by."""
+    return dict.fromkeys(("reasoning_content", "reasoning", "thinking"), reasoning)
+
+
 def _message(raw: Any, where: str, unread: list[str]) -> Message:
     fields = as_record(raw.with_nulls if isinstance(raw, Struct) else raw, where) if isinstance(raw, dict) else {}
     says_something = fields.keys() & {*_CONTENT_KEYS, *_CALL_KEYS}
@@ -147,7 +152,7 @@ def _message(raw: Any, where: str, unread: list[str]) -> Message:
         message["tool_calls"] = [_tool_call(call, where, unread) for call in calls]
     if (given := _take(fields, _REASONING_KEYS)) is not None or reasoning:
         reasoning = "".join(_content(given, where)) + reasoning
-        message |= {"reasoning_content": reasoning, "reasoning": reasoning}  # templates read one or the other
+        message |= spell_reasoning(reasoning)
     if not _is_trained(fields):
         message["weight"] = 0
     message |= {key: fields.pop(key) for key in ("name", "tool_call_id") if not is_missing(fields.get(key))}

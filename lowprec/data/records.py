@@ -1,13 +1,12 @@
-"""What a record's columns mean: a conversation, an input and its output, or plain text."""
+"""From a record to the conversation or the document that it holds."""
 
 import itertools
 import re
 import shlex
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
-from lowprec.data.columns import KNOWN, LABELS, NAMES, column_name
+from lowprec.data.columns import LABELS, NAMES
 from lowprec.data.json_files import as_record
 from lowprec.data.messages import (
     Conversation,
@@ -19,30 +18,16 @@ from lowprec.data.messages import (
     read_tools,
     with_system,
 )
-from lowprec.data.preferences import Pair, find_pair, pair_refusal, rejecting_column
+from lowprec.data.preferences import pair_refusal, rejecting_column
+from lowprec.data.roles import Reading, RoleFinder, Roles, labels_in_words
 from lowprec.data.spec import DatasetConfig
 from lowprec.data.summary import Summary
-from lowprec.data.template import breaks_json, fill, template_columns
+from lowprec.data.template import breaks_json, fill
 from lowprec.data.text import Record, Records
 from lowprec.errors import ConfigError
 
-# Beside an instruction or a question, these hold the material that it is about, as in Alpaca, Dolly and SQuAD.
-_MATERIAL = ("input", "context")
 _TOOL_COLUMNS = ("tools", "functions")
 _LABELS_SEEN = 32  # records that are looked at to tell whether labels are words
-_NUMBER = re.compile(r"[-+\d\s.,%]*")
-
-Roles = dict[str, tuple[str, ...]]  # role to columns; none where a template gives the role
-
-
-@dataclass(frozen=True)
-class _Reading:
-    """How to read the records that have one list of columns."""
-
-    columns: tuple[str, ...]
-    roles: Roles
-    unread: list[str]
-    pair: Pair | None
 
 
 def _is_conversation(value: Any) -> bool:
@@ -79,26 +64,22 @@ def _said(messages: list[Message]) -> list[tuple[str, str]]:
     return [(message["role"], message["content"]) for message in messages]
 
 
-class Layouts:
-    """Reads records by the layout that their columns show, so the files of one dataset may differ."""
+class RecordReader:
+    """Reads each record by the columns that it has, so the files of one dataset may differ."""
 
     def __init__(self, cfg: DatasetConfig, summary: Summary) -> None:
-        self.cfg, self.summary = cfg, summary
-        self.mapped = {role: column_name(column) for role, column in (cfg.column_map or {}).items()}
-        self.templates = cfg.templates
-        self._templated = set().union(*map(template_columns, self.templates.values()))
-        self.expected = KNOWN.union(self.mapped.values(), self._templated)
-        self._chosen_by_user = (self.mapped.keys() | self.templates.keys()) - {"system"}
+        self.cfg, self.summary, self.templates = cfg, summary, cfg.templates
+        self._finder = RoleFinder(cfg, summary)
+        self.expected = self._finder.expected  # the names by which to find a table's header
         self._word_labels: set[str] = set()
-        self._last: _Reading | None = None
+        self._last: Reading | None = None
 
     def read(self, records: Records) -> Iterator[tuple[str, Conversation | str]]:
         """The conversations and documents of one file, each with where it is."""
         opening = list(itertools.islice(records, 1))
         if any(label in record for _, record in opening for label in LABELS):
             opening += itertools.islice(records, _LABELS_SEEN)
-        cells = [(label, record.get(label)) for _, record in opening for label in LABELS]
-        self._word_labels = {label for label, cell in cells if isinstance(cell, str) and not _NUMBER.fullmatch(cell)}
+        self._word_labels = labels_in_words([record for _, record in opening])
         self._last = None
         for where, record in itertools.chain(opening, records):
             for example in self._instances(record, where):
@@ -114,7 +95,7 @@ class Layouts:
 
     def _read(self, record: Record, where: str) -> Conversation | str | None:
         if self._last is None or self._last.columns != tuple(record):
-            self._last = self._plan(record, where)
+            self._last = self._finder.reading(record, where, self._word_labels)
         roles, unread, pair = self._last.roles, list(self._last.unread), self._last.pair
         if "text" in roles:
             if self.cfg.system:
@@ -125,14 +106,15 @@ class Layouts:
             self._drop_rejected(verdict, roles, where)
             return None
         conversation = self._conversation(roles, record, where, unread)
-        if pair and not self._chosen_by_user and not self._ends_with_chosen(conversation, record[pair.chosen], where):
+        by_name = not self._finder.chosen_by_user
+        if pair and by_name and not self._ends_with_chosen(conversation, record[pair.chosen], where):
             raise pair_refusal(pair, record, where)
         self.summary.unread_columns |= dict.fromkeys(unread)
         self.summary.unread_keys |= dict.fromkeys(conversation.unread_keys)
         return conversation
 
     def _drop_rejected(self, verdict: str, roles: Roles, where: str) -> None:
-        if not self._chosen_by_user:
+        if not self._finder.chosen_by_user:
             role = "output" if "output" in roles else "messages"
             raise ConfigError(
                 f"{where} is preference data: {verdict} marks its answer as a bad one, and fine-tuning learns from "
@@ -193,82 +175,3 @@ class Layouts:
                 self.summary.flaw("the data's own system prompt is replaced by `system`", where)
             messages = with_system(messages, system)
         return Conversation(messages, tools, keys)
-
-    def _plan(self, record: Record, where: str) -> _Reading:
-        columns = list(record)
-        pair = find_pair(columns)
-        try:
-            roles = self._recognise(columns, where)
-        except ConfigError:
-            if pair and not self._chosen_by_user:
-                raise pair_refusal(pair, record, where) from None
-            raise
-        if pair:
-            targets = [column for role in ("output", "messages", "text") for column in roles.get(role, ())]
-            if pair.rejected in (*targets, *template_columns(self.templates.get("output", ""))):
-                raise pair_refusal(pair, record, where)
-        described = ", ".join(f"{role}={'+'.join(names) or 'template'}" for role, names in roles.items())
-        self.summary.layouts[described] = None
-        read = self._templated.union(*roles.values())
-        return _Reading(tuple(columns), roles, [column for column in columns if column not in read], pair)
-
-    def _text_or_classes(self, text: str, free: list[str]) -> Roles:
-        """A text with nothing but a label that is a word is a classification. Otherwise the label is only advised."""
-        labels = [column for column in free if column in LABELS]
-        if labels and len(free) == 2 and labels[0] in self._word_labels:
-            return {"input": (text,), "output": (labels[0],)}
-        if labels:
-            self.summary.advice[
-                f"{text} is trained as plain text. To learn {labels[0]} from it, set column_map.input={text} and "
-                f"column_map.output={labels[0]} in the dataset's section."
-            ] = None
-        return {"text": (text,)}
-
-    def _recognise(self, columns: list[str], where: str) -> Roles:
-        listing = f"{', '.join(columns):.300}" or "none"
-        for role, column in self.mapped.items():
-            if column not in columns:
-                raise ConfigError(f"{where}: column_map.{role} names {column!r}, but the columns are {listing}.")
-        free = [column for column in columns if column not in self.mapped.values()]
-        found = {role: [name for name in names if name in free] for role, names in NAMES.items()}
-        chosen: Roles = {role: (column,) for role, column in self.mapped.items()} | dict.fromkeys(self.templates, ())
-        asked = self._chosen_by_user
-        if "output" in asked:  # then a conversation or a text can only be what it answers
-            found["input"] = found["input"] or found["messages"] or found["text"]
-
-        def pick(role: str) -> tuple[str, ...]:
-            if role in chosen:
-                return chosen[role]
-            material = [name for name in _MATERIAL if role == "input" and name in free and name != found[role][0]]
-            if len(rivals := [name for name in found[role] if name not in material]) > 1:
-                raise ConfigError(
-                    f"{where}: the {role} could be any of the columns {', '.join(rivals)}. "
-                    f"Choose one, as in column_map.{role}={rivals[0]} in the dataset's section."
-                )
-            return (found[role][0], *material)
-
-        has = {role for role in NAMES if found[role] or role in chosen}
-        if "text" in asked:
-            return {"text": pick("text")}
-        if not asked and has - {"system"} == {"text"}:
-            if "role" in columns:
-                raise ConfigError(
-                    f'{where} is a single message. Put each conversation in one record, as {{"messages": [...]}}; '
-                    f"or, to train on it as plain text, set column_map.text={found['text'][0]}."
-                )
-            return self._text_or_classes(pick("text")[0], free)
-        system = {"system": pick("system")} if "system" in has else {}
-        if "messages" in asked or (not asked and "messages" in has):
-            return system | {"messages": pick("messages")}
-        if has >= {"input", "output"}:
-            return system | {"input": pick("input"), "output": pick("output")}
-        others = iter(name for name in free if name not in (*found["input"], *found["output"]))
-        example = " ".join(
-            f"dataset.column_map.{role}={shlex.quote(next(others, 'COLUMN'))}"
-            for role in ("input", "output")
-            if role not in has
-        )
-        raise ConfigError(
-            f"{where}: the columns found ({listing}) are not a known layout. Say which is which, as in {example} "
-            "(or column_map.messages, or column_map.text)."
-        )

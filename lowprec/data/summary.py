@@ -21,7 +21,7 @@ class Summary:
 
     listing: Listing = field(default_factory=Listing)
     opened: list[Path] = field(default_factory=list)
-    layouts: dict[str, None] = field(default_factory=dict)
+    readings: dict[str, None] = field(default_factory=dict)  # as in "input=question, output=answer"
     unread_columns: dict[str, None] = field(default_factory=dict)
     unread_keys: dict[str, None] = field(default_factory=dict)  # of messages
     advice: dict[str, None] = field(default_factory=dict)
@@ -46,9 +46,9 @@ class Summary:
         return [f"{self.tally[kind]:,} {phrase}" for kind, phrase in phrases.items() if self.tally[kind]]
 
     def columns(self) -> str:
-        """The layouts that were met, and the columns that none of them read."""
+        """Which columns were read as what, and which were not read."""
         unread = [f"not using {_some(list(self.unread_columns))}"] if self.unread_columns else []
-        return "; ".join([*self.layouts, *unread])
+        return "; ".join([*self.readings, *unread])
 
     def _file_lines(self) -> list[str]:
         listing = self.listing

@@ -1,0 +1,130 @@
+"""Which of a record's columns is the conversation, the input, the output, the system prompt or the text."""
+
+import re
+import shlex
+from dataclasses import dataclass
+
+from lowprec.data.columns import KNOWN, LABELS, NAMES, column_name
+from lowprec.data.preferences import Pair, find_pair, pair_refusal
+from lowprec.data.spec import DatasetConfig
+from lowprec.data.summary import Summary
+from lowprec.data.template import template_columns
+from lowprec.data.text import Record
+from lowprec.errors import ConfigError
+
+# Beside an instruction or a question, these hold the material that it is about, as in Alpaca, Dolly and SQuAD.
+_MATERIAL = ("input", "context")
+_NUMBER = re.compile(r"[-+\d\s.,%]*")
+
+Roles = dict[str, tuple[str, ...]]  # role to columns; none where a template gives the role
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to read the records that have one list of columns."""
+
+    columns: tuple[str, ...]
+    roles: Roles
+    unread: list[str]
+    pair: Pair | None
+
+
+def labels_in_words(records: list[Record]) -> set[str]:
+    """The columns of labels that hold a word, and not a number, in any of `records`."""
+    cells = [(label, record.get(label)) for record in records for label in LABELS]
+    return {label for label, cell in cells if isinstance(cell, str) and not _NUMBER.fullmatch(cell)}
+
+
+class RoleFinder:
+    """Gives columns their roles: as the dataset section says, and otherwise by their names."""
+
+    def __init__(self, cfg: DatasetConfig, summary: Summary) -> None:
+        self._summary, self._templates = summary, cfg.templates
+        self._mapped = {role: column_name(column) for role, column in (cfg.column_map or {}).items()}
+        self._templated = set().union(*map(template_columns, self._templates.values()))
+        self.expected = KNOWN.union(self._mapped.values(), self._templated)
+        self.chosen_by_user = (self._mapped.keys() | self._templates.keys()) - {"system"}
+
+    def reading(self, record: Record, where: str, word_labels: set[str]) -> Reading:
+        """How to read `record` and all with its columns. `word_labels` is what `labels_in_words` found in its file."""
+        columns = list(record)
+        pair = find_pair(columns)
+        try:
+            roles = self._recognise(columns, where, word_labels)
+        except ConfigError:
+            if pair and not self.chosen_by_user:
+                raise pair_refusal(pair, record, where) from None
+            raise
+        if pair:
+            targets = [column for role in ("output", "messages", "text") for column in roles.get(role, ())]
+            if pair.rejected in (*targets, *template_columns(self._templates.get("output", ""))):
+                raise pair_refusal(pair, record, where)
+        described = ", ".join(f"{role}={'+'.join(names) or 'template'}" for role, names in roles.items())
+        self._summary.readings[described] = None
+        read = self._templated.union(*roles.values())
+        return Reading(tuple(columns), roles, [column for column in columns if column not in read], pair)
+
+    def _text_or_classes(self, text: str, free: list[str], word_labels: set[str]) -> Roles:
+        """A text with nothing but a label that is a word is a classification. Otherwise the label is only advised."""
+        labels = [column for column in free if column in LABELS]
+        if labels and len(free) == 2 and labels[0] in word_labels:
+            self._summary.advice[
+                f"The model learns {labels[0]} from {text}. To train on {text} as plain text instead, set "
+                f"column_map.text={text} in the dataset's section."
+            ] = None
+            return {"input": (text,), "output": (labels[0],)}
+        if labels:
+            self._summary.advice[
+                f"{text} is trained as plain text. To learn {labels[0]} from it, set column_map.input={text} and "
+                f"column_map.output={labels[0]} in the dataset's section."
+            ] = None
+        return {"text": (text,)}
+
+    def _recognise(self, columns: list[str], where: str, word_labels: set[str]) -> Roles:
+        listing = f"{', '.join(columns):.300}" or "none"
+        for role, column in self._mapped.items():
+            if column not in columns:
+                raise ConfigError(f"{where}: column_map.{role} names {column!r}, but the columns are {listing}.")
+        free = [column for column in columns if column not in self._mapped.values()]
+        found = {role: [name for name in names if name in free] for role, names in NAMES.items()}
+        chosen: Roles = {role: (column,) for role, column in self._mapped.items()} | dict.fromkeys(self._templates, ())
+        asked = self.chosen_by_user
+        if "output" in asked:  # then a conversation or a text can only be what it answers
+            found["input"] = found["input"] or found["messages"] or found["text"]
+
+        def pick(role: str) -> tuple[str, ...]:
+            if role in chosen:
+                return chosen[role]
+            material = [name for name in _MATERIAL if role == "input" and name in free and name != found[role][0]]
+            if len(rivals := [name for name in found[role] if name not in material]) > 1:
+                raise ConfigError(
+                    f"{where}: the {role} could be any of the columns {', '.join(rivals)}. "
+                    f"Choose one, as in column_map.{role}={rivals[0]} in the dataset's section."
+                )
+            return (found[role][0], *material)
+
+        has = {role for role in NAMES if found[role] or role in chosen}
+        if "text" in asked:
+            return {"text": pick("text")}
+        if not asked and has - {"system"} == {"text"}:
+            if "role" in columns:
+                raise ConfigError(
+                    f'{where} is a single message. Put each conversation in one record, as {{"messages": [...]}}; '
+                    f"or, to train on it as plain text, set column_map.text={found['text'][0]}."
+                )
+            return self._text_or_classes(pick("text")[0], free, word_labels)
+        system = {"system": pick("system")} if "system" in has else {}
+        if "messages" in asked or (not asked and "messages" in has):
+            return system | {"messages": pick("messages")}
+        if has >= {"input", "output"}:
+            return system | {"input": pick("input"), "output": pick("output")}
+        others = iter(name for name in free if name not in (*found["input"], *found["output"]))
+        example = " ".join(
+            f"dataset.column_map.{role}={shlex.quote(next(others, 'COLUMN'))}"
+            for role in ("input", "output")
+            if role not in has
+        )
+        raise ConfigError(
+            f"{where}: the columns found ({listing}) are not a known layout. Say which is which, as in {example} "
+            "(or column_map.messages, or column_map.text)."
+        )
