@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+import math
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -91,6 +92,11 @@ def test_any_cells_survive_any_delimiter(read, rows, delimiter):
 def test_an_array_is_read_across_many_refills(read, monkeypatch):
     monkeypatch.setattr(json_files, "MAX_RECORD", 120)
     assert read("a.json", json.dumps(ROWS * 50, indent=3).replace("},", "}," + " " * 300)) == ROWS * 50
+
+
+def test_an_array_holds_what_python_writes_and_people_type(read):
+    (record,) = read("a.json", '[{"empty": NaN, "big": 123456789012345678901234567890, "half": "\\ud83d"},]')
+    assert math.isnan(record.pop("empty")) and record == {"big": 123456789012345678901234567890, "half": "\ud83d"}
 
 
 BROKEN = {

@@ -11,15 +11,6 @@ TOKENIZERS = {name: make_tokenizer(template, bos) for name, (template, _, bos) i
 NO_THOUGHT = "<think>\n\n</think>\n\n"
 
 
-@pytest.fixture
-def load(tmp_path):
-    def load(tokenizer, *records, context=None, **options):
-        source = write_jsonl(tmp_path / "data.jsonl", *records)
-        return load_examples(DatasetConfig(source, **options), tokenizer, context)
-
-    return load
-
-
 # Words that also occur in the templates, so that searching for an answer's text would find the wrong place.
 TEXTS = st.lists(st.sampled_from(["user", "assistant", "model", "é", "日本", "Yes", "a\nb", "[/INST]"]), min_size=1)
 
