@@ -25,8 +25,8 @@ def ours(path, device="cpu", dtype=torch.bfloat16):
     model = load_for_decoding(source, torch.device(device), dtype)
 
     def run(prompt, new):
-        model.reset()
         list(decoders[new].tokens([prompt], [torch.Generator()]))
+        decoders[new].engine.close()  # so that the next round finds nothing cached
 
     decoders = {new: Decoder(model, source.tokenizer, Sampling(new, new)) for new in (1, NEW)}
     return run

@@ -14,7 +14,7 @@ from lowprec.decoding.text import whole_characters
 
 
 class Decoder:
-    """Continues prompts with what `load_for_decoding` gave, or any transformers model. The cache is kept between them."""
+    """Continues prompts with what `load_for_decoding` gave, or any transformers model, and keeps the cache."""
 
     def __init__(self, model: Any, tokenizer: Any, sampling: Sampling) -> None:
         self.tokenizer, self.sampling = tokenizer, sampling

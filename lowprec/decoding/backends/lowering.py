@@ -18,7 +18,7 @@ from lowprec.quant import Blocks
 class Lowered:
     """`body` leaves each token's state in its columns `hidden`; `head` turns the same columns into its `logits`.
 
-    The caller puts each token's rotary angles in the columns `angles`. A norm or a bias is applied if its tensor exists.
+    The caller puts each token's rotary angles in the columns `angles`. A norm or bias is applied if its tensor exists.
     """
 
     def __init__(self, spec: ModelSpec, weights: WeightsByRole, library: Library, dtype: torch.dtype) -> None:
