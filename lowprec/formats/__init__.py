@@ -5,7 +5,7 @@ from collections.abc import Collection
 import torch
 
 from lowprec.errors import ConfigError
-from lowprec.formats import iq4_nl, q4_0, q8_0
+from lowprec.formats import iq4_nl, q4_0, q5_0, q8_0
 from lowprec.formats.base import Fit, Format
 
 __all__ = ["FLOATS", "FORMATS", "Fit", "Format", "block_format", "parse_format"]
@@ -15,6 +15,7 @@ FORMATS: dict[str, Format] = {
     for format in (
         q4_0.Q4_0(),
         iq4_nl.IQ4_NL(),
+        q5_0.Q5_0(),
         q8_0.Q8_0(),
     )
 }
