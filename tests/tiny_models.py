@@ -34,6 +34,13 @@ _CONFIGS = {
     "gemma3": {**_GEMMA, "num_hidden_layers": 6},
     "phi3": {**_SHAPE, "original_max_position_embeddings": 1024, "sliding_window": WINDOW},
     "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 1024},
+    "granite": {
+        **_SHAPE,
+        "embedding_multiplier": 3,
+        "attention_multiplier": 0.125,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 1.5,
+    },
 }
 _WORDS = testing._WORDS + " 2024 100"
 _SPLIT = (

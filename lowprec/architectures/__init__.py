@@ -4,6 +4,7 @@ from lowprec.architectures.base import Architecture
 from lowprec.architectures.gemma2 import Gemma2
 from lowprec.architectures.gemma3 import Gemma3
 from lowprec.architectures.gpt2 import Gpt2
+from lowprec.architectures.granite import Granite
 from lowprec.architectures.llama import Llama
 from lowprec.architectures.mistral import Mistral
 from lowprec.architectures.phi3 import Phi3
@@ -22,6 +23,7 @@ ARCHITECTURES: dict[str, Architecture] = {
         Gemma3(),
         Phi3(),
         Gpt2(),
+        Granite(),
     )
 }
 SUPPORTED = ", ".join(family.title for family in ARCHITECTURES.values())
