@@ -41,6 +41,7 @@ _CONFIGS = {
         "residual_multiplier": 0.6,
         "logits_scaling": 1.5,
     },
+    "smollm3": {**_SHAPE, "num_hidden_layers": 5},
 }
 _WORDS = testing._WORDS + " 2024 100"
 _SPLIT = (

@@ -10,6 +10,7 @@ from lowprec.architectures.mistral import Mistral
 from lowprec.architectures.phi3 import Phi3
 from lowprec.architectures.qwen2 import Qwen2
 from lowprec.architectures.qwen3 import Qwen3
+from lowprec.architectures.smollm3 import SmolLM3
 
 # A GGUF file is of the first family that claims it.
 ARCHITECTURES: dict[str, Architecture] = {
@@ -24,6 +25,7 @@ ARCHITECTURES: dict[str, Architecture] = {
         Phi3(),
         Gpt2(),
         Granite(),
+        SmolLM3(),
     )
 }
 SUPPORTED = ", ".join(family.title for family in ARCHITECTURES.values())
