@@ -1,12 +1,13 @@
 # `make demo` and `make test` set up everything they need in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: install demo test lint gpu
+.PHONY: install demo test test-slow lint gpu
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt $(wildcard lowprec/kernels/cpu/src/* lowprec/kernels/cpu/src/formats/*)
+.venv/installed: pyproject.toml constraints.txt $(wildcard lowprec/kernels/cpu/src/* lowprec/kernels/cpu/src/*/*)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[dev]"
 	touch $@
@@ -15,7 +16,10 @@ demo: install
 	$(BIN)/python examples/demo.py
 
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(PYTEST) -m "not slow"
+
+test-slow: install
+	$(PYTEST) -m slow
 
 # Every check and figure that needs a GPU. Once installed, it needs no network.
 gpu: install

@@ -1,3 +1,5 @@
+import collections
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -29,8 +31,21 @@ def use_kernels(monkeypatch, request):
     forget()
 
 
-@pytest.fixture(params=["reference", *dispatch.available_isas(), *foreign.BUILDS])
+FOREIGN = [pytest.param(name, marks=pytest.mark.slow) for name in foreign.BUILDS]  # each takes a minute to build
+
+
+@pytest.fixture(params=["reference", *dispatch.available_isas(), *FOREIGN])
 def kernels(request, use_kernels):
     """Run the test on every kernel set: this CPU's, and the others under emulation."""
     use_kernels(request.param)
     return request.param
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    """A line for each reason to skip, in place of one for each test."""
+    reports = terminalreporter.stats.get("skipped", [])
+    reasons = collections.Counter(report.longrepr[2].removeprefix("Skipped: ") for report in reports)
+    for reason, count in reasons.most_common():
+        terminalreporter.write_line(f"Skipped {count}: {reason}")
+    if config.option.markexpr == "not slow":
+        terminalreporter.write_line("Left out: sweeps, other CPUs, several processes and real models (make test-slow)")

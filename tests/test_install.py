@@ -12,6 +12,7 @@ import transformers
 
 import lowprec
 
+pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[1]
 THREE_RECIPES = """
 import sys, torch, lowprec

@@ -4,6 +4,7 @@ Each has grouped heads where it can, a sliding window of 16 where it has one, no
 initial values, and, for Gemma 2, logits beyond the soft caps.
 """
 
+import copy
 import string
 from pathlib import Path
 
@@ -25,7 +26,61 @@ _SHAPE = {
     "max_position_embeddings": 1024,
 }
 _GEMMA = {**_SHAPE, "head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": WINDOW}
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_QWEN35 = {
+    **_SHAPE,
+    "num_hidden_layers": 4,
+    "head_dim": 32,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "rope_theta": 500.0,
+}
+_LFM2 = {**_SHAPE, "num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+# Gemma 4 does not scale its attention scores, so gains near 1 would make them far sharper than a trained model's.
+_GEMMA4_HEAD_GAIN = 0.4
+GEMMA4_MOE = {
+    "hidden_size_per_layer_input": 0,
+    "num_kv_shared_layers": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "enable_moe_block": True,
+    "num_experts": 6,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 32,
+}
 _CONFIGS = {
+    "qwen3_moe": {**_SHAPE, **_EXPERTS, "head_dim": 32, "norm_topk_prob": True},
+    "qwen3_5": _QWEN35,
+    "qwen3_5_moe": {**_QWEN35, **_EXPERTS, "shared_expert_intermediate_size": 64},
+    "lfm2": {**_LFM2, "intermediate_size": 130, "block_multiple_of": 32},
+    "lfm2_moe": {**_LFM2, **_EXPERTS, "num_dense_layers": 1},
+    "ministral3": {
+        **_SHAPE,
+        "head_dim": 32,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 500.0,
+            "factor": 64.0,
+            "original_max_position_embeddings": WINDOW,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+            "llama_4_scaling_beta": 0.3,
+        },
+    },
+    "gemma4": {
+        **_SHAPE,
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "head_dim": 16,
+        "global_head_dim": 32,
+        "sliding_window": WINDOW,
+        "hidden_size_per_layer_input": 32,
+        "final_logit_softcapping": 4.0,
+    },
     "llama": {**_SHAPE, "num_attention_heads": 8, "rope_theta": 500.0},
     "mistral": {**_SHAPE, "head_dim": 32, "sliding_window": WINDOW},
     "qwen2": {**_SHAPE, "tie_word_embeddings": True},
@@ -86,7 +141,7 @@ def _sentencepiece(arch: str) -> Tokenizer:
 
 
 def tokenizer_for(arch: str) -> PreTrainedTokenizerFast:
-    pieces = arch in ("mistral", "gemma2", "gemma3", "phi3")
+    pieces = arch in ("mistral", "phi3") or arch.startswith("gemma")
     backend = _sentencepiece(arch) if pieces else _byte_level(arch)
     bos = "<s>" if pieces else "<|begin_of_text|>" if arch == "llama" else None
     start, end = "<|turn|>", "<|over|>"
@@ -116,13 +171,19 @@ def build(arch: str, folder, tokenizer=None, **changes) -> Path:
         "pad_token_id": None,
         "initializer_range": 0.15,
     }
+    if arch == "gemma4":
+        values["vocab_size_per_layer_input"] = (values | changes)["vocab_size"]
     config = AutoConfig.for_model(
-        f"{arch}_text" if f"{arch}_text" in architectures.ARCHITECTURES else arch, **values | changes
+        f"{arch}_text" if f"{arch}_text" in architectures.ARCHITECTURES else arch, **copy.deepcopy(values | changes)
     )
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
         model = AutoModelForCausalLM.from_config(config)
-        for parameter in model.parameters():
-            if parameter.ndim == 1:
-                parameter.add_(0.2 * torch.randn_like(parameter))
+        for name, tensor in model.state_dict().items():  # a few stored buffers too
+            if tensor.ndim == 1:
+                tensor.add_(0.2 * torch.randn_like(tensor))
+            if name.endswith("A_log"):
+                tensor.sub_(4)  # so that the state lasts for many tokens
+            if arch == "gemma4" and name.endswith(("q_norm.weight", "k_norm.weight")):
+                tensor.mul_(_GEMMA4_HEAD_GAIN)
     return testing._save(model, tokenizer, folder)

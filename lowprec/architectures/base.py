@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lowprec.architectures.rotary import SCALINGS, Rotary
-from lowprec.architectures.spec import Attention, FeedForward, Layer, ModelSpec
+from lowprec.architectures.spec import Attention, FeedForward, FeedForwardPart, Layer, Mixer, ModelSpec
 
 Values = dict[str, Any]  # a config as plain data, under transformers' names; or metadata, under GGUF's
 Shapes = Mapping[str, tuple[int, ...]]
@@ -16,6 +16,11 @@ Shapes = Mapping[str, tuple[int, ...]]
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_new": "gelu", "gelu_pytorch_tanh": "gelu"}
 WINDOW_KEY = {"sliding_window": "attention.sliding_window"}
 QK_NORMS = {"self_attn.q_norm": "attn_q_norm", "self_attn.k_norm": "attn_k_norm"}
+
+
+def expert_tensors(module: str) -> dict[str, str]:
+    """The two stacks of matrices that a layer's experts are."""
+    return {f"{module}.gate_up_proj": "ffn_gate_up_exps.weight", f"{module}.down_proj": "ffn_down_exps.weight"}
 
 
 class Inexpressible(Exception):
@@ -56,6 +61,10 @@ class Architecture:
         "mlp.up_proj": "ffn_up",
         "mlp.down_proj": "ffn_down",
     }
+    layer_tensors: Mapping[str, str] = {}  # those that are no module's weight or bias
+    # A ModelSpec's name -> the file's, where llama.cpp gives this family another.
+    renamed: Mapping[str, str] = {}
+    eps_key = "rms_norm_eps"
 
     rope_types: tuple[str, ...] = ("default", "linear", "yarn")  # those that llama.cpp has for this family
     partial_rotary = False  # whether the model can turn only part of each head
@@ -77,9 +86,12 @@ class Architecture:
             Layer(self.mixer(values, index), self.feed_forward(values, index))
             for index in range(values["num_hidden_layers"])
         )
-        return ModelSpec(values["hidden_size"], values["max_position_embeddings"], values["rms_norm_eps"], layers)
+        return ModelSpec(values["hidden_size"], values["max_position_embeddings"], values[self.eps_key], layers)
 
-    def mixer(self, values: Values, index: int) -> Attention:
+    def mixer(self, values: Values, index: int) -> Mixer:
+        return self.attention(values, index)
+
+    def attention(self, values: Values, index: int) -> Attention:
         heads, key_heads, width = values["num_attention_heads"], values["num_key_value_heads"], values["head_dim"]
         rotary, window = self.rotary(values, index), self.window(values, index)
         return Attention(heads, key_heads, width, width**-0.5, rotary, window=window)
@@ -91,14 +103,15 @@ class Architecture:
         return self.rotary_from(values["rope_parameters"], values)
 
     def rotary_from(self, rope: Values, values: Values) -> Rotary:
-        turned = int(values["head_dim"] * rope.get("partial_rotary_factor", 1.0))
+        share = 1.0 if rope["rope_type"] == "proportional" else rope.get("partial_rotary_factor", 1.0)
+        turned = int(values["head_dim"] * share)
         if rope["rope_type"] not in SCALINGS:
             raise Inexpressible(f"{rope['rope_type']} rope scaling")
         if turned != values["head_dim"] and not self.partial_rotary:
             raise Inexpressible("a partial_rotary_factor")
         return SCALINGS[rope["rope_type"]](rope, turned, values["max_position_embeddings"])
 
-    def feed_forward(self, values: Values, index: int) -> FeedForward:
+    def feed_forward(self, values: Values, index: int) -> FeedForwardPart:
         return FeedForward(values["intermediate_size"], activation(values, "hidden_act"))
 
     # How a GGUF file states it.
@@ -107,9 +120,9 @@ class Architecture:
         """Config values that a file cannot state, because llama.cpp fixes them or derives them from the others."""
         return {"hidden_act": "silu"}
 
-    def stated_rope(self, values: Values) -> Values:
-        """The rope parameters that the file's usual keys state."""
-        return values["rope_parameters"]
+    def stated(self, values: Values) -> Values:
+        """`values` as `keys` and the rope's keys state them, where a model has more than one kind of layer."""
+        return values
 
     def more_keys(self, values: Values) -> Values:
         """Metadata to write beside `keys`. Those, and the rope's, win over it."""
@@ -117,7 +130,11 @@ class Architecture:
 
     def claims(self, keys: Values) -> bool:
         """Whether a file of this `gguf_name` with these keys is of this family."""
-        return not keys.get("expert_count")
+        return bool(keys.get("expert_count")) == ("expert_count" in self.keys.values())
+
+    def values_from(self, keys: Values) -> Values:
+        """The sizes in a file's keys, under the config's names."""
+        return {name: keys.get(key) or self.defaults.get(name) for name, key in self.keys.items()}
 
     def more_values(self, values: Values, keys: Values, shapes: Shapes) -> Values:
         """Config values to read from a file, beside or in place of the `values` that `keys` and `fixed` gave."""
@@ -127,14 +144,22 @@ class Architecture:
 
     def tensor_name(self, name: str) -> str:
         """GGUF's name for a key of `state_dict()`."""
-        module, _, kind = name.rpartition(".")
-        if inside := re.fullmatch(rf"{re.escape(self.layers_path)}\.(\d+)\.(.+)", module):
-            known, prefix, module = self.layer_modules, f"blk.{inside[1]}.", inside[2]
-        else:
-            known, prefix = self.modules, ""
+        known, prefix, own = self.modules, "", name
+        if inside := re.fullmatch(rf"{re.escape(self.layers_path)}\.(\d+)\.(.+)", name):
+            known, prefix, own = self.layer_modules, f"blk.{inside[1]}.", inside[2]
+            if own in self.layer_tensors:
+                return prefix + self.layer_tensors[own]
+        module, _, kind = own.rpartition(".")
         if module not in known:
             raise Inexpressible(f"the tensor {name}")
         return f"{prefix}{known[module]}.{kind}"
+
+    def name_in_file(self, key: str) -> str:
+        return ".".join(self.renamed.get(part, part) for part in key.split("."))
+
+    def is_spare(self, key: str, values: Values) -> bool:
+        """Whether a file may hold this tensor though the model has no use for it."""
+        return False
 
     def as_used(self, key: str, tensor: Tensor, *, back: bool = False) -> Tensor:
         """The values of GGUF tensor `key` as they enter the computation, or `back` as transformers stores them."""

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from lowprec.architectures.base import WINDOW_KEY, Architecture, Inexpressible, Values, activation, window_by_type
-from lowprec.architectures.spec import Attention, FeedForward, ModelSpec
+from lowprec.architectures.spec import Attention, FeedForward, FeedForwardPart, ModelSpec
 
 
 class Gemma(Architecture):
@@ -28,13 +28,13 @@ class Gemma(Architecture):
         cap = values["final_logit_softcapping"] or 0.0
         return replace(super().spec(values), embedding_scale=values["hidden_size"] ** 0.5, logit_cap=cap)
 
-    def mixer(self, values: Values, index: int) -> Attention:
-        return replace(super().mixer(values, index), scale=values["query_pre_attn_scalar"] ** -0.5)
+    def attention(self, values: Values, index: int) -> Attention:
+        return replace(super().attention(values, index), scale=values["query_pre_attn_scalar"] ** -0.5)
 
     def window(self, values: Values, index: int) -> int:
         return window_by_type(values, index)
 
-    def feed_forward(self, values: Values, index: int) -> FeedForward:
+    def feed_forward(self, values: Values, index: int) -> FeedForwardPart:
         return FeedForward(values["intermediate_size"], activation(values, "hidden_activation"))
 
     def fixed(self, values: Values) -> Values:
@@ -60,5 +60,5 @@ class Gemma2(Gemma):
     rope_types = ("default",)
     period, layers_of_27b = 2, 46
 
-    def mixer(self, values: Values, index: int) -> Attention:
-        return replace(super().mixer(values, index), cap=values["attn_logit_softcapping"] or 0.0)
+    def attention(self, values: Values, index: int) -> Attention:
+        return replace(super().attention(values, index), cap=values["attn_logit_softcapping"] or 0.0)

@@ -21,8 +21,8 @@ class Gemma3(Gemma):
     def fixed(self, values: Values) -> Values:
         return super().fixed(values) | {"attn_logit_softcapping": None}
 
-    def stated_rope(self, values: Values) -> Values:
-        return values["rope_parameters"]["full_attention"]
+    def stated(self, values: Values) -> Values:
+        return values | {"rope_parameters": values["rope_parameters"]["full_attention"]}
 
     def more_keys(self, values: Values) -> Values:
         sliding = values["rope_parameters"]["sliding_attention"]

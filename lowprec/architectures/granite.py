@@ -27,8 +27,8 @@ class Granite(Architecture):
             logit_scale=1 / values["logits_scaling"],
         )
 
-    def mixer(self, values: Values, index: int) -> Attention:
-        return replace(super().mixer(values, index), scale=values["attention_multiplier"])
+    def attention(self, values: Values, index: int) -> Attention:
+        return replace(super().attention(values, index), scale=values["attention_multiplier"])
 
     def claims(self, keys: Values) -> bool:
         return super().claims(keys) and keys.get("rope.scaling.finetuned", True)  # false turns the rotary off

@@ -22,18 +22,26 @@ class Rotary:
     # In a text of more than `switch` tokens, every position turns at `long_speeds` instead.
     switch: int | None = None
     long_speeds: tuple[float, ...] = ()
+    # Queries are multiplied by 1 + growth * log(1 + position // period).
+    growth: float = 0.0
+    period: int = 0
 
     @property
     def turned(self) -> int:
         """How many of a head's values turn. The rest stay as they are."""
         return 2 * len(self.speeds)
 
+    @property
+    def columns(self) -> int:
+        return self.turned + bool(self.growth)
+
     def angles(self, positions: int, long: bool = False) -> Tensor:
-        """fp32 [positions, turned]: the cosines, then the sines."""
+        """fp32 [positions, columns]: the cosines, then the sines, then the queries' factor if there is one."""
         speeds = self.long_speeds if long and self.switch else self.speeds
         places = torch.arange(positions, dtype=torch.float32, device="cpu")
         turns = places[:, None] * torch.tensor(speeds, dtype=torch.float32, device="cpu")
-        return torch.cat([turns.cos(), turns.sin()], dim=-1) * self.magnitude
+        factors = [1 + self.growth * (places[:, None] // self.period).log1p()] if self.growth else []
+        return torch.cat([turns.cos() * self.magnitude, turns.sin() * self.magnitude, *factors], dim=-1)
 
 
 Parameters = Mapping[str, Any]  # a config's `rope_parameters`
@@ -59,6 +67,13 @@ def _plain(rope: Parameters, turned: int, context: int) -> Rotary:
 
 def _linear(rope: Parameters, turned: int, context: int) -> Rotary:
     return Rotary(_floats(1.0 / _periods(rope, turned) / rope["factor"]))
+
+
+def _proportional(rope: Parameters, turned: int, context: int) -> Rotary:
+    """The slow pairs stand still."""
+    speeds = 1.0 / _periods(rope, turned) / rope.get("factor", 1.0)
+    speeds[int(rope.get("partial_rotary_factor", 1.0) * turned // 2) :] = 0
+    return Rotary(_floats(speeds))
 
 
 def _llama3(rope: Parameters, turned: int, context: int) -> Rotary:
@@ -113,6 +128,7 @@ def longrope_switch(rope: Parameters, context: int) -> int | None:
 SCALINGS: dict[str, Callable[[Parameters, int, int], Rotary]] = {
     "default": _plain,
     "linear": _linear,
+    "proportional": _proportional,
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,

@@ -6,11 +6,14 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from lowprec.formats import FORMATS
+from lowprec.compression.experts import RoutedInputs
+from lowprec.formats.plan import only_blocks
 from lowprec.models.layerwise import Layerwise
 from lowprec.models.source import ModelSource
+from lowprec.nn.experts import STACKS
 from lowprec.quant import Blocks
-from lowprec.quant.gptq import gptq, tamed
+from lowprec.quant.gptq import gptq
+from lowprec.quant.hessian import Hessian
 
 Rounded = Iterator[tuple[str, Blocks]]
 
@@ -19,15 +22,20 @@ def round_layers(source: ModelSource, formats: dict[str, str], calibration: Tens
     """The layers' matrices to which `formats` gives a block format."""
     model = Layerwise(source, calibration, device)
     for index in tqdm(range(len(model)), "Quantizing", unit="layer", leave=False, mininterval=5):
-        yield from _gptq_layer(source, model, index, formats)
+        yield from _gptq_layer(source, model, index, only_blocks(formats))
 
 
 def _gptq_layer(source: ModelSource, model: Layerwise, index: int, formats: dict[str, str]) -> Rounded:
     with model.layer(index) as modules:
-        matrices = {f"{name}.weight": module for name, module in modules.items()}
-        matrices = {name: module for name, module in matrices.items() if formats.get(name) in FORMATS}
-        inputs = _Inputs(matrices)
+        matrices = {f"{name}.weight": module for name, module in modules.items() if f"{name}.weight" in formats}
+        stacks = {
+            name: {each: formats[f"{name}.{each}"] for each in STACKS if f"{name}.{each}" in formats}
+            for name in modules
+        }
+        inputs, routed = _Inputs(matrices), {name: RoutedInputs(modules[name]) for name in modules if stacks[name]}
         model.advance(index)
+        for name, experts in routed.items():
+            yield from ((f"{name}.{stack}", blocks) for stack, blocks in experts.rounded(stacks[name]))
         for sharing, hessian in inputs.groups():
             for format in dict.fromkeys(formats[name] for name in sharing):  # those of one format go as one matrix
                 names = [name for name in sharing if formats[name] == format]
@@ -43,7 +51,7 @@ class _Inputs:
     def __init__(self, modules: dict[str, nn.Module]) -> None:
         self._names = {module: name for name, module in modules.items()}
         self._hooks = [module.register_forward_pre_hook(self._add) for module in modules.values()]
-        self._hessians: dict[str, Tensor] = {}
+        self._hessians: dict[str, Hessian] = {}
         self._leaders: dict[str, str] = {}
         self._last: tuple[Tensor | None, str] = None, ""
 
@@ -51,18 +59,14 @@ class _Inputs:
         name = self._names[module]
         if args[0] is not self._last[0]:
             self._last = args[0], name
-            rows = tamed(args[0].flatten(0, -2))
-            if name not in self._hessians:
-                self._hessians[name] = rows.new_zeros(rows.shape[1], rows.shape[1])
-            for start in range(0, rows.shape[1], 256):  # the upper triangle only, which halves the work
-                self._hessians[name][start : start + 256, start:].addmm_(
-                    rows[:, start : start + 256].T, rows[:, start:]
-                )
+            if name in self._hessians:
+                self._hessians[name].add(args[0].flatten(0, -2))
+            else:
+                self._hessians[name] = Hessian(args[0].flatten(0, -2))
         self._leaders[name] = self._last[1]
 
     def groups(self) -> Iterator[tuple[list[str], Tensor]]:
         for hook in self._hooks:
             hook.remove()
         for leader in list(self._hessians):
-            upper = self._hessians.pop(leader).triu_()
-            yield [name for name, its in self._leaders.items() if its == leader], upper + upper.triu(1).T
+            yield [name for name, its in self._leaders.items() if its == leader], self._hessians.pop(leader).total()

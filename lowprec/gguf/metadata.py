@@ -19,6 +19,7 @@ def describe_model(family: Architecture, values: Values) -> tuple[Values, dict[s
     _check_fixed(family, values)
     family.spec(values)
     keys = family.more_keys(values) | {"vocab_size": values["vocab_size"]}
+    values = family.stated(values)
     for name, key in family.keys.items():
         if (value := values.get(name)) is not None:
             keys[key] = float(value) if key.endswith(_REAL_NUMBERS) else value
@@ -51,13 +52,13 @@ def read_model(
         what = f"{stated} with experts" if namesakes and keys.get("expert_count") else stated
         raise ConfigError(f"{name} has the architecture {what!r}. GGUF files can be read for {SUPPORTED}.")
     _check_possible(keys, len(shapes))
-    values = family.completed({name: keys.get(key) or family.defaults.get(name) for name, key in family.keys.items()})
-    if any(isinstance(value, int | float) and not 0 < value < _LARGEST_SIZE for value in values.values()):
+    values = family.completed(family.values_from(keys))
+    if any(type(value) in (int, float) and not 0 < value < _LARGEST_SIZE for value in values.values()):
         raise ValueError("a size in its metadata is impossible")
     values |= family.fixed(values)
     values |= {"vocab_size": shapes["token_embd.weight"][0], "tie_word_embeddings": "output.weight" not in shapes}
     if family.rope_types:
-        values["rope_parameters"] = read_rope(keys, rope_tensors, values)
+        values["rope_parameters"] = read_rope(family, keys, rope_tensors, values)
     return family, values | family.more_values(values, keys, shapes)
 
 

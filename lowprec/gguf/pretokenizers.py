@@ -10,8 +10,10 @@ _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)
 _DIGIT = r"\p{N}"
 
 
-def _words(digits: str) -> str:
-    return "|".join([_CONTRACTIONS, _LEAD + r"\p{L}+", digits, r" ?[^\s\p{L}\p{N}]+[\r\n]*", _SPACES])
+def _words(digits: str, marks: bool = False) -> str:
+    """With `marks`, an accent or a vowel sign stays in its word."""
+    word, letters = (r"[\p{L}\p{M}]+", r"\p{L}\p{M}") if marks else (r"\p{L}+", r"\p{L}")
+    return "|".join([_CONTRACTIONS, _LEAD + word, digits, rf" ?[^\s{letters}\p{{N}}]+[\r\n]*", _SPACES])
 
 
 def _cased_words(suffix: str, digits: str) -> str:
@@ -30,10 +32,11 @@ class PreTokenizer:
 PRE_TOKENIZERS = (
     PreTokenizer(("gpt-2", "phi-2"), (_GPT2,)),
     PreTokenizer(("smollm", "starcoder", "refact"), (_DIGIT, _GPT2)),
-    PreTokenizer(("llama-bpe", "llama3", "llama-v3"), (_words(_DIGIT + "{1,3}"),), ignore_merges=True),
+    PreTokenizer(("llama-bpe", "llama3", "llama-v3", "lfm2"), (_words(_DIGIT + "{1,3}"),), ignore_merges=True),
     PreTokenizer(("dbrx", "smaug-bpe"), (_words(_DIGIT + "{1,3}"),)),
     PreTokenizer(("qwen2", "deepseek-r1-qwen"), (_words(_DIGIT),), nfc=True),
-    PreTokenizer(("tekken",), (_cased_words("", _DIGIT),), ignore_merges=True),
+    PreTokenizer(("qwen35",), (_words(_DIGIT, marks=True),), nfc=True),
+    PreTokenizer(("tekken", "pixtral"), (_cased_words("", _DIGIT),), ignore_merges=True),
     PreTokenizer(("gpt-4o",), (_cased_words(_CONTRACTIONS + "?", _DIGIT + "{1,3}"),)),
 )
 

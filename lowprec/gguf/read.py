@@ -1,7 +1,9 @@
 """The model in a GGUF file: its family, its config and its tensors, with no help from transformers."""
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import gguf
 import torch
@@ -10,14 +12,23 @@ from torch import Tensor
 from lowprec.errors import ConfigError
 from lowprec.formats import FLOATS, FORMATS
 from lowprec.gguf.container import Container
+from lowprec.gguf.joined import halves_of, whole_of
 from lowprec.gguf.metadata import read_model
 from lowprec.gguf.rope import ROPE_TENSORS
+from lowprec.notices import notice
 from lowprec.quant import Blocks, dequantize
 from lowprec.quant.blocks import row_chunks
 
 
+class _Piece(NamedTuple):
+    """Some rows of a tensor in the file, or of each matrix in a stack."""
+
+    key: str
+    rows: slice = slice(None)
+
+
 class GgufModel:
-    """Tensors go by their names in the file. A damaged file raises ValueError."""
+    """A damaged file raises ValueError."""
 
     def __init__(self, name: str, path: Path) -> None:
         self.path, self._file = path, Container(path)
@@ -29,21 +40,52 @@ class GgufModel:
         self.formats = {key: info.type.name.lower() for key, info in tensors.items()}
         rope = {key: self._values(key) for key in ROPE_TENSORS if key in self._file.tensors}
         self.family, self.values = read_model(name, self.metadata, self.shapes, rope)
+        self._pieces: dict[str, list[_Piece]] = {}
 
-    def holds_blocks(self, key: str) -> bool:
-        """Whether a tensor is a matrix that our kernels multiply by as it is."""
-        return self.formats[key] in FORMATS and len(self.shapes[key]) == 2
+    def match(self, wanted: Mapping[str, tuple[int, ...]]) -> None:
+        """Find the tensors of these shapes, which `read` then gives by a ModelSpec's names. No other may be there."""
+        for key, shape in wanted.items():
+            self._pieces[key] = pieces = self._find(self.family.name_in_file(key), shape)
+            parts = [_rows(torch.empty(self.shapes[piece.key], device="meta"), piece) for piece in pieces]
+            alike = len({part.shape for part in parts}) == 1
+            if not alike or _joined(parts).squeeze().shape != torch.empty(shape, device="meta").squeeze().shape:
+                raise ValueError(f"{key} is missing or is not {shape}")
+        extra = sorted(self.shapes.keys() - {piece.key for pieces in self._pieces.values() for piece in pieces})
+        if wrong := [key for key in extra if not self.family.is_spare(key, self.values)]:
+            raise ValueError(f"its {self.family.gguf_name} has no place for {wrong[0]}")
+        if extra:
+            notice(f"{self.path} has {len(extra)} tensors that the model does not use, such as {extra[0]}.")
+
+    def _find(self, key: str, shape: tuple[int, ...]) -> list[_Piece]:
+        if key in self.shapes:
+            return [_Piece(key)]
+        if (whole := whole_of(key)) in self.shapes and len(self.shapes[whole]) > 1:
+            is_first = halves_of(whole)[0] == key
+            return [_Piece(whole, slice(shape[-2]) if is_first else slice(-shape[-2], None))]
+        halves = halves_of(key)
+        return [_Piece(half) for half in halves] if all(len(self.shapes.get(half, ())) > 1 for half in halves) else []
+
+    def format_of(self, key: str) -> str | None:
+        """The block format in which our kernels can multiply by a matrix as it is, if there is one."""
+        formats = {self.formats[piece.key] if len(self.shapes[piece.key]) > 1 else None for piece in self._pieces[key]}
+        return format if len(formats) == 1 and (format := formats.pop()) in FORMATS else None
 
     def read(self, key: str, blocks: bool) -> Tensor | Blocks:
-        """A tensor with its rows in transformers' order. With `blocks`, one that `holds_blocks` stays undecoded."""
-        undecoded = blocks and self.holds_blocks(key)
-        stored = torch.from_numpy(self._file.read(key)) if undecoded else self._values(key)
-        rows = self.family.in_file_order(key, stored, self.values, back=True)
-        weight = Blocks(self.formats[key], rows) if undecoded else rows
+        """A tensor with its rows in transformers' order. With `blocks`, one that has a `format_of` stays undecoded."""
+        format = self.format_of(key) if blocks else None
+        load = self._bytes if format else self._values
+        stored = _joined([_rows(load(piece.key), piece) for piece in self._pieces[key]])
+        rows = self.family.in_file_order(
+            key, stored.flatten(0, -2) if stored.ndim > 2 else stored, self.values, back=True
+        )
+        weight = Blocks(format, rows) if format else rows
         extremes = (weight.scales if isinstance(weight, Blocks) else weight).aminmax()
         if not all(map(math.isfinite, extremes)):
             raise ValueError(f"{key} holds NaN or infinity")
         return weight
+
+    def _bytes(self, key: str) -> Tensor:
+        return torch.from_numpy(self._file.read(key)).unflatten(0, self.shapes[key][:-1])
 
     def _values(self, key: str) -> Tensor:
         """A tensor in its stored float dtype, or decoded to fp32."""
@@ -57,3 +99,11 @@ class GgufModel:
         for rows in row_chunks(values.shape, values.device):
             values[rows] = torch.from_numpy(gguf.dequantize(data[rows], info.type))
         return values.view(info.shape)
+
+
+def _rows(tensor: Tensor, piece: _Piece) -> Tensor:
+    return tensor[..., piece.rows, :] if tensor.ndim > 1 else tensor
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-2)

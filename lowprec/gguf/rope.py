@@ -12,11 +12,12 @@ from lowprec.architectures.rotary import DEFAULT_BASE, ORIGINAL_CONTEXT, stretch
 ROPE_TENSORS = _ALWAYS, _SHORT, _LONG = "rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight"
 _TYPE, _FACTOR, _MAGNITUDE = "rope.scaling.type", "rope.scaling.factor", "rope.scaling.attn_factor"
 _ORIGINAL = "rope.scaling.original_context_length"
+_STANDING = 1e30  # divides the speed of a pair that does not turn
 _YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "attention_factor": None, "mscale_all_dim": None}
 
 
 def describe_rope(family: Architecture, values: Values) -> tuple[Values, dict[str, Tensor]]:
-    rope = family.stated_rope(values)
+    rope = values["rope_parameters"]
     kind, rotary = rope["rope_type"], family.rotary_from(rope, values)
     if kind not in family.rope_types:
         raise Inexpressible(f"{kind} rope scaling")
@@ -25,6 +26,9 @@ def describe_rope(family: Architecture, values: Values) -> tuple[Values, dict[st
         return keys, {}
     if kind == "linear":
         return keys | {_TYPE: kind, _FACTOR: float(rope["factor"])}, {}
+    if kind == "proportional":
+        moves = torch.tensor(rotary.speeds) > 0
+        return keys, {_ALWAYS: torch.where(moves, float(rope.get("factor", 1.0)), _STANDING).float()}
     keys[_ORIGINAL] = rope[ORIGINAL_CONTEXT]
     if kind == "yarn":
         if odd := [key for key, usual in _YARN_DEFAULTS.items() if rope.get(key) not in (None, usual)]:
@@ -40,7 +44,7 @@ def describe_rope(family: Architecture, values: Values) -> tuple[Values, dict[st
     raise Inexpressible(f"{kind} rope scaling")
 
 
-def read_rope(keys: Values, tensors: Mapping[str, Tensor], values: Values) -> Values:
+def read_rope(family: Architecture, keys: Values, tensors: Mapping[str, Tensor], values: Values) -> Values:
     context, head_width = values["max_position_embeddings"], values["head_dim"]
     rope = {"rope_type": "default", "rope_theta": keys.get("rope.freq_base", DEFAULT_BASE)}
     if (turned := keys.get("rope.dimension_count", head_width)) != head_width:
@@ -48,6 +52,8 @@ def read_rope(keys: Values, tensors: Mapping[str, Tensor], values: Values) -> Va
             raise ValueError(f"it rotates {turned} of a head's {head_width} values")
         rope["partial_rotary_factor"] = turned / head_width
     original = keys.get(_ORIGINAL) or context
+    if "proportional" in family.rope_types:
+        return rope | _proportional(tensors[_ALWAYS])
     if tensors:
         if _ALWAYS in tensors:  # Llama 3's scaling is stored only as its effect: the same factors at every length
             short, long, original = tensors[_ALWAYS], tensors[_ALWAYS], context
@@ -65,3 +71,10 @@ def read_rope(keys: Values, tensors: Mapping[str, Tensor], values: Values) -> Va
     if kind == "none" or factor in (None, 0, 1):
         return rope
     return rope | {"rope_type": kind, "factor": factor} | ({ORIGINAL_CONTEXT: original} if kind == "yarn" else {})
+
+
+def _proportional(divisors: Tensor) -> Values:
+    moving, factor = int((divisors < _STANDING / 2).sum()), float(divisors[0])
+    if not moving or (divisors[:moving] != factor).any():
+        raise ValueError("its rope_freqs are not those of proportional scaling")
+    return {"rope_type": "proportional", "partial_rotary_factor": moving / len(divisors), "factor": factor}

@@ -156,7 +156,10 @@ def _foreign_backend(name: str, keys: Values, vocab: dict[str, int], merges: lis
     """The tokenizer that llama.cpp would make of a file from another writer."""
     entry = next((entry for entry in PRE_TOKENIZERS if keys.get("pre") in entry.names), None)
     if keys["model"] == "llama":
-        backend = _sentencepiece(vocab, keys["scores"], roles.get("unk_token"), keys.get("add_space_prefix", True))
+        merges = _merges_by_score(vocab, keys["scores"])
+        backend = _sentencepiece(vocab, merges, roles.get("unk_token"), keys.get("add_space_prefix", True))
+    elif keys["model"] == "gemma4":  # the same, with its merges listed
+        backend = _sentencepiece(vocab, merges, roles.get("unk_token"), prefix=False)
     elif keys["model"] == "gpt2" and entry:
         backend = Tokenizer(models.BPE(vocab, merges, ignore_merges=entry.ignore_merges))
         splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in entry.patterns]
@@ -168,7 +171,7 @@ def _foreign_backend(name: str, keys: Values, vocab: dict[str, int], merges: lis
             f"{name} has a tokenizer that cannot be rebuilt ({keys['model']}, pre-tokenizer {keys.get('pre')}). "
             "Use the model's Hugging Face folder instead."
         )
-    adds_bos = keys.get("add_bos_token", keys["model"] == "llama" or bool(entry and entry.ignore_merges))
+    adds_bos = keys.get("add_bos_token", keys["model"] != "gpt2" or bool(entry and entry.ignore_merges))
     first = [roles["bos_token"]] if adds_bos else []
     last = [roles["eos_token"]] if keys.get("add_eos_token") else []
     backend.post_processor = processors.TemplateProcessing(
@@ -177,10 +180,13 @@ def _foreign_backend(name: str, keys: Values, vocab: dict[str, int], merges: lis
     return backend
 
 
-def _sentencepiece(vocab: dict[str, int], scores: list[float], unknown: str | None, prefix: bool) -> Tokenizer:
+def _merges_by_score(vocab: dict[str, int], scores: list[float]) -> list[tuple[str, str]]:
     ranked = sorted(vocab, key=lambda token: -scores[vocab[token]])
     splits = ((token[:cut], token[cut:]) for token in ranked for cut in range(len(token) - 1, 0, -1))
-    merges = [(left, right) for left, right in splits if left in vocab and right in vocab]
+    return [(left, right) for left, right in splits if left in vocab and right in vocab]
+
+
+def _sentencepiece(vocab: dict[str, int], merges: list[Any], unknown: str | None, prefix: bool) -> Tokenizer:
     backend = Tokenizer(models.BPE(vocab, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     backend.normalizer = normalizers.Sequence(
         [normalizers.Prepend(_SPACE)] * prefix + [normalizers.Replace(" ", _SPACE)]

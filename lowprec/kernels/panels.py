@@ -1,6 +1,6 @@
 """A weight matrix laid out for decoding: in panels of rows, so that a vector holds the same place of several rows.
 
-16-bit values lie as [panel, input, row]. Blocks keep their bytes: their fp16 factors as [panel, block, factor, row],
+Floats lie as [panel, input, row]. Blocks keep their bytes: their fp16 factors as [panel, block, factor, row],
 and the rest as [panel, block, cell, row], a cell being four bytes. cpu/src/panels.h reads them.
 """
 
@@ -28,30 +28,37 @@ class Panels:
     type: int
     rows: int
     depth: int
+    count: int  # of matrices, in a stack of experts
 
     @classmethod
-    def pack(cls, library: Library, data: Tensor, format: str | None = None) -> "Panels":
-        """From a row for each output: 16-bit values, or the bytes of `format`."""
-        dtypes = (torch.uint8,) if format else (torch.bfloat16, torch.float16)
+    def pack(cls, library: Library, data: Tensor, format: str | None = None, count: int = 1) -> "Panels":
+        """From a row for each output of each of `count` matrices: floats, or the bytes of `format`."""
+        dtypes = (torch.uint8,) if format else DTYPE_CODES
         require(data.is_cpu and data.ndim == 2 and data.dtype in dtypes, f"Cannot decode with {data.dtype} weights")
-        height, (rows, length) = panel_rows(library), data.shape
+        height, stack = panel_rows(library), data.unflatten(0, (count, -1))
+        rows, length = stack.shape[1:]
         if format is None:
-            return cls(_interleave(data, height), None, DTYPE_CODES[data.dtype], rows, length)
+            return cls(_interleave(stack, height, data.dtype), None, DTYPE_CODES[data.dtype], rows, length, count)
         traits = block_format(format)
-        halves = traits.split(data).view(torch.int16)
+        halves = traits.split(stack).view(torch.int16)
         first, end = traits.factors.start // 2, traits.factors.stop // 2
         body = halves[..., end:] if first == 0 else halves[..., :first]
-        cells, factors = _interleave(body, height, torch.int32), _interleave(halves[..., first:end], height)
-        return cls(cells, factors, traits.ggml_type, rows, traits.width(length))
+        cells, factors = (
+            _interleave(body, height, torch.int32),
+            _interleave(halves[..., first:end], height, torch.int16),
+        )
+        return cls(cells, factors, traits.ggml_type, rows, traits.width(length), count)
 
 
-def _interleave(rows: Tensor, height: int, cell: torch.dtype = torch.int16) -> Tensor:
-    """[panel, cell, row] from [row, ...]. The last panel is filled up with zeros."""
-    row_bytes = rows[0].numel() * rows.element_size()
-    out = rows.new_empty(-(-len(rows) // height), row_bytes // cell.itemsize, height, dtype=cell)
+def _interleave(stack: Tensor, height: int, cell: torch.dtype) -> Tensor:
+    """[matrix, panel, cell, row] from [matrix, row, ...]. Each matrix's last panel is filled up with zeros."""
+    count, rows = stack.shape[:2]
+    row_bytes = stack[0, 0].numel() * stack.element_size()
+    out = stack.new_empty(count, -(-rows // height), row_bytes // cell.itemsize, height, dtype=cell)
     step = max(1, _CHUNK_BYTES // (height * row_bytes))
-    for panels, part in zip(out.split(step), rows.split(step * height), strict=True):
-        whole = rows.new_zeros(len(panels) * height, *rows.shape[1:])
-        whole[: len(part)] = part
-        panels.copy_(whole.flatten(1).view(cell).unflatten(0, (-1, height)).mT)
+    for matrix, its_panels in zip(stack, out, strict=True):
+        for panels, part in zip(its_panels.split(step), matrix.split(step * height), strict=True):
+            whole = stack.new_zeros(len(panels) * height, *stack.shape[2:])
+            whole[: len(part)] = part
+            panels.copy_(whole.flatten(1).view(cell).unflatten(0, (-1, height)).mT)
     return out

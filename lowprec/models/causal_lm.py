@@ -14,6 +14,7 @@ from lowprec.nn.loss import Head, StockHead
 from lowprec.nn.matrix import Matrix
 from lowprec.nn.quantized import QuantizedLayer
 from lowprec.notices import notice_once
+from lowprec.patching import recurrent
 from lowprec.patching.kinds import is_linear, matrix_of
 from lowprec.patching.trial import differ, keep_what_works, made_up_example
 
@@ -37,6 +38,7 @@ class CausalLM(nn.Module):
         self._recomputes = False
         self._shaping: _Shaping | None = None  # None keeps the stock logits
         self._takes_positions = "position_ids" in inspect.signature(model.forward).parameters
+        self._takes_bounds = recurrent.takes_bounds(model)
 
     def forward(self, batch: Batch, read: Callable[[Predictions], Result]) -> Result:
         """What `read`, such as a loss, makes of the predictions.
@@ -81,7 +83,8 @@ class CausalLM(nn.Module):
     def _run(self, batch: Batch) -> Any:
         # With a cache or a mask, transformers would let the examples of a row attend to each other.
         positions = {"position_ids": batch.position_ids} if self.packs else {}
-        return self.model(input_ids=batch.input_ids, use_cache=False, **positions)
+        bounds = {recurrent.BOUNDS: batch.bounds} if self.packs and self._takes_bounds else {}
+        return self.model(input_ids=batch.input_ids, use_cache=False, **positions, **bounds)
 
     def _run_without_head(self, batch: Batch) -> tuple[Any, Tensor]:
         """The model's output, which has no real logits, and what its output layer was given."""

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from gguf import GGML_QUANT_VERSION, GGMLQuantizationType, LlamaFileType
 from torch import Tensor
 
@@ -14,6 +15,7 @@ from lowprec.architectures.base import Architecture, Inexpressible, Values
 from lowprec.errors import ConfigError, RunError
 from lowprec.formats import FLOATS, parse_format
 from lowprec.gguf import modelfile
+from lowprec.gguf.joined import halves_of
 from lowprec.gguf.metadata import describe_model
 from lowprec.gguf.modelfile import ollama_command
 from lowprec.gguf.vocabulary import describe_tokenizer, model_name, spaces_differ
@@ -91,8 +93,23 @@ class _Export:
         self.metadata["general.name"] = model_name(Path(source.name).name or "model", tokenizer)
         stops = stop_tokens(tokenizer, source.generation_config)
         self.metadata |= describe_tokenizer(source.name, tokenizer, config.vocab_size, stops)
-        self.shapes = {key: layout.shape_by_output(name) for name, key in self._keys.items()}
+        self.shapes = {
+            key: tuple(part.shape) for name in layout.shapes for key, part in self._in_file(name, self._empty(name))
+        }
         self.shapes |= {key: tuple(factors.shape) for key, factors in self._rope.items()}
+
+    def _empty(self, name: str) -> Tensor:
+        layout = self._source.layout
+        return layout.by_output(name, torch.empty(layout.shapes[name], device="meta"))
+
+    def _in_file(self, name: str, rows: Tensor) -> list[tuple[str, Tensor]]:
+        """The file's tensors for one of the model's, from its values or bytes by output."""
+        key, shape = self._keys[name], self._source.layout.shape_by_output(name)
+        rows = self._family.in_file_order(key, rows, self._values)
+        rows = rows.unflatten(0, shape[:-1]) if len(shape) > 2 else rows
+        if halves := halves_of(key):  # every build of llama.cpp reads those
+            return list(zip(halves, rows.chunk(2, dim=-2), strict=True))
+        return [(self._family.name_in_file(key), rows)]
 
     def notice_differences(self) -> None:
         window = self._values.get("sliding_window")
@@ -117,10 +134,10 @@ class _Export:
             key, planned = self._keys[name], pending.pop(name)
             if isinstance(weight, Tensor):
                 weight = _round(name, self._family.as_used(key, layout.by_output(name, weight.detach())), planned)
-            if tuple(weight.shape) != self.shapes[key]:
-                raise ValueError(f"{name} is {tuple(weight.shape)}, not {self.shapes[key]}")
+            if tuple(weight.shape) != tuple(expected := self._empty(name).shape):
+                raise ValueError(f"{name} is {tuple(weight.shape)}, not {tuple(expected)}")
             stored_as = weight.format if isinstance(weight, Blocks) else planned
-            yield key, stored_as, self._family.in_file_order(key, weight.data, self._values)
+            yield from ((key, stored_as, part) for key, part in self._in_file(name, weight.data))
         if pending:
             raise ValueError(f"no weight was given for {next(iter(pending))}")
 

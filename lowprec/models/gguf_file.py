@@ -35,12 +35,9 @@ class GgufWeights:
     def __init__(self, file: GgufModel, layout: Layout) -> None:
         self._file, self._layout = file, layout
         self._keys = {name: file.family.tensor_name(name) for name in layout.shapes}
-        for name, key in self._keys.items():
-            if file.shapes.get(key) != (shape := layout.shape_by_output(name)):
-                raise ValueError(f"{key} is missing or is not {shape}")
-        if extra := file.shapes.keys() - self._keys.values():
-            raise ValueError(f"its {file.family.gguf_name} has no place for {min(extra)}")
-        self.formats = {name: file.formats[key] for name, key in self._keys.items() if file.holds_blocks(key)}
+        file.match({key: layout.shape_by_output(name) for name, key in self._keys.items()})
+        formats = {name: file.format_of(key) for name, key in self._keys.items() if layout.is_quantizable(name)}
+        self.formats = {name: format for name, format in formats.items() if format}
         self.block_formats = sorted(set(file.formats.values()) - FLOATS.keys())
         if others := [format.upper() for format in self.block_formats if format not in FORMATS]:
             notice(f"{file.path} holds {', '.join(others)} blocks, which are expanded to floating point as they load.")
@@ -52,9 +49,9 @@ class GgufWeights:
         def read(name: str) -> Tensor | Blocks:
             key = self._keys[name]
             with reading(self._file.path):
-                weight = self._file.read(key, blocks)
+                weight = self._file.read(key, blocks and name in self.formats)
             if isinstance(weight, Blocks):
                 return weight
-            return self._layout.by_output(name, self._file.family.as_used(key, weight, back=True)).contiguous()
+            return self._layout.as_stored(name, self._file.family.as_used(key, weight, back=True)).contiguous()
 
         return read

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lowprec.kernels.layers import soft_cap
 from lowprec.models.load import empty_model
+from lowprec.models.skeleton import token_tables
 from lowprec.models.source import ModelSource
 from lowprec.models.weights import dense, weight_reader
 from lowprec.quant import Blocks, dequantize
@@ -44,20 +45,22 @@ class Layerwise:
         for index, recorder in enumerate(self._recorders):
             stack[index] = recorder
 
-        # The body runs with recorders for layers, which gives each layer's mask and rotary angles. Its embedding
-        # holds only the rows in use, since the whole of it in fp32 can outweigh a layer many times over.
-        embedding = model.get_input_embeddings()
+        # The body runs with recorders for layers, which gives each layer's mask, rotary angles and other inputs. An
+        # embedding holds only the rows in use, since the whole of it in fp32 can outweigh a layer many times over.
+        tables: list[Any] = token_tables(model)
         used, self._windows = windows.unique(return_inverse=True)
-        embedding.weight = nn.Parameter(float_rows(self._stored(embedding), used), requires_grad=False)
-        embedding.padding_idx = None
+        for table in tables:
+            table.weight = nn.Parameter(float_rows(self._stored(table), used), requires_grad=False)
+            table.padding_idx = None
         for module in self._body.children():
-            if module is not embedding and module is not stack:
+            if module not in tables and module is not stack:
                 self._load(module)
         self._body.to(device)
-        self.hidden = []
+        self.hidden, self._calls = [], []
         for index in range(len(windows)):
             self._run_body(index)
             self.hidden.append(self._recorders[0].hidden)
+            self._calls.append([(recorder.args, recorder.kwargs) for recorder in self._recorders])
 
     def __len__(self) -> int:
         return len(self._layers)
@@ -87,9 +90,9 @@ class Layerwise:
     @torch.no_grad()
     def advance(self, index: int) -> None:
         """Take every window through layer `index`, which must be held."""
-        call = self._recorders[index]
         for window, hidden in enumerate(self.hidden):
-            self.hidden[window] = self._layers[index](hidden, *call.args, **call.kwargs)
+            args, kwargs = self._calls[window][index]
+            self.hidden[window] = self._layers[index](hidden, *args, **kwargs)
 
     @torch.no_grad()
     def finish(self) -> Tensor:

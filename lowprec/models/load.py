@@ -45,4 +45,4 @@ def replace_weights(model: Any, layout: Layout, read: Callable[[str], Tensor | B
             format = model.get_submodule(name.removesuffix(".weight")).format
             held[name].copy_(quantize(rows, format).data)
         else:
-            held[name].copy_(layout.by_output(name, rows))
+            held[name].copy_(layout.as_stored(name, rows))

@@ -19,6 +19,7 @@ class Batch:
 
     input_ids: Tensor  # [1, tokens]
     position_ids: Tensor  # [1, tokens], from 0 in each example
+    bounds: Tensor  # where each example starts, and where the last ends; on the CPU
     rows: Tensor  # for each target, the position that predicts it
     targets: Tensor  # the trained tokens, example by example
     owners: Tensor  # for each target, its example's place in `indices`
@@ -33,10 +34,12 @@ class Batch:
         positions = torch.cat([torch.arange(len(ids)) for ids, _ in examples])
         next_labels = torch.cat([F.pad(labels[1:], (0, 1), value=-1) for _, labels in examples])
         rows = (next_labels >= 0).nonzero().flatten()
-        owners = torch.repeat_interleave(torch.tensor([len(ids) for ids, _ in examples]))
+        lengths = torch.tensor([len(ids) for ids, _ in examples])
+        owners = torch.repeat_interleave(lengths)
         return cls(
             input_ids=ids[None].to(device),
             position_ids=positions[None].to(device),
+            bounds=F.pad(lengths.cumsum(0), (1, 0)).int(),
             rows=rows.to(device),
             targets=next_labels[rows].to(device),
             owners=owners[rows].to(device),

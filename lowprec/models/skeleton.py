@@ -11,7 +11,11 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AutoModelForCausalLM
 
 from lowprec.formats.plan import Quantizable, plan_formats
+from lowprec.nn.experts import STACKS
+from lowprec.patching.experts import is_experts
 from lowprec.patching.kinds import embedding_scale, is_linear, is_transposed, matrix_of
+
+_DELICATE = re.compile(r"\.(router\.proj|shared_expert_gate|in_proj_[ab]|per_layer_model_projection)$")
 
 
 def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
@@ -58,27 +62,50 @@ class Layout:
         self.parameter_count = sum(parameter.numel() for parameter in model.parameters())
 
     def by_output(self, name: str, tensor: Tensor) -> Tensor:
-        """A view of the model's tensor with a row for each output, as blocks and GGUF files have it; and back."""
-        return tensor.T if name in self.transposed else tensor
+        """A view of the model's tensor with a row for each output, as blocks have it. Experts lie one above another."""
+        if name in self.transposed:
+            return tensor.T
+        return tensor.flatten(0, 1) if tensor.ndim == 3 else tensor
+
+    def as_stored(self, name: str, rows: Tensor) -> Tensor:
+        """The reverse of `by_output`."""
+        return rows.T if name in self.transposed else rows.reshape(self.shapes[name])
 
     def shape_by_output(self, name: str) -> tuple[int, ...]:
-        return tuple(self.by_output(name, torch.empty(self.shapes[name], device="meta")).shape)
+        """As a GGUF file has it, where experts keep an axis of their own and a convolution's taps have none."""
+        shape = self.shapes[name]
+        if name in self.transposed:
+            return shape[::-1]
+        return (shape[0], shape[2]) if len(shape) == 3 and shape[1] == 1 else shape
+
+    def is_quantizable(self, name: str) -> bool:
+        return name in self._quantizable
 
     def plan(self, format: str) -> dict[str, str]:
         """The format that each tensor takes in a model of `format`."""
         return plan_formats(self.shapes, self._quantizable, format)
 
 
+def token_tables(model: Any) -> list[nn.Module]:
+    """The embeddings that a token's id indexes."""
+    second = getattr(model.base_model, "embed_tokens_per_layer", None)
+    return [model.get_input_embeddings(), *([second] if second is not None else [])]
+
+
 def _quantizable(model: Any, aliases: dict[str, list[str]]) -> dict[str, Quantizable]:
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    readers = {
-        f"{name}.weight": module
-        for name, module in model.named_modules()
-        if is_linear(module) or (module is embedding and embedding_scale(module) is not None)
-    }
-    found = {}
-    for name, users in aliases.items():
-        if all(user in readers for user in users):  # every layer that shares a tied weight must read blocks
-            layer = readers[name]
-            found[name] = Quantizable(matrix_of(layer).data.shape[1], layer is embedding or layer is head)
-    return found
+    tables, head = token_tables(model), model.get_output_embeddings()
+    readers: dict[str, Quantizable] = {}
+    for name, module in model.named_modules():
+        if is_experts(module):
+            readers |= {f"{name}.{stack}": Quantizable(getattr(module, stack).shape[-1]) for stack in STACKS}
+        elif (is_linear(module) and not is_delicate(name)) or (
+            module in tables and embedding_scale(module) is not None
+        ):
+            readers[f"{name}.weight"] = Quantizable(matrix_of(module).data.shape[1], module in tables or module is head)
+    # Every layer that shares a tied weight must read blocks.
+    return {name: readers[name] for name, users in aliases.items() if all(user in readers for user in users)}
+
+
+def is_delicate(module: str) -> bool:
+    """Whether a linear layer is one of the small ones that steer the rest, as a router does. Those are not rounded."""
+    return bool(_DELICATE.search(module))

@@ -13,7 +13,7 @@ def dense(source: ModelSource, name: str, weight: Tensor | Blocks) -> Tensor:
     """`weight` as a tensor in the layout that the model's module has."""
     if isinstance(weight, Tensor):
         return weight
-    return source.layout.by_output(name, dequantize(weight)).contiguous()
+    return source.layout.as_stored(name, dequantize(weight)).contiguous()
 
 
 def weight_reader(source: ModelSource, *, blocks: bool = False) -> Callable[[str], Tensor | Blocks]:

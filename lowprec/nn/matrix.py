@@ -31,6 +31,11 @@ class Matrix:
         out = _Project.apply(_as_rows(x), self.trained, bias, self.data if self.format else None, self.format)
         return out if x.ndim == 2 else out.view(*x.shape[:-1], len(self.data))
 
+    def split(self, count: int) -> list["Matrix"]:
+        """That many equal runs of rows."""
+        latents = [None] * count if self.latent is None else self.latent.chunk(count)
+        return [Matrix(data, self.format, latent) for data, latent in zip(self.data.chunk(count), latents, strict=True)]
+
     def lookup(self, ids: Tensor, dtype: torch.dtype, padding: int | None = None) -> Tensor:
         """Rows by index. Their gradient is summed in fp32; torch's CPU sum in 16 bits stalls on frequent tokens."""
         return _Lookup.apply(ids, self.trained, self, dtype, padding)

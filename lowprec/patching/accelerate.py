@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from lowprec.notices import notice_once
-from lowprec.patching import kinds
+from lowprec.patching import kinds, recurrent
 from lowprec.patching.patch import patch_of
 from lowprec.precision import get_dtype
 
@@ -24,6 +24,7 @@ _RULES: list[Rule] = [
     (lambda module: kinds.embedding_scale(module) is not None, kinds.embedding_forward),
     (kinds.is_rms_norm, kinds.rms_norm_forward),
     (kinds.is_gated_mlp, kinds.gated_mlp_forward),
+    (recurrent.is_recurrent, recurrent.recurrent_forward),
     (kinds.has_bare_matrices, kinds.rerouted_forward),
 ]
 

@@ -1,8 +1,6 @@
 """Our attention and rotary kernels behind transformers' attention modules, whose own code still runs around them."""
 
 import functools
-import inspect
-import types
 from typing import Any
 
 import torch
@@ -15,7 +13,7 @@ from lowprec.kernels.attention import Visibility, masked_attention
 from lowprec.kernels.dispatch import library_for
 from lowprec.nn import fused
 from lowprec.patching.kinds import Forward
-from lowprec.patching.patch import Patch
+from lowprec.patching.patch import Patch, names_used, stock_forward, with_names
 from lowprec.patching.probe import same, sample
 
 NAME = "lowprec"
@@ -94,13 +92,8 @@ def use_our_attention(model: Any) -> bool:
     return model.config._attn_implementation == NAME
 
 
-def _stock_forward(kind: type[nn.Module]) -> Any:
-    return inspect.unwrap(kind.forward)
-
-
 def has_rotary(module: nn.Module) -> bool:
-    code = getattr(_stock_forward(type(module)), "__code__", None)
-    return code is not None and _ROTARY in code.co_names and _ROTARY in _stock_forward(type(module)).__globals__
+    return _ROTARY in names_used(type(module))
 
 
 def _is_plain_rotation(query: Any, key: Any, cos: Any, sin: Any) -> bool:
@@ -113,7 +106,7 @@ def _is_plain_rotation(query: Any, key: Any, cos: Any, sin: Any) -> bool:
 @functools.cache
 def _with_fused_rotary(kind: Any) -> Forward | None:
     """A copy of the class's `forward` that finds our rotary under the stock one's name; None if the two differ."""
-    forward = _stock_forward(kind)
+    forward = stock_forward(kind)
     stock = forward.__globals__[_ROTARY]
 
     def rotary(*args: Any, **kwargs: Any) -> Any:
@@ -129,10 +122,7 @@ def _with_fused_rotary(kind: Any) -> Forward | None:
         return None
     if not all(map(same, expected, rotary(query, query[:, :1], cos, sin))):
         return None
-    names = forward.__globals__ | {_ROTARY: rotary}
-    clone = types.FunctionType(forward.__code__, names, forward.__name__, forward.__defaults__, forward.__closure__)
-    clone.__kwdefaults__ = forward.__kwdefaults__
-    return clone
+    return with_names(forward, {_ROTARY: rotary})
 
 
 def _rotary_attention(module: nn.Module, *args: Any, **kwargs: Any) -> Any:

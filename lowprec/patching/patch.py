@@ -1,5 +1,7 @@
 """A module's new `forward`, which does not keep that module alive."""
 
+import inspect
+import types
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -32,3 +34,21 @@ class Patch:
 def patch_of(module: nn.Module) -> Patch | None:
     forward = module.__dict__.get("forward")
     return forward if isinstance(forward, Patch) else None
+
+
+def stock_forward(kind: type[nn.Module]) -> Any:
+    return inspect.unwrap(kind.forward)
+
+
+def names_used(kind: type[nn.Module]) -> set[str]:
+    """The functions and other names of its own file that a class's `forward` uses."""
+    code = getattr(forward := stock_forward(kind), "__code__", None)
+    return set(code.co_names) & forward.__globals__.keys() if code else set()
+
+
+def with_names(function: Any, names: dict[str, Any]) -> Callable[..., Any]:
+    """A copy of `function` that finds these under their names, in place of what its file has."""
+    scope = function.__globals__ | names
+    copy = types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy

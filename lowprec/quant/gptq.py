@@ -11,17 +11,6 @@ from lowprec.quant.blocks import Blocks, row_chunks
 # missed. Not of its mean: a few inputs can be a million times the rest, and would swamp them.
 DAMPING, FLOOR = 0.25, 0.03
 _PANEL = 64  # columns rounded before their errors reach the rest in one matmul
-_HUGE = 3  # times the median norm of a token's inputs
-
-
-def tamed(inputs: Tensor) -> Tensor:
-    """`inputs` [tokens, width] with the few huge rows shrunk, as they should enter the Hessian.
-
-    A text's first token can be a thousand times the others, and GPTQ would spoil every weight to suit it.
-    """
-    norms = inputs.norm(dim=1, keepdim=True)
-    limit = _HUGE * norms.median()
-    return inputs * (limit / norms).where((norms > limit) & (limit > 0), 1)
 
 
 @torch.no_grad()

@@ -115,6 +115,7 @@ def test_only_rank_zero_reports_a_mistake(tune, monkeypatch):
     assert tune("run", "mine.py", "size=-1") == (2, "", "")
 
 
+@pytest.mark.slow
 def test_torchrun_options_start_every_rank():
     command = [sys.executable, "-m", "lowprec", "run", "--nproc_per_node", "2", "--local-addr=127.0.0.1", "mine.py"]
     shown = subprocess.run([*command, "size=4"], check=True, capture_output=True, text=True, timeout=120).stdout

@@ -42,6 +42,8 @@ def error(ours, source, ids):
         stock = load_model(source, CPU, torch.float32)
         stock.set_attn_implementation("eager")  # the others drop Gemma 2's soft cap
         exact = stock(torch.tensor([ids])).logits[0, -len(ours) :]
+    if source.spec.has_experts:  # rounding sends the odd token, whose scores nearly tie, to another expert
+        return float(((ours - exact).norm(dim=1) / exact.norm(dim=1)).quantile(0.9))
     return float((ours - exact).norm() / exact.norm())
 
 
@@ -51,6 +53,9 @@ def error(ours, source, ids):
         *((arch, {}) for arch in tiny_models.ARCHITECTURES),
         ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_size": 72, "num_attention_heads": 6}),
         ("llama", {"rope_parameters": LLAMA3 | ORIGINAL}),
+        ("gemma4", tiny_models.GEMMA4_MOE),
+        ("qwen3_moe", {"norm_topk_prob": False, "mlp_only_layers": [1], "moe_intermediate_size": 20}),
+        ("qwen3_5", {"linear_key_head_dim": 12, "linear_value_head_dim": 70, "attention_bias": True}),
         ("qwen2", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 100.0} | ORIGINAL}),
         ("phi3", {"rope_parameters": LONGROPE} | ORIGINAL),
         ("qwen2", {"use_sliding_window": True, "max_window_layers": 1, "sliding_window": 16}),  # GGUF cannot say these
@@ -105,7 +110,7 @@ def test_products_are_within_the_inputs_rounding_of_float64(format, rows, blocks
     assert (difference.abs() <= half_step.double() @ values.abs().T * (0.01 if extreme else 1.01)).all()
 
 
-@pytest.mark.parametrize("arch", ["llama", "gemma2"])
+@pytest.mark.parametrize("arch", ["llama", "gemma2", "gemma4", "qwen3_5_moe", "lfm2_moe"])
 def test_a_row_gets_the_same_bits_in_any_batch_and_on_any_threads(arch, tmp_path):
     model = load_for_decoding(source_of(arch, tmp_path, "q4_0"), CPU, torch.bfloat16)
     rows, threads = [IDS[:3], IDS[5:75], IDS[9:10], IDS[20:61]], torch.get_num_threads()
@@ -116,6 +121,35 @@ def test_a_row_gets_the_same_bits_in_any_batch_and_on_any_threads(arch, tmp_path
         sequence = model.new()
         stepped = [model.logits({sequence: row[:length]}) for length in range(1, len(row) + 1)]
         assert torch.equal(stepped[-1][0], logits)
+
+
+@pytest.mark.parametrize("arch", ["qwen3_5_moe", "lfm2_moe"])
+def test_recurrent_layers_and_experts_on_each_kernel_set(arch, kernels, tmp_path):
+    if kernels != "reference":
+        source = source_of(arch, tmp_path, "q8_0")
+        model = load_for_decoding(source, CPU, torch.float16)
+        assert error(model.logits({model.new(): IDS[:21]}, 21), source, IDS[:21]) < 0.02
+
+
+@pytest.mark.parametrize("arch", ["qwen3_5", "lfm2"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["native", "transformers"])
+def test_recurrent_state_is_right_across_turns_and_in_a_batch(arch, dtype, tmp_path):
+    source = source_of(arch, tmp_path)
+    model, sampling = load_for_decoding(source, CPU, dtype), Sampling(8, 8)
+
+    def answers(decoder, prompts):
+        found = list(decoder.tokens(prompts, [torch.Generator() for _ in prompts]))
+        return [[token for its, token in found if its == row] for row in range(len(prompts))]
+
+    def fresh(prompt):
+        return answers(Decoder(model, source.tokenizer, sampling), [prompt])[0]
+
+    kept, first = Decoder(model, source.tokenizer, sampling), IDS[:30]
+    continued = first + answers(kept, [first])[0] + IDS[40:45]
+    assert answers(kept, [continued]) == [fresh(continued)]
+    assert dtype == torch.float32 or kept.report()["prompt_tokens"] == 30 + 6  # the state was used, not made again
+    edited = [first + IDS[50:60], first[:10], IDS[3:70], first + IDS[50:61]]
+    assert answers(kept, edited) == [fresh(prompt) for prompt in edited]
 
 
 def test_batches_and_chats_equal_fresh_runs(tmp_path):
@@ -172,7 +206,7 @@ def test_an_unused_tensor_or_an_unknown_kind_of_layer_is_an_error(tmp_path):
     spec, weights = source.spec, WeightsByRole(source, weight_reader(source), {})
     for layers, message in [
         (spec.layers[:1], "no use for the tensor blk.1"),
-        ((dataclasses.replace(spec.layers[0], mixer=object()),), "no layer of the kind object"),
+        ((dataclasses.replace(spec.layers[0], feed_forward=object()),), "no layer of the kind object"),
     ]:
         source.spec = dataclasses.replace(spec, layers=layers)
         with pytest.raises(ValueError, match=message):

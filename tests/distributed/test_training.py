@@ -18,6 +18,7 @@ from lowprec.optim.shards import local
 from lowprec.training import loop
 from tests.training.outputs import metrics, report, same_weights, weights
 
+pytestmark = pytest.mark.slow
 STRATEGIES = ["ddp", "fsdp"]
 RESUME = "resume_from_checkpoint=true"
 

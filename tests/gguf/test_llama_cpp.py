@@ -24,6 +24,8 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_fr
 LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}
 CASES = {arch: (arch, {}) for arch in tiny_models.ARCHITECTURES} | {
     "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+    "gemma4 with experts": ("gemma4", tiny_models.GEMMA4_MOE),
+    "qwen3_5, a value head for each key head": ("qwen3_5", {"linear_num_value_heads": 2}),
     "llama3 rope": ("llama", {"rope_parameters": LLAMA3}),
     "linear rope": ("llama", {"rope_parameters": LINEAR}),
     "yarn rope": ("qwen2", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, ORIGINAL: 256}}),
@@ -120,6 +122,7 @@ def test_llama_cpp_agrees_on_each_format(arch, format, tmp_path):
 @pytest.mark.parametrize(
     ("name", "format"), [("HuggingFaceTB/SmolLM2-135M-Instruct", "q8_0"), ("distilbert/distilgpt2", "f16")]
 )
+@pytest.mark.slow
 def test_real_models(name, format, tmp_path):
     llama_cpp.require()
     source = llama_cpp.real_model(name)

@@ -67,6 +67,7 @@ def test_an_fp32_product_is_never_rounded_to_16_bits(place, dtype):
     assert (matmul._unrounded(a.to(place), b.to(place).T).cpu() * 0.5 + bias - exact).norm() < 1e-5 * exact.norm()
 
 
+@pytest.mark.slow
 def test_further_layers_and_new_lengths_compile_nothing_more(place, tmp_path):
     source = open_model(tiny_models.build("llama", tmp_path, num_hidden_layers=10))
     model, counter, counts = Blueprint(source).build(place, torch.float16).train(), CompileCounter(), []

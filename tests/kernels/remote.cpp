@@ -16,8 +16,8 @@ int main(int, char** argv) {
   void* library = dlopen(argv[1], RTLD_NOW);
   for (char name[64]; library && fread(name, 64, 1, stdin) == 1; fflush(stdout)) {
     const int64_t buffer_count = number(), argument_count = number();
-    char* buffers[512];
-    int64_t sizes[512], addresses[512], integers[32] = {}, *integer = integers;
+    char* buffers[2048];
+    int64_t sizes[2048], addresses[2048], *address = addresses, integers[32] = {}, *integer = integers;
     double reals[8] = {}, *real = reals;
     for (int i = 0; i < buffer_count; i++) {
       buffers[i] = (char*)aligned_alloc(64, ((sizes[i] = number()) + 63) / 64 * 64);
@@ -26,10 +26,10 @@ int main(int, char** argv) {
     for (int i = 0; i < argument_count; i++) {
       const int64_t kind = number(), value = number();
       if (kind == -2) __builtin_memcpy(real++, &value, 8);
-      else *integer++ = kind == -3 ? (int64_t)addresses : value + (kind < 0 ? 0 : (int64_t)buffers[kind]);
+      else *integer++ = kind == -3 ? (int64_t)address : value + (kind < 0 ? 0 : (int64_t)buffers[kind]);
       for (int j = 0; kind == -3 && j < value; j++) {
         const int64_t buffer = number();
-        addresses[j] = number() + (buffer < 0 ? 0 : (int64_t)buffers[buffer]);
+        *address++ = number() + (buffer < 0 ? 0 : (int64_t)buffers[buffer]);
       }
     }
     // Linux passes integers and doubles in separate registers, so one call fits every entry point.

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from lowprec import ConfigError, RunError
 from lowprec.formats import FORMATS
 from lowprec.quant import Blocks, dequantize, parse_format, quantize
-from lowprec.quant.gptq import gptq, tamed
+from lowprec.quant.gptq import gptq
+from lowprec.quant.hessian import tamed
 
 each_format = pytest.mark.parametrize("format", FORMATS)
 

@@ -88,6 +88,7 @@ def test_recomputed_logits_give_the_same_steps(finetune, monkeypatch, settings):
         assert metrics(lean, key) == pytest.approx(metrics(plain, key), rel=5e-3)
 
 
+@pytest.mark.slow
 def test_a_compiled_model_learns_the_same_and_saves_plain_names(finetune, monkeypatch):
     monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", True)  # spares a trial build for each ISA
     compiled = finetune("compiled", "compile=true", "max_steps=2")

@@ -42,6 +42,7 @@ def at_step(monkeypatch, number, action):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_a_signal_saves_and_the_printed_command_ends_in_the_same_bits(finetune, tmp_path, monkeypatch, capsys, kind):
     settings = [*RUN, *KINDS[kind], "val_fraction=0.1"]
     unbroken = finetune("unbroken", *settings, arch="gpt2")  # which has dropout and tied weights
@@ -64,6 +65,7 @@ def _train(overrides, started):
 
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL and fork")
 @pytest.mark.parametrize("kind", ["full", "lora", "8-bit", "fp16"])
+@pytest.mark.slow
 def test_killed_at_20_random_moments(finetune, models, data, tmp_path, kind):
     """Most of each step's time is its save, so most kills land in one."""
     settings = [*KINDS[kind], "max_steps=100", "save_every_n_steps=1", "max_tokens_per_pass=90"]

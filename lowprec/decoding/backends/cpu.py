@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from lowprec.decoding.backends.base import Backend, Sequence, WeightReader, Work, grown_capacity
-from lowprec.decoding.backends.lowering import FEED_FORWARDS, MIXERS, Lowered
+from lowprec.decoding.backends.lowering import Lowered
+from lowprec.decoding.backends.parts import PARTS
 from lowprec.formats.plan import only_blocks
 from lowprec.kernels.dispatch import active_library
 from lowprec.kernels.layers import soft_cap
@@ -13,12 +14,13 @@ from lowprec.models import ModelSource
 from lowprec.models.weights import WeightsByRole, weight_reader
 
 _CHUNK = 64  # tokens a run: enough to hide reading the weights, few enough to stay in cache
+_EXPERT_CHUNK = 512  # each expert sees only a few of them
 
 
 class CpuBackend(Backend):
     """A sequence's state is its `Cache`. A token gets the same bits whatever else is computed with it."""
 
-    layer_kinds = frozenset({*MIXERS, *FEED_FORWARDS})
+    layer_kinds = frozenset(PARTS)
 
     def __init__(self, source: ModelSource, dtype: torch.dtype, format: str | None = None) -> None:
         assert source.spec
@@ -26,7 +28,9 @@ class CpuBackend(Backend):
         super().__init__(self._spec.context, dtype, source.generation_config, self._spec.rotary_switch)
         self._rounding = only_blocks(source.layout.plan(format)) if format else {}
         self._replace_weights(weight_reader(source, blocks=True))
-        self._work = torch.empty(_CHUNK, self._code.body.width, dtype=torch.float32, device="cpu")
+        self.can_rewind = not self._spec.is_recurrent
+        chunk = _EXPERT_CHUNK if self._spec.has_experts else _CHUNK
+        self._work = torch.empty(chunk, self._code.body.width, dtype=torch.float32, device="cpu")
         self._angles = self._angle_table(0)
 
     @classmethod
@@ -73,15 +77,19 @@ class CpuBackend(Backend):
             for slot, (_, ids, start) in enumerate(work)
             for position in range(start, len(ids))
         ]
-        hidden, angles = self._code.hidden, self._code.angles
+        body, tail, hidden, angles = self._code.body, self._code.tail, self._code.hidden, self._code.angles
         states = []
-        for start in range(0, len(tokens), _CHUNK):
-            chunk = tokens[start : start + _CHUNK]
+        for start in range(0, len(tokens), len(self._work)):
+            chunk = tokens[start : start + len(self._work)]
             rows = self._work[: len(chunk)]
             is_long = [int(self.is_long(lengths[token.slot])) for token in chunk]
             rows[:, angles.start : angles.stop] = self._angles[is_long, [token.position for token in chunk]]
-            self._code.body.run(rows, chunk, caches)
-            if wanted := [row for row, token in enumerate(chunk) if token.position >= lengths[token.slot] - last]:
+            body.run(rows, chunk, caches, slice(tail))
+            wanted = [row for row, token in enumerate(chunk) if token.position >= lengths[token.slot] - last]
+            if wanted and tail < len(body):
+                body.run(rows := rows[wanted], [chunk[row] for row in wanted], caches, slice(tail, None))
+                states.append(rows[:, hidden.start : hidden.stop])
+            elif wanted:
                 states.append(rows[wanted, hidden.start : hidden.stop])
         return self._head(torch.cat(states))
 

@@ -2,7 +2,7 @@
 
 import functools
 import struct
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import triton
@@ -15,18 +15,37 @@ from lowprec.kernels.gpu.dtypes import narrow, run, widen
 _BLOCK = 32
 
 
-@functools.cache
-def _description(format: str) -> tuple[Any, ...]:
+class _Description(NamedTuple):
     """What `_values` is told of a format."""
+
+    block_bytes: int
+    has_offset: bool
+    zero: int
+    has_table: bool
+    # Four levels to an int32, so that looking one up is a choice and a shift, with no memory to wait for.
+    levels_0: int
+    levels_4: int
+    levels_8: int
+    levels_12: int
+    # The field with a code's low bits, and the one with any others.
+    start: int
+    bits: int
+    run: int
+    high_start: int = 0
+    high_bits: int = 0
+    high_run: int = 0
+
+
+@functools.cache
+def _description(format: str) -> _Description:
     row = block_format(format)
     plain_fit = type(row).read_fit is Format.read_fit and row.factors.start == 0
     if not (row.block == row.group == _BLOCK and plain_fit and len(row.fields) <= 2):
         raise ValueError(f"No Triton kernel knows the block format {format!r}")
-    # Four levels to an int32, so that looking one up is a choice and a shift, with no memory to wait for.
     words = struct.unpack("<4i", struct.pack("16b", *row.table)) if row.table else (0,) * 4
     fields = [number for field in row.fields for number in (field.start, field.bits, field.run)]
     has_offset = row.factors.stop == 4
-    return row.block_bytes, has_offset, row.zero, bool(row.table), *words, *[*fields, 0, 0, 0][:6]
+    return _Description(row.block_bytes, has_offset, row.zero, bool(row.table), *words, *fields)
 
 
 @triton.jit
@@ -39,24 +58,19 @@ def _field(block, index, live, START: tl.constexpr, BITS: tl.constexpr, RUN: tl.
 
 
 @triton.jit
-def _values(  # type: ignore[no-untyped-def]
-    data, number, index, live,
-    BYTES: tl.constexpr, HAS_OFFSET: tl.constexpr, ZERO: tl.constexpr,
-    HAS_TABLE: tl.constexpr, A: tl.constexpr, B: tl.constexpr, C: tl.constexpr, D: tl.constexpr,
-    START: tl.constexpr, BITS: tl.constexpr, RUN: tl.constexpr,
-    HIGH_START: tl.constexpr, HIGH_BITS: tl.constexpr, HIGH_RUN: tl.constexpr,
-):  # fmt: skip
+def _values(data, number, index, live, FORMAT: tl.constexpr):  # type: ignore[no-untyped-def]
     """The values at `index` of each block `number`, whose last axis has length 1."""
-    block = data + number * BYTES
-    code = _field(block, index, live, START, BITS, RUN)
-    if HIGH_BITS > 0:
-        code |= _field(block, index, live, HIGH_START, HIGH_BITS, HIGH_RUN) << BITS
-    if HAS_TABLE:
-        word = tl.where(code < 8, tl.where(code < 4, A, B), tl.where(code < 12, C, D))
+    block = data + number * FORMAT.block_bytes
+    code = _field(block, index, live, FORMAT.start, FORMAT.bits, FORMAT.run)
+    if FORMAT.high_bits > 0:
+        code |= _field(block, index, live, FORMAT.high_start, FORMAT.high_bits, FORMAT.high_run) << FORMAT.bits
+    if FORMAT.has_table:
+        lower = tl.where(code < 4, FORMAT.levels_0, FORMAT.levels_4)
+        word = tl.where(code < 8, lower, tl.where(code < 12, FORMAT.levels_8, FORMAT.levels_12))
         code = (word << (24 - 8 * (code & 3))) >> 24
     factors = block.to(tl.pointer_type(tl.float16))
-    values = (code - ZERO).to(tl.float32) * tl.load(factors, live, 0).to(tl.float32)
-    if HAS_OFFSET:
+    values = (code - FORMAT.zero).to(tl.float32) * tl.load(factors, live, 0).to(tl.float32)
+    if FORMAT.has_offset:
         values += tl.load(factors + 1, live, 0).to(tl.float32)
     return values
 
@@ -65,7 +79,7 @@ def _values(  # type: ignore[no-untyped-def]
 def _halves(data, number, live, FORMAT: tl.constexpr):  # type: ignore[no-untyped-def]
     """The first and the last 16 values of each block."""
     index = tl.arange(0, 16)
-    return _values(data, number, index, live, *FORMAT), _values(data, number, index + 16, live, *FORMAT)
+    return _values(data, number, index, live, FORMAT), _values(data, number, index + 16, live, FORMAT)
 
 
 @triton.jit

@@ -30,16 +30,24 @@ static void dense_tile(const float* x, i64 x_stride, const T* line, i64 line_str
   UNROLL for (i64 r = 0; r < N; r++) out[2 * r] = sums[r][0], out[2 * r + 1] = sums[r][1];
 }
 
-// A product to make: out (+)= scale * (x @ matrix.T + bias), for `tokens` rows of each that lie `stride` floats apart.
+// The tokens that one matrix of a stack multiplies. `first` is a multiple of TOKENS.
+struct Share {
+  i64 matrix, first, tokens;
+};
+
+// A product to make: out (+)= scale * (x @ matrix.T + bias), for rows of each that lie `stride` floats apart.
 struct Projection {
   const float* x;
   float* out;
-  i64 stride, tokens;
+  i64 stride;
+  const Share* shares;  // in the order of their tokens
+  i64 share_count;
   const float* bias;
   float scale;
   bool add;
 };
 
+// A matrix, or a stack of equal ones that each fill whole panels.
 struct PanelMatrix {
   const char* codes;
   const fp16* factors;
@@ -79,11 +87,14 @@ struct PanelMatrix {
  private:
   // Long runs of panels, which shrink towards the end, keep each thread on one stream of memory.
   template <class Tile> void each_tile(const Projection& job, Tile tile) const {
-    parallel_shrinking(ceil_div(rows, PANEL), 256, [&](i64 begin, i64 end, i64) {
-      for (i64 panel = begin; panel < end; panel++)
-        in_tiles(job.tokens, [&](i64 first, auto n) {
+    const i64 panels = ceil_div(rows, PANEL);
+    parallel_shrinking(job.share_count * panels, 256, [&](i64 begin, i64 end, i64) {
+      const Share* share = job.shares + begin / panels;
+      for (i64 left = end - begin, panel = begin % panels; left; left--, panel++) {
+        if (panel == panels) panel = 0, share++;
+        in_tiles(share->first + share->tokens, [&](i64 first, auto n) {
           F sums[2 * TOKENS];
-          tile(panel, first, n, sums);
+          tile(share->matrix * panels + panel, first, n, sums);
           for_vectors(panel * PANEL, lesser(rows, (panel + 1) * PANEL), VECTOR_BODY(c, count) {
             const F bias = job.bias ? load(job.bias + c, count) : F{};
             for (i64 r = 0; r < n.value; r++) {
@@ -91,7 +102,8 @@ struct PanelMatrix {
               store(to, (sums[2 * r + c / W % 2] + bias) * job.scale + (job.add ? load(to, count) : F{}), count);
             }
           });
-        });
+        }, share->first);
+      }
     });
   }
 
@@ -104,11 +116,15 @@ struct PanelMatrix {
 
   template <class Format> Status blocked(const Projection& job) const {
     const i64 blocks = depth / Format::SIZE, groups = depth / Format::GROUP;
-    auto* inputs = (Inputs<Format>*)scratch(sizeof(Inputs<Format>) * groups * round_up(job.tokens, TOKENS));
+    const Share& last = job.shares[job.share_count - 1];
+    const i64 height = round_up(last.first + last.tokens, TOKENS);
+    auto* inputs = (Inputs<Format>*)scratch(sizeof(Inputs<Format>) * groups * height);
     if (!inputs) return OUT_OF_MEMORY;
     auto inputs_of = [=](i64 token) { return inputs + token / TOKENS * TOKENS * groups + token % TOKENS; };
-    parallel_ranges(job.tokens, TOKENS, [&](i64 begin, i64 end) {
-      for (i64 token = begin; token < end; token++)
+    parallel_ranges(height, TOKENS, [&](i64 begin, i64 end) {
+      const Share* share = job.shares;
+      while (share->first + share->tokens <= begin) share++;
+      for (i64 token = begin; token < lesser(end, share->first + share->tokens); token++)
         for (i64 group = 0; group < groups; group++)
           inputs_of(token)[group * TOKENS].set(job.x + token * job.stride + group * Format::GROUP);
     });

@@ -7,12 +7,13 @@ EXPORT int lowprec_init(void* parallel_for, void* get_num_threads, i64 vnni) {
   return OK;
 }
 
-void* scratch(i64 bytes) {
+void* scratch(i64 bytes, ArenaName name) {
   static thread_local struct Arena {
     void* memory = nullptr;
     i64 size = -1;
     ~Arena() { free(memory); }
-  } arena;
+  } arenas[2];
+  Arena& arena = arenas[name];
   if (bytes > arena.size) {
     free(arena.memory);
     arena.memory = malloc(bytes + 64);

@@ -54,7 +54,8 @@ template <class Body> INLINE void parallel_shrinking(i64 count, i64 largest, Bod
   parallel(lesser(count, threads), [&](i64, i64 worker) {
     for (;;) {
       const i64 share = (count - __atomic_load_n(&next, __ATOMIC_RELAXED)) / (2 * threads - 1);
-      const i64 size = greater<i64>(1, lesser(share, largest)), begin = __atomic_fetch_add(&next, size, __ATOMIC_RELAXED);
+      const i64 size = greater<i64>(1, lesser(share, largest));
+      const i64 begin = __atomic_fetch_add(&next, size, __ATOMIC_RELAXED);
       if (begin >= count) return;
       body(begin, lesser(count, begin + size), worker);
     }
@@ -66,4 +67,6 @@ INLINE i64 row_grain(i64 width) { return ceil_div(ELEMENT_GRAIN, greater<i64>(wi
 
 // Aligned memory that is valid until the calling thread next asks for some, or null. It is kept between
 // calls because fresh pages cost more than packing into them does.
-void* scratch(i64 bytes);
+// A kernel that calls others takes its own from the OUTER arena.
+enum ArenaName { INNER, OUTER };
+void* scratch(i64 bytes, ArenaName name = INNER);

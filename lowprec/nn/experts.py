@@ -1,0 +1,59 @@
+"""A layer's experts, where their matrices are blocks or have adapters."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from lowprec.kernels.dispatch import wide
+from lowprec.nn.matrix import Matrix
+from lowprec.nn.quantized import QuantizedLayer
+
+STACKS = ("gate_up_proj", "down_proj")  # transformers' names for the two tensors [experts, outputs, inputs]
+Projection = Callable[[Tensor], Tensor]
+
+
+class DenseStack(nn.Module):
+    def __init__(self, weight: nn.Parameter) -> None:
+        super().__init__()
+        self.weight = weight
+
+    def matrix(self) -> Matrix:
+        return Matrix(self.weight.flatten(0, 1))
+
+
+class Stack(nn.Module):
+    """A matrix for each of `count` experts, which `stacked` holds one above another."""
+
+    def __init__(self, stacked: DenseStack | QuantizedLayer, count: int) -> None:
+        super().__init__()
+        self.stacked, self.count = stacked, count
+
+    def projections(self) -> Sequence[Projection]:
+        return [matrix.project for matrix in self.stacked.matrix().split(self.count)]
+
+
+class Experts(nn.Module):
+    """Takes the place of transformers' module, and is called as that is."""
+
+    def __init__(self, gate_up_proj: Stack, down_proj: Stack, act_fn: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.gate_up_proj, self.down_proj, self.act_fn = gate_up_proj, down_proj, act_fn
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        """Each row of `hidden_states` goes through the experts in its row of `top_k_index`, by those weights."""
+        choices = top_k_index.flatten()
+        order = choices.argsort(stable=True)
+        counts = choices.bincount(minlength=self.down_proj.count).tolist()
+        # Copies first and then a permutation, so that a token's gradient is summed in one fixed order.
+        inputs = hidden_states.repeat_interleave(top_k_index.shape[1], dim=0).index_select(0, order)
+        inner = _each(self.gate_up_proj.projections(), inputs, counts)
+        gate, up = inner.chunk(2, dim=-1)
+        outputs = _each(self.down_proj.projections(), self.act_fn(gate) * up, counts)
+        by_token = outputs.index_select(0, order.argsort()).unflatten(0, top_k_index.shape)
+        return (wide(by_token) * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
+
+
+def _each(projections: Sequence[Projection], rows: Tensor, counts: list[int]) -> Tensor:
+    parts = zip(projections, rows.split(counts), strict=True)
+    return torch.cat([project(part) for project, part in parts if len(part)])
