@@ -1,13 +1,14 @@
 """Fetch a model's files from the Hugging Face hub, or find them in its cache."""
 
 import contextlib
+import errno
 from collections.abc import Iterator
 from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import errors, utils
 
-from lowprec.errors import ConfigError
+from lowprec.errors import ConfigError, RunError
 
 _SMALL_FILES = ["*config.json", "*.index.json", "*token*", "vocab.*", "merges.txt", "*.model", "chat_template.*"]
 _SMALL_FILES.append("additional_chat_templates/*.jinja")
@@ -30,6 +31,11 @@ def _explained(repo: str) -> Iterator[None]:
             f"Model {repo!r} is not a file or folder here, and could not be fetched from the Hugging Face hub "
             f"({str(error).strip().splitlines()[0]}). Check the name and the connection."
         ) from error
+    except Exception as error:  # the hub's HTTP client and its file transfer each have their own base class
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EACCES):
+            raise
+        cause = " ".join(str(error).split()).removesuffix(".") or type(error).__name__
+        raise RunError(f"Could not download {repo}: {cause:.300}. Run it again to continue.") from error
 
 
 def current_commit(repo: str, token: str | None = None) -> str | None:

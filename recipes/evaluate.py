@@ -28,7 +28,9 @@ def prepare(cfg: Config) -> tuple[list[ModelSource], Examples]:
                 f"reference={cfg.reference} has another vocabulary than the model. Compare like with like."
             )
     context = min((each.context_length for each in sources if each.context_length), default=None)
-    return sources, load_examples(cfg.dataset, source.tokenizer, context)
+    examples = load_examples(cfg.dataset, source.tokenizer, context)
+    source.check_tokens((example.input_ids for example in examples), "The data")
+    return sources, examples
 
 
 def check(cfg: Config) -> dict[str, Any]:

@@ -68,6 +68,7 @@ def prepare(cfg: Config) -> tuple[Sampling, ModelSource, list[tuple[str, list[in
             raise ConfigError(f"{where} or its system prompt is not text. Put it in quotes.")
         ids = ask(prompt, system) if prompt.strip() else []
         check_prompt(ids, source.context_length, where)
+        source.check_tokens([ids], where)
         prompts.append((prompt, ids))
     if cfg.interactive:
         check_prompt(ask("Hi", cfg.system), source.context_length, "The system prompt")

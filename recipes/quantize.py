@@ -39,6 +39,8 @@ def prepare(cfg: Config) -> tuple[ModelSource, Tensor | None, Tensor]:
     cfg.quantizer.check(source)
     calibration = calibration_windows(source, cfg.calibration)
     held_out = measuring_windows(source, cfg.dataset_val)
+    source.check_tokens(() if calibration is None else calibration, "The calibration text")
+    source.check_tokens(held_out, "The text to measure on")
     if calibration is not None and cfg.quantizer.chosen_method == "rtn":
         notice("rtn takes no calibration text, so it is not used. quantizer.method=gptq would use it.")
     elif calibration is not None and overlap(calibration, held_out):

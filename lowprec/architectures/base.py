@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lowprec.architectures.rotary import SCALINGS, Rotary
+from lowprec.architectures.rotary import SCALINGS, Rotary, stretched_context
 from lowprec.architectures.spec import Attention, FeedForward, FeedForwardPart, Layer, Mixer, ModelSpec
 
 Values = dict[str, Any]  # a config as plain data, under transformers' names; or metadata, under GGUF's
@@ -86,7 +86,8 @@ class Architecture:
             Layer(self.mixer(values, index), self.feed_forward(values, index))
             for index in range(values["num_hidden_layers"])
         )
-        return ModelSpec(values["hidden_size"], values["max_position_embeddings"], values[self.eps_key], layers)
+        context = stretched_context(values.get("rope_parameters") or {}, values["max_position_embeddings"])
+        return ModelSpec(values["hidden_size"], context, values[self.eps_key], layers)
 
     def mixer(self, values: Values, index: int) -> Mixer:
         return self.attention(values, index)

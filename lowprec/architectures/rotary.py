@@ -87,6 +87,13 @@ def _llama3(rope: Parameters, turned: int, context: int) -> Rotary:
     return Rotary(_floats(blended.where(wavelengths <= original / few_turns, speeds / factor)))
 
 
+def stretched_context(rope: Parameters, context: int) -> int:
+    """Users turn YaRN on by adding its factor to a config, and leave the stated context as it was."""
+    if rope.get("rope_type") != "yarn" or not rope.get("factor"):
+        return context
+    return max(context, int(rope["factor"] * rope.get(ORIGINAL_CONTEXT, context)))
+
+
 def _yarn(rope: Parameters, turned: int, context: int) -> Rotary:
     """As Llama 3's, but blended by the pair's index, and with longer vectors (Peng et al., 2023)."""
     periods, factor = _periods(rope, turned), stretch(rope, context)

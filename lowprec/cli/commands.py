@@ -13,6 +13,7 @@ from typing import NoReturn
 import lowprec
 from lowprec.cli import catalog, launch, preflight
 from lowprec.cli.runner import prepare
+from lowprec.cli.streams import discard, plain_log
 from lowprec.config.redact import redact
 from lowprec.errors import ConfigError, RunError
 from lowprec.notices import is_main_process
@@ -88,7 +89,13 @@ def _run(parser: _Parser, words: list[str]) -> None:
         with launch.expecting_ranks(options):
             job.check()  # here, so that a mistake is reported once and not by every rank
         launch.hand_over(options, words)
-    job.run()
+    try:
+        job.run()
+    except BrokenPipeError:
+        if job.name == "generate" and job.cfg.output_dir is None:  # stdout was its only result
+            raise
+        discard(sys.stdout)
+        raise RunError("The program that read stdout has closed it, so the run stopped before its end.") from None
 
 
 def _dispatch(argv: list[str]) -> None:
@@ -143,6 +150,7 @@ def _describe(error: OSError) -> str:
     return f"{cause.removesuffix('.')}{place}.{remedy}"
 
 
+@plain_log()
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit code: 0, 2 for a mistake in the input, 1 for a failure during the run, 130 for an interrupt."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a result must not be lost to a terminal that is not UTF-8
@@ -158,8 +166,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(2, str(error))
     except RunError as error:
         return _fail(1, str(error), getattr(error, "on_every_rank", False))
-    except BrokenPipeError:  # as in `tune preview --json | head`; Python would flush stdout again on exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # as in `tune preview --json | head`
+        discard(sys.stdout)
         return 0
     except OSError as error:
         return _fail(1, _describe(error))

@@ -1,17 +1,20 @@
 """Find a recipe, build its config, and run it."""
 
+import contextlib
 import dataclasses
 import hashlib
 import importlib
 import os
 import sys
-from collections.abc import Iterable
+import threading
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from lowprec.cli import torchtune
 from lowprec.cli.catalog import RECIPES, config_path, unknown
+from lowprec.cli.streams import plain_log
 from lowprec.config import command_line
 from lowprec.config.parse import escaped, merge, parse_config, to_yaml
 from lowprec.config.schema import Key, Tree, keys, to_tree
@@ -19,6 +22,9 @@ from lowprec.config.yaml_text import read_yaml
 from lowprec.errors import ConfigError, OpenAgain
 from lowprec.notices import notice
 from lowprec.paths import user_path
+
+# Runs in several threads take turns, since torch has one default dtype and one random generator for them all.
+_TURN = threading.RLock()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,14 +40,26 @@ class Job:
 
     def run(self) -> dict[str, Any]:
         self._check_ranks()
-        try:
-            return self.module.main(self.cfg) or {}
-        except OpenAgain:
-            return self.module.main(self.cfg) or {}
+        with _TURN, plain_log(), _callers_settings_kept():
+            try:
+                return self.module.main(self.cfg) or {}
+            except OpenAgain:
+                return self.module.main(self.cfg) or {}
 
     def _check_ranks(self) -> None:
         if self.name in RECIPES and self.name != "finetune" and _is_one_of_several():
             raise ConfigError(f"{self.name} runs in one process, and every rank would repeat it. Start it alone.")
+
+
+@contextlib.contextmanager
+def _callers_settings_kept() -> Iterator[None]:
+    import torch
+
+    from lowprec.models.quiet import loudness_kept
+
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(gpus), loudness_kept():
+        yield
 
 
 def _is_one_of_several() -> bool:
@@ -134,4 +152,5 @@ def run(
     """What `tune run RECIPE --config CONFIG key=value ...` does. Returns the report; a mistake raises ConfigError."""
     if isinstance(overrides, str | dict):
         raise TypeError('overrides must be a list of "key=value" strings')
-    return prepare(os.fspath(recipe), None if config is None else os.fspath(config), overrides).run()
+    with _TURN:  # importing transformers from two threads at once fails too
+        return prepare(os.fspath(recipe), None if config is None else os.fspath(config), overrides).run()

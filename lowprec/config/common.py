@@ -1,14 +1,18 @@
 """The keys that every recipe takes, and the lines that every run prints."""
 
+import re
 import shlex
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from lowprec.config.interpolation import escape
 from lowprec.errors import ConfigError
 from lowprec.notices import notice
 
 if TYPE_CHECKING:
     import torch
+
+_PATH_KEY = re.compile(r"model|adapter|reference|resume_from_checkpoint|.*(_dir|_file|\.source|\.teacher)")
 
 
 @dataclass
@@ -37,10 +41,11 @@ def announce(device: "torch.device", dtype: "torch.dtype") -> None:
 
 
 def command_line(*words: object) -> str:
-    """`tune run` and `words`, quoted so that a shell passes each one on unchanged."""
+    """`tune run` and `words`, quoted so that a shell passes each one on unchanged and no path is interpolated."""
 
     def quote(word: str) -> str:
         key, equals, value = word.partition("=")
+        value = escape(value) if _PATH_KEY.fullmatch(key) else value
         return f"{shlex.quote(key)}={shlex.quote(value)}" if equals else shlex.quote(word)
 
     return " ".join(["tune run", *(quote(str(word)) for word in words)])

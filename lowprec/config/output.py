@@ -27,21 +27,41 @@ if TYPE_CHECKING:
 
 _STAMP = "# lowprec config, format 1"
 _LOCK = ".lock"
-# What a run writes, and so all that overwrite=true removes.
-_WRITTEN = (
-    *("recipe.yaml", "report.json", "report.html", "metrics.jsonl", "checkpoints/step-*", "adapter"),
-    *("model.gguf", "Modelfile", "config.json", "generation_config.json"),
-    *("model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json"),
+_WEIGHTS = ("model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json")
+_RESULT = (
+    *("report.json", "report.html", "adapter", "model.gguf", "Modelfile", "config.json", "generation_config.json"),
+    *_WEIGHTS,
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "merges.txt", "chat_template.jinja", "additional_chat_templates", "*processor_config.json"),
 )
-_LOGS = ("tensorboard", "wandb")  # any program's logs have these names, so they are ours only beside our recipe.yaml
+# What a run writes, and so all that overwrite=true removes.
+_WRITTEN = ("recipe.yaml", "metrics.jsonl", "checkpoints/step-*", *_RESULT)
+_SET_ASIDE = "superseded"
+_LOGS = ("tensorboard", "wandb", _SET_ASIDE)  # other programs use these names, so they are ours only beside recipe.yaml
 
 
 @dataclass(frozen=True)
 class Output:
     path: Path  # None only from `open_output(..., optional=True)` with no output_dir
     config: dict[str, Any]
+    earlier_config: str | None = None  # the recipe.yaml of the run that this one continues
+
+    def result_files(self) -> list[Path]:
+        return [path for pattern in _RESULT for path in sorted(self.path.glob(pattern))]
+
+    def weight_files(self) -> list[Path]:
+        return [path for pattern in _WEIGHTS for path in sorted(self.path.glob(pattern))]
+
+    def set_aside(self, paths: list[Path]) -> Path:
+        """Move what is no longer this folder's result into a new folder within it, and give that."""
+        candidates = (self.path / _SET_ASIDE / str(number) for number in itertools.count(1))
+        folder = next(path for path in candidates if not path.exists())
+        for path in paths:
+            (target := folder / path.relative_to(self.path)).parent.mkdir(parents=True, exist_ok=True)
+            path.rename(target)
+        if self.earlier_config:
+            _write(folder / "recipe.yaml", self.earlier_config)
+        return folder
 
     def write_report(self, report: dict[str, Any]) -> None:
         """Write `report.json`, if the run has a folder."""
@@ -169,12 +189,12 @@ def _clear(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def _saved_config(path: Path, text: str) -> Iterator[None]:
+def _saved_config(path: Path, text: str) -> Iterator[str | None]:
     """Write the config. If the run is then refused, the run that it meant to continue gets its own back."""
     earlier = path.read_text(encoding="utf-8") if _is_ours(path.parent) else None
     _write(path, text)
     try:
-        yield
+        yield earlier
     except ConfigError:
         if earlier is not None:
             _write(path, earlier)
@@ -212,8 +232,8 @@ def open_output(
             # Without these keys, the saved file starts from the beginning and can never touch this run's results.
             unset = {"output_dir": None, "overwrite": False, "resume_from_checkpoint": False}
             repeatable = tree | {key: value for key, value in unset.items() if key in tree}
-            with _saved_config(folder / "recipe.yaml", f"{_STAMP}\n{to_yaml(repeatable, type(cfg))}"):
-                yield Output(folder, tree | {"output_dir": str(folder)})
+            with _saved_config(folder / "recipe.yaml", f"{_STAMP}\n{to_yaml(repeatable, type(cfg))}") as earlier:
+                yield Output(folder, tree | {"output_dir": str(folder)}, earlier)
         except BaseException:
             if created and folder.is_dir() and {path.name for path in folder.iterdir()} <= {"recipe.yaml", _LOCK}:
                 shutil.rmtree(folder, ignore_errors=True)

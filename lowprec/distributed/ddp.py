@@ -1,6 +1,7 @@
 """DistributedDataParallel with our all_reduce for its gradients."""
 
 import inspect
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -51,14 +52,15 @@ def compress_gradients(model: DistributedDataParallel, wire_dtype: torch.dtype =
     model.register_comm_hook(_Reducer(model.process_group, wire_dtype, dist.ReduceOp.AVG), _Reducer.hook)
 
 
-def _leaves_some_out(model: nn.Module, loss: Tensor) -> bool:
+def left_out(parameters: Iterable[Tensor], loss: Tensor) -> list[int]:
+    """The places among `parameters` of the trained ones that `loss` does not depend on."""
     seen, waiting = set(), [loss.grad_fn]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
             waiting += [following for following, _ in node.next_functions]
     reached = {id(getattr(node, "variable", None)) for node in seen}
-    return any(parameter.requires_grad and id(parameter) not in reached for parameter in model.parameters())
+    return [place for place, each in enumerate(parameters) if each.requires_grad and id(each) not in reached]
 
 
 def replicate(model: nn.Module, wire_dtype: torch.dtype, sample_loss: Tensor) -> DistributedDataParallel:
@@ -69,7 +71,7 @@ def replicate(model: nn.Module, wire_dtype: torch.dtype, sample_loss: Tensor) ->
         model,
         init_sync=False,
         gradient_as_bucket_view=True,
-        find_unused_parameters=_leaves_some_out(model, sample_loss),
+        find_unused_parameters=bool(left_out(model.parameters(), sample_loss)),
         **own_buffers,
     )
     replica.register_comm_hook(_Reducer(replica.process_group, wire_dtype, dist.ReduceOp.SUM), _Reducer.hook)

@@ -32,11 +32,19 @@ def convert(
             f"out must be {tuple(x.shape)} {dtype} on {x.device}, not {tuple(out.shape)} {out.dtype} on {out.device}",
         )
     key = make_key(draw_seed() if seed is None else seed, step) if rounding == "stochastic" else 0
-    direct = out is not None and out.is_contiguous() and out.untyped_storage() is not x.untyped_storage()
+    direct = out is not None and out.is_contiguous() and not _may_overlap(out, x)
     result = out if out is not None and direct else x.new_empty(x.shape, dtype=dtype)
     with torch.no_grad():
         convert_into(result, x.contiguous(), rounding, key, 0)
         return result if out is None or direct else out.copy_(result)
+
+
+def _may_overlap(first: Tensor, second: Tensor) -> bool:
+    """By address, since views of one NumPy array each have a storage of their own."""
+    if torch.compiler.is_compiling() or first.is_meta:  # there are no addresses
+        return True
+    a, b = first.untyped_storage(), second.untyped_storage()
+    return a.data_ptr() < b.data_ptr() + b.nbytes() and b.data_ptr() < a.data_ptr() + a.nbytes()
 
 
 @op(fake=lambda *_: None, mutates=("out",))

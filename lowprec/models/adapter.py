@@ -17,7 +17,7 @@ from torch import Tensor
 
 from lowprec.errors import ConfigError
 from lowprec.formats import FORMATS
-from lowprec.models.adapter_settings import check_settings
+from lowprec.models.adapter_settings import check_settings, is_target
 from lowprec.models.folder_weights import require_finite
 from lowprec.models.skeleton import Layout
 from lowprec.models.wrapper import Wrapper
@@ -109,10 +109,18 @@ class Adapter:
             rows = torch.addmm(rows, update.up.to(rows), update.down.to(rows), alpha=update.scale)
             if update.magnitude is not None:
                 rows *= update.magnitude.to(rows)[:, None] / rows.norm(dim=1, keepdim=True)
-        merged = self._by_output(name, rows, layout).contiguous()
-        if trained := self.token_rows.get(name):
-            return merged.index_copy(0, torch.tensor(trained.ids, device=merged.device), trained.values.to(merged))
-        return merged
+        return self.with_token_rows(name, self._by_output(name, rows, layout).contiguous())
+
+    def with_token_rows(self, name: str, table: Tensor) -> Tensor:
+        if (trained := self.token_rows.get(name)) is None:
+            return table
+        table = table.to(torch.promote_types(table.dtype, trained.values.dtype))
+        return table.index_copy(0, torch.tensor(trained.ids, device=table.device), trained.values.to(table))
+
+    @property
+    def tokens(self) -> list[int]:
+        """Those whose rows it has."""
+        return [token for rows in self.token_rows.values() for token in rows.ids]
 
 
 def _by_pattern(patterns: dict[str, Any] | None, module: str, default: Any) -> Any:
@@ -180,6 +188,9 @@ def _read(folder: Path) -> Adapter:
 
 
 def _update(config: dict[str, Any], module: str, part: dict[str, Tensor]) -> Update:
+    # With ensure_weight_tying, PEFT also stores a tied head's update, which is no target of its own.
+    if not (is_target(config, module) or config.get("ensure_weight_tying")):
+        raise ValueError(f"it has tensors for {module}, which its config does not adapt")
     kind = "embedding_" if "embedding_A" in part else ""
     down, up, magnitude = part[f"{kind}A"], part[f"{kind}B"], part.get("magnitude_vector")
     rank = _by_pattern(config.get("rank_pattern"), module, config.get("r", _PEFT_RANK))
@@ -209,7 +220,7 @@ def write_adapter(folder: Path, adapter: Adapter, dropout: float, layout: Layout
     if wrapper and wrapper.also_loads_as_text:  # PEFT does not translate between the two classes, so each gets a copy
         spellings.append(str)
     modules = {
-        spell(name).removesuffix(".weight"): adapter.updates[name] for spell in spellings for name in adapter.updates
+        spell(name).removesuffix(".weight"): update for spell in spellings for name, update in adapter.updates.items()
     }
     tensors = {
         f"{_PREFIX}{module}.lora_{letter}.weight": matrix.contiguous().clone()

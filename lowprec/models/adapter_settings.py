@@ -1,17 +1,17 @@
 """The settings of PEFT's adapter_config.json that lowprec knows. Any other that is on could change what it means."""
 
+import re
 from pathlib import Path
 from typing import Any
 
 from lowprec.errors import ConfigError
 
 _FOLLOWED = {
+    *("target_modules", "exclude_modules", "layers_to_transform"),
     *("peft_type", "base_model_name_or_path", "r", "rank_pattern", "lora_alpha", "alpha_pattern", "use_rslora"),
     *("use_dora", "modules_to_save", "trainable_token_indices", "ensure_weight_tying", "init_lora_weights"),
 }
-_SHOWN_BY_THE_TENSORS = {
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out", "bias"),
-}
+_SHOWN_BY_THE_TENSORS = {"layers_pattern", "fan_in_fan_out", "bias"}
 _WITHOUT_EFFECT = {  # they describe the training, or refine a setting that must itself be allowed
     *("task_type", "auto_mapping", "peft_version", "revision", "inference_mode", "lora_dropout", "runtime_config"),
     *("megatron_core", "qalora_group_size", "eva_config", "loftq_config", "corda_config", "astra_config"),
@@ -30,3 +30,18 @@ def check_settings(config: dict[str, Any], folder: Path) -> None:
     if refused:
         setting = f"{refused[0]}={config[refused[0]]}"
         raise ConfigError(f"The adapter in {folder} uses {setting:.200}. Merge it with PEFT, and use the result.")
+
+
+def is_target(config: dict[str, Any], module: str) -> bool:
+    """Whether PEFT would adapt `module`. It passes over the tensors of any other."""
+
+    def named_by(names: str | list[str]) -> bool:
+        if isinstance(names, str):
+            return names == "all-linear" or bool(re.fullmatch(names, module))
+        return any(f".{module}".endswith(f".{name}") for name in names)
+
+    targets, layers = config.get("target_modules"), config.get("layers_to_transform")
+    if named_by(config.get("exclude_modules") or []) or (targets and not named_by(targets)):
+        return False
+    number = re.search(r"\.(\d+)\.", module)
+    return layers in (None, []) or not number or int(number[1]) in (layers if isinstance(layers, list) else [layers])

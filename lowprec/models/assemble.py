@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from lowprec.models.adapter_fit import in_text_names
 from lowprec.models.causal_lm import CausalLM
 from lowprec.models.load import empty_model
 from lowprec.models.source import ModelSource
+from lowprec.models.train_tokens import add_token_rows, named_tokens, never_learned, token_layers
 from lowprec.models.transforms import (
     LoraConfig,
     add_lora,
@@ -25,6 +26,7 @@ from lowprec.models.transforms import (
     weights_read_directly,
 )
 from lowprec.models.weights import dense, weight_reader
+from lowprec.notices import notice
 from lowprec.optim.shards import shard_like
 from lowprec.patching.accelerate import accelerate
 from lowprec.quant import quantize
@@ -58,6 +60,7 @@ class Blueprint:
         self.targets: dict[str, tuple[int, int]] = {}
         self.formats: dict[str, str] = {}
         self.base_format = lora.base_format if lora else None
+        self.tokens: list[int] = []  # whose rows are trained beside the adapter
         stock = empty_model(source, torch.float32)
         self.can_recompute: bool = stock.supports_gradient_checkpointing
         if qat_format:
@@ -68,6 +71,9 @@ class Blueprint:
             self.continued, self.source = source.adapter, dataclasses.replace(source, adapter=None)
             if self.continued:
                 self._check_continued(self.continued, lora)
+            self._token_layers = token_layers(stock)
+            listed = named_tokens(source, lora.train_tokens) if isinstance(lora.train_tokens, list) else []
+            self._train_tokens([*listed, *(self.continued.tokens if self.continued else ())])
             if self.base_format:
                 # An adapted layer decodes its blocks for such a reader.
                 exposed = weights_read_directly(stock) - {f"{name}.weight" for name in self.targets}
@@ -75,6 +81,26 @@ class Blueprint:
                 self.formats = {name: format for name, format in planned.items() if exposed.isdisjoint(aliases[name])}
             if stored := self._stored_formats():  # a GGUF's blocks are used as they are
                 self.formats, self.base_format = stored, coarsest(stored.values())
+
+    def _train_tokens(self, ids: list[int]) -> None:
+        if ids and not self._token_layers:
+            raise ConfigError("This model's embedding or head is of its own kind. Set lora.train_tokens=none.")
+        self.tokens = sorted(set(ids))
+
+    @property
+    def token_tables(self) -> list[str]:
+        """The stored weights that have a row for each token: the embedding's, and the head's unless it is tied."""
+        return [name for layer in self._token_layers if (name := f"{layer}.weight") in self.source.layout.shapes]
+
+    def settle_tokens(self, used: Iterable[int], checkpoint: Path | None) -> None:
+        """Make the choice of `lora.train_tokens=auto`, which needs the weights. A resumed run keeps its own."""
+        if self.lora and checkpoint:
+            self._train_tokens(self._adapter_of(checkpoint).tokens)
+        elif self.lora and self.lora.train_tokens == "auto" and self._token_layers:
+            if found := never_learned(self.source, self.token_tables, used):
+                names = ", ".join(self.source.tokenizer.convert_ids_to_tokens(found))
+                notice(f"The base model never learned {names}, so their rows are trained too (lora.train_tokens).")
+            self._train_tokens([*self.tokens, *found])
 
     def _stored_formats(self) -> dict[str, str]:
         """The weights that the source holds as blocks, and whose layers can read them so."""
@@ -110,6 +136,10 @@ class Blueprint:
         quantize_layers(model, self.formats, dtype, frozen=not self.qat_format)
         if self.lora:
             add_lora(model, self.targets, self.lora, dtype)
+        if self.tokens:
+            widths = [self.source.layout.shapes[name][1] for name in self.token_tables]
+            embedding, head = self._token_layers
+            add_token_rows(model, {embedding: widths[0], head: widths[-1]}, self.tokens, dtype)
         return model
 
     def build(
@@ -150,6 +180,7 @@ class Blueprint:
     def _reader(self, seed: int, checkpoint: Path | None) -> Callable[[str], Tensor]:
         source = self.source
         lora: dict[str, Tensor] = {}
+        adapter = None
         if self.lora and (adapter := self._adapter_of(checkpoint) if checkpoint else self.continued):
             for name in self.targets:
                 update = adapter.updates[f"{name}.weight"]
@@ -163,6 +194,9 @@ class Blueprint:
         def read(name: str) -> Tensor:
             if name in lora:
                 return lora.pop(name)
+            if self.tokens and (table := name.removesuffix(".rows") + ".weight") in self.token_tables:
+                rows = dense(source, table, read_stored(table))
+                return (adapter.with_token_rows(table, rows) if adapter else rows)[self.tokens]
             weight = read_stored(name)
             if self.qat_format or name not in self.formats:
                 return dense(source, name, weight)

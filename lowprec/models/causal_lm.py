@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from lowprec.kernels.layers import soft_cap
 from lowprec.models.predictions import Batch, Predictions
-from lowprec.nn.loss import Head, StockHead
+from lowprec.nn.loss import Head, RowChanges, StockHead
 from lowprec.nn.matrix import Matrix
 from lowprec.nn.quantized import QuantizedLayer
+from lowprec.nn.token_rows import TrainedRows
 from lowprec.notices import notice_once
 from lowprec.patching import recurrent
 from lowprec.patching.kinds import is_linear, matrix_of
@@ -56,10 +57,16 @@ class CausalLM(nn.Module):
         else:
             with self._tied_aliases() as aliases:
                 output, hidden = self._run_without_head(batch)
-            layer = self.model.get_output_embeddings()
-            matrix = Matrix(aliases[-1]) if aliases else matrix_of(layer)
-            head, states = Head(matrix, layer.bias, *self._shaping), hidden[0].index_select(0, batch.rows)
+            head, states = self._head(self._shaping, aliases), hidden[0].index_select(0, batch.rows)
         return Predictions(batch, head, states, self._recomputes and self.training, self._balancing_loss(output))
+
+    def _head(self, shaping: _Shaping, aliases: list[Tensor]) -> Head:
+        layer = self.model.get_output_embeddings()
+        if not isinstance(layer, TrainedRows):
+            return Head(Matrix(aliases[-1]) if aliases else matrix_of(layer), layer.bias, *shaping)
+        matrix = matrix_of(layer.base_layer)
+        frozen = matrix.lookup(layer.ids, torch.float32)
+        return Head(matrix, layer.bias, *shaping, RowChanges(layer.ids, layer.rows.float() - frozen))
 
     def recompute_activations(self) -> None:
         """In training, compute each block's activations and the logits again for the backward pass."""
@@ -177,7 +184,7 @@ class CausalLM(nn.Module):
     def _find_shaping(self) -> _Shaping | None:
         """Feed known values out of the head, and read from the model's logits what it does to them."""
         layer = self.model.get_output_embeddings()
-        if layer is None or not (isinstance(layer, QuantizedLayer) or is_linear(layer)):
+        if layer is None or not (isinstance(layer, QuantizedLayer | TrainedRows) or is_linear(layer)):
             return None
         # No cap bends the smallest, which shows the scale, and any cap flattens the largest, which shows the cap.
         magnitudes = 2.0 ** torch.arange(-14, 15, device=self.device)

@@ -1,6 +1,8 @@
 """Keep the Hugging Face libraries' chatter out of a run's output."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 
 import huggingface_hub.utils
 from transformers.utils import logging
@@ -16,3 +18,17 @@ def quiet() -> None:
         logging.disable_progress_bar()  # which turns off the hub's too
         if not huggingface_hub.constants.HF_HUB_DISABLE_PROGRESS_BARS:
             huggingface_hub.utils.enable_progress_bars()
+
+
+@contextlib.contextmanager
+def loudness_kept() -> Iterator[None]:
+    """Undo any `quiet` afterwards, for a program that uses those libraries itself."""
+    hub = huggingface_hub.utils.logging
+    level, hub_level, had_bars = logging.get_verbosity(), hub.get_verbosity(), logging.is_progress_bar_enabled()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        hub.set_verbosity(hub_level)
+        if had_bars and not logging.is_progress_bar_enabled():
+            logging.enable_progress_bar()

@@ -17,7 +17,7 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
-from lowprec.models.adapter import Adapter, Update, write_adapter
+from lowprec.models.adapter import Adapter, TokenRows, Update, write_adapter
 from lowprec.models.assemble import Blueprint, stored_tensors
 from lowprec.models.causal_lm import CausalLM
 from lowprec.models.source import ModelSource
@@ -38,7 +38,9 @@ def trained_adapter(model: CausalLM, blueprint: Blueprint) -> Adapter:
     }
     base = Path(source.name).expanduser()
     name = str(base.resolve()) if base.exists() else source.name
-    return Adapter(name, updates, {}, blueprint.base_format, blueprint.formats)
+    tables = blueprint.token_tables if blueprint.tokens else []
+    rows = {table: TokenRows(blueprint.tokens, whole(tensors[table.replace(".weight", ".rows")])) for table in tables}
+    return Adapter(name, updates, {}, blueprint.base_format, blueprint.formats, token_rows=rows)
 
 
 def _save_tokenizer(folder: Path, tokenizer: Any) -> None:
@@ -73,7 +75,7 @@ class Merge:
 
     def __init__(self, model: CausalLM, blueprint: Blueprint, adapter: Adapter, dtype: torch.dtype) -> None:
         self._model, self._blueprint, self._dtype = model, blueprint, dtype
-        self._adapter = Adapter(adapter.base_model, adapter.updates)
+        self._adapter = Adapter(adapter.base_model, adapter.updates, token_rows=adapter.token_rows)
         self._lost = self._learned = 0.0
 
     @property
@@ -87,7 +89,7 @@ class Merge:
             if name not in self._adapter.updates:
                 if name in formats:
                     base = source.layout.by_output(name, dequantize(Blocks(formats[name], base), self._dtype))
-                yield name, base
+                yield name, self._adapter.with_token_rows(name, base)
                 continue
             base = dense(source, name, Blocks(formats[name], base)) if name in formats else base.float()
             exact = self._adapter.merge(name, base, source.layout)

@@ -3,6 +3,7 @@
 import copy
 import functools
 import re
+import threading
 from typing import Any
 
 import torch
@@ -16,11 +17,13 @@ from lowprec.patching.experts import is_experts
 from lowprec.patching.kinds import embedding_scale, is_linear, is_transposed, matrix_of
 
 _DELICATE = re.compile(r"\.(router\.proj|shared_expert_gate|in_proj_[ab]|per_layer_model_projection)$")
+BUILDING = threading.RLock()  # transformers changes torch's default dtype while it builds a model
 
 
-def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-    # One that is there already is being tied, and must keep its identity.
-    return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+def _to_meta(builder: int, module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+    # One that is there already is being tied, and must keep its identity. The hook also sees other threads' modules.
+    stays = parameter.is_meta or threading.get_ident() != builder
+    return parameter if stays else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
 
 def build_skeleton(config: Any, dtype: torch.dtype, trust_remote_code: bool = False, kind: Any = None) -> Any:
@@ -32,7 +35,8 @@ def build_skeleton(config: Any, dtype: torch.dtype, trust_remote_code: bool = Fa
     build = kind._from_config if kind else automatic
     # Naming the attention keeps a config.json from choosing a kernel to download; SDPA would drop a soft cap.
     attention = "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
-    with register_module_parameter_registration_hook(_to_meta), torch.random.fork_rng(devices=[]):
+    to_meta = functools.partial(_to_meta, threading.get_ident())
+    with BUILDING, register_module_parameter_registration_hook(to_meta), torch.random.fork_rng(devices=[]):
         model = build(copy.deepcopy(config), dtype=dtype, attn_implementation=attention, experts_implementation=None)
     wide = [*(model._keep_in_fp32_modules_strict or ())]
     if dtype == torch.float16:

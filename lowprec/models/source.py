@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from lowprec import hub
+from lowprec.architectures.rotary import stretched_context
 from lowprec.architectures.spec import ModelSpec
 from lowprec.errors import ConfigError
 from lowprec.gguf.read import GgufModel
@@ -107,6 +108,23 @@ class ModelSource:
         formats = getattr(self.stored, "formats", {})
         return {name: format for name, format in formats.items() if not (self.adapter and self.adapter.changes(name))}
 
+    @property
+    def embedding_rows(self) -> int:
+        return self.config.get_text_config().vocab_size
+
+    def check_tokens(self, texts: Iterable[Sequence[int] | Tensor], where: str) -> None:
+        """Refuse a token that was added to the tokenizer and not to the embedding. `where` names the texts."""
+        rows = self.embedding_rows
+        if max([len(self.tokenizer) - 1, *self.tokenizer.added_tokens_decoder]) < rows:
+            return
+        for ids in texts:
+            if len(ids) and (token := int(torch.as_tensor(ids).max())) >= rows:
+                raise ConfigError(
+                    f"{where} has the token {self.tokenizer.convert_ids_to_tokens(token)} (number {token}), and the "
+                    f"embedding of {self.name} has only {rows} rows. Save the model again after transformers' "
+                    "resize_token_embeddings(len(tokenizer)), or take that token out."
+                )
+
     def weight_files(self) -> list[Path]:
         """The files that hold the weights, downloaded if need be."""
         return self.stored.files()
@@ -136,7 +154,9 @@ def context_length(config: Any) -> int | None:
     """The most tokens that the model takes; None if it has no limit."""
     text = config.get_text_config()
     length = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
-    return length if length and length > 0 else None
+    if not length or length < 0:
+        return None
+    return stretched_context(getattr(text, "rope_parameters", None) or {}, length)
 
 
 def open_model(name: str, adapter: str | None = None, trust_remote_code: bool = False) -> ModelSource:

@@ -28,6 +28,7 @@ class LoraConfig:
     dropout: float = 0.0
     targets: list[str] | None = None  # all linear layers but the head
     base_format: str | None = None
+    train_tokens: list[str] | str | None = "auto"  # or the tokens themselves, or none
 
     def __post_init__(self) -> None:
         if self.rank < 1:
@@ -38,6 +39,9 @@ class LoraConfig:
             raise ConfigError(f"lora.dropout must be at least 0 and below 1, not {self.dropout}.")
         if self.base_format is not None:
             self.base_format = parse_format(self.base_format, FORMATS)
+        tokens = [self.train_tokens] if isinstance(self.train_tokens, str) else self.train_tokens or []
+        word = tokens[0].strip().lower() if len(tokens) == 1 else None
+        self.train_tokens = "auto" if word == "auto" else [] if word in ("none", "false") else tokens
 
     @property
     def scale(self) -> float:

@@ -6,6 +6,7 @@ Everything else in lowprec sees only the language model, as a text-only causal L
 
 import copy
 import importlib
+import inspect
 from typing import Any
 
 import torch
@@ -15,11 +16,14 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, apply_renamings
 
 from lowprec.errors import ConfigError
+from lowprec.models.skeleton import BUILDING
 from lowprec.models.text_only import text_only_class
 
 _AUTO_MAPPINGS = ("IMAGE_TEXT_TO_TEXT", "MULTIMODAL_LM", "CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ")
 # Wrappers that do not treat text as their language model alone would. The sweep in tests/sweep finds them.
 _UNLIKE_THEIR_TEXT: dict[str, str] = {}
+# Settings of a language model that its wrapper does not follow.
+_OVERRULED: dict[str, dict[str, Any]] = {"cohere2_vision": {"logit_scale": 1.0}}
 
 
 def wrapper_class(config: Any) -> Any:
@@ -37,7 +41,11 @@ class Wrapper:
         if reason := _UNLIKE_THEIR_TEXT.get(config.model_type):
             raise _refusal(config, reason)
         self.config, self.model = config, _on_meta(wrapper_class(config), config)
+        pixels = inspect.signature(self.model.forward).parameters.get("pixel_values")
+        if pixels and pixels.default is pixels.empty:
+            raise _refusal(config, "it needs an image with every text")
         self.text_config = copy.deepcopy(config.get_text_config())
+        self.text_config.update(_OVERRULED.get(config.model_type, {}))
         self.text_config.name_or_path = config.name_or_path
         body_name, head_name = _body_and_head(self.model, config)
         body, head = self.model.get_submodule(body_name), self.model.get_submodule(head_name)
@@ -95,7 +103,7 @@ def _refusal(config: Any, reason: str) -> ConfigError:
 
 
 def _on_meta(kind: Any, config: Any) -> Any:
-    with torch.device("meta"):
+    with BUILDING, torch.device("meta"):
         return kind._from_config(copy.deepcopy(config), attn_implementation="eager", experts_implementation=None)
 
 

@@ -1,6 +1,7 @@
 """A low-rank update beside any frozen linear layer."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -19,20 +20,36 @@ class LoraLinear(nn.Module):
         super().__init__()
         self.base_layer, self.matrix_of, self.scale, self.dropout = base, matrix_of, scale, dropout
         self.down, self.up = nn.Parameter(down), nn.Parameter(up)
+        self.merged = False
 
     @property
     def weight(self) -> Tensor:
         """The adapted weight, for models that multiply by it themselves, as Mamba does, or read its dtype."""
         base = self.matrix_of(self.base_layer)
-        values = decode(base.data, base.format, self.up.dtype) if base.format else base.data
-        return Matrix(self.down.T).project(self.up * self.scale, values.to(self.up.dtype))
+        values = decode(base.data, base.format, torch.float32) if base.format else base.data.float()
+        return torch.addmm(values, self.up.float(), self.down.float(), alpha=self.scale).to(self.up.dtype)
 
     @property
     def bias(self) -> Tensor | None:
         return self.base_layer.bias
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.merged:
+            return Matrix(self.weight).project(x, self.bias)
         dropped = torch.nn.functional.dropout(x, self.dropout) if self.training and self.dropout else x
         update = Matrix(self.up).project(Matrix(self.down).project(dropped) * self.scale, self.base_layer.bias)
         # Joined inside the matmul: added to a rounded output, a young adapter's update would be lost.
         return self.matrix_of(self.base_layer).project(x, update)
+
+
+@contextlib.contextmanager
+def as_merged(model: nn.Module) -> Iterator[None]:
+    """Let the model compute as it will once each update is merged into its weight, and that is rounded."""
+    layers = [module for module in model.modules() if isinstance(module, LoraLinear)]
+    for layer in layers:
+        layer.merged = True
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.merged = False

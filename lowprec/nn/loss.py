@@ -48,6 +48,20 @@ def _cap_slope(capped: Tensor, cap: float) -> Tensor | int:
 
 
 @dataclass(frozen=True)
+class RowChanges:
+    """What training has added to a few rows of a frozen output layer."""
+
+    ids: Tensor
+    values: Tensor  # [ids, width], in fp32 and differentiable
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return hidden.to(self.values.dtype) @ self.values.T
+
+    def within(self, part: slice) -> Tensor:
+        return (self.ids >= part.start) & (self.ids < part.stop)
+
+
+@dataclass(frozen=True)
 class Head:
     """A model's output layer. Logits are `soft_cap((hidden @ matrix.T + bias) * scale, cap)`."""
 
@@ -55,6 +69,7 @@ class Head:
     bias: Tensor | None = None
     scale: float = 1.0
     cap: float = 0.0
+    changes: RowChanges | None = None
 
     def at_temperature(self, temperature: float) -> "Head":
         """The head whose logits are this one's divided by `temperature`."""
@@ -69,7 +84,7 @@ class Head:
         """Each row's cross-entropy, in fp32. `recompute` keeps nothing as large as many logits."""
         chunk_logits, _ = logit_budgets(hidden.device)
         if recompute and len(hidden) * len(self.matrix.data) > chunk_logits:
-            return _RecomputedLosses.apply(hidden, self.matrix.trained, self.bias, self, labels)
+            return _RecomputedLosses.apply(hidden, self.matrix.trained, self.bias, self._added(hidden), self, labels)
 
         def score(logits: Tensor, rows: slice, slope: Tensor | None) -> Tensor:
             return cross_entropy(logits, labels[rows], self.cap, slope, _HEADROOM)
@@ -94,12 +109,20 @@ class Head:
         return self._losses(hidden, score)
 
     def _losses(self, hidden: Tensor, score: _Score) -> Tensor:
-        return _Losses.apply(hidden, self.matrix.trained, self.bias, self, score, torch.is_grad_enabled())
+        inputs = (hidden, self.matrix.trained, self.bias, self._added(hidden))
+        return _Losses.apply(*inputs, self, score, torch.is_grad_enabled())
+
+    def _added(self, hidden: Tensor) -> Tensor | None:
+        """What `changes` add to their tokens' logits. The losses take it only to hand autograd its gradient."""
+        return None if self.changes is None else self.changes.logits(hidden)
 
     def _uncapped(self, hidden: Tensor) -> Tensor:
         dtype = torch.promote_types(hidden.dtype, torch.float32)
         bias = None if self.bias is None else self.bias.to(dtype) * self.scale
-        return matmul(hidden, self.matrix.data, bias, self.matrix.format, dtype, self.scale)
+        logits = matmul(hidden, self.matrix.data, bias, self.matrix.format, dtype, self.scale)
+        if self.changes is not None:
+            logits.index_add_(1, self.changes.ids, self.changes.logits(hidden), alpha=self.scale)
+        return logits
 
     def _row_chunks(self, hidden: Tensor) -> Iterator[slice]:
         """Rows whose logits fit the budget. The chunks are even, since each pays for packing the whole weight."""
@@ -114,7 +137,10 @@ class Head:
         for part in _runs(len(self.matrix.data), size):
             matrix = Matrix(self.matrix.data[part], self.matrix.format)
             bias = None if self.bias is None else self.bias[part]
-            yield part, replace(self, matrix=matrix, bias=bias).logits(hidden)
+            if changes := self.changes:
+                inside = changes.within(part)
+                changes = RowChanges(changes.ids[inside] - part.start, changes.values[inside])
+            yield part, replace(self, matrix=matrix, bias=bias, changes=changes).logits(hidden)
 
 
 @dataclass(frozen=True)
@@ -161,14 +187,21 @@ class _Losses(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor | None, bias: Tensor | None, head: Head, score: _Score, train: bool
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        added: Tensor | None,
+        head: Head,
+        score: _Score,
+        train: bool,
     ) -> Tensor:
         slopes = empty(hidden, (len(hidden), len(head.matrix.data))) if train else None
         losses = hidden.new_empty(len(hidden), dtype=torch.promote_types(hidden.dtype, torch.float32))
         for rows in head._row_chunks(hidden):
             losses[rows] = score(head._uncapped(hidden[rows]), rows, None if slopes is None else slopes[rows])
         ctx.save_for_backward(hidden, head.matrix.data, slopes)
-        ctx.format, ctx.scale = head.matrix.format, head.scale
+        ctx.format, ctx.scale, ctx.changed = head.matrix.format, head.scale, head.changes and head.changes.ids
         return losses
 
     @staticmethod
@@ -188,14 +221,23 @@ class _Losses(torch.autograd.Function):
             for_weight = matmul(slopes.T, _weighted(hidden, shares).T, None, None, None, alpha)
         if wants_bias:
             for_bias = (_weighted(slopes, shares).sum(0, dtype=grad.dtype) * alpha).to(slopes.dtype)
-        return for_hidden, for_weight, for_bias, None, None, None
+        for_added = None if ctx.changed is None else _weighted(wide(slopes[:, ctx.changed]), shares) * alpha
+        return for_hidden, for_weight, for_bias, for_added, None, None, None
 
 
 class _RecomputedLosses(torch.autograd.Function):
     """Goes through the vocabulary in slices, and through it again for the gradients."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, _: Tensor | None, __: Tensor | None, head: Head, labels: Tensor) -> Tensor:
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        added: Tensor | None,
+        head: Head,
+        labels: Tensor,
+    ) -> Tensor:
         size = len(head.matrix.data)
         require(bool(((labels >= 0) & (labels < size)).all()), f"A label lies outside the {size} classes")
         log_mass = wide(hidden.new_full(labels.shape, -torch.inf))
@@ -220,6 +262,7 @@ class _RecomputedLosses(torch.autograd.Function):
         for_hidden = None
         for_weight = empty(hidden, (len(weight), hidden.shape[1])) if wants_weight else None
         for_bias = hidden.new_empty(len(weight)) if wants_bias else None
+        for_added = log_mass.new_empty(len(hidden), len(head.changes.ids)) if head.changes else None
         for part, logits in head._slices(hidden):
             bend = _cap_slope(logits, head.cap)
             places, inside = _places(labels, part, logits)
@@ -231,7 +274,10 @@ class _RecomputedLosses(torch.autograd.Function):
                 for_weight[part] = matmul(slope.T, hidden.T, None, None, None, alpha)
             if for_bias is not None:
                 for_bias[part] = slope.sum(0, dtype=log_mass.dtype) * alpha
-        return for_hidden, for_weight, for_bias, None, None
+            if for_added is not None and head.changes:
+                inside = head.changes.within(part)
+                for_added[:, inside] = wide(slope[:, head.changes.ids[inside] - part.start]) * alpha
+        return for_hidden, for_weight, for_bias, for_added, None, None
 
 
 def _places(labels: Tensor, part: slice, logits: Tensor) -> tuple[Tensor, Tensor]:

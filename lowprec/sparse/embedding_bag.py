@@ -47,17 +47,25 @@ class EmbeddingBag(nn.Module):
         self.num_embeddings, self.embedding_dim, self.mode = num_embeddings, embedding_dim, mode
         self.lr, self.eps, self.rounding = lr, eps, rounding
         self.include_last_offset, self._widens = include_last_offset, output_dtype == torch.float32
-        self.weight = nn.Parameter(torch.empty(num_embeddings, embedding_dim, device=device, dtype=dtype).normal_())
+        self.weight = nn.Parameter(torch.empty(num_embeddings, embedding_dim, device=device, dtype=dtype))
         self._check_dtype()
         if padding_idx is not None:
             require(-num_embeddings <= padding_idx < num_embeddings, f"padding_idx {padding_idx} is not in the table")
             padding_idx %= num_embeddings
-            self.weight.data[padding_idx] = 0
         self.padding_idx = padding_idx
         self.register_buffer("state", torch.zeros(num_embeddings, device=device, dtype=torch.float32))
+        self.reset_parameters()
         # The seed and the number of updates, so that a reloaded table goes on with the same random bits.
         seed = draw_seed() if seed is None else (operator.index(seed) + 2**63) % 2**64 - 2**63  # torch's are unsigned
         self.register_buffer("counter", torch.tensor([seed, 0], device=device))
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Draw the table anew, as torch does, and forget the gradients that it has seen."""
+        self.weight.normal_()
+        if self.padding_idx is not None:
+            self.weight[self.padding_idx] = 0
+        self.state.zero_()
 
     def _check_dtype(self) -> None:
         require(self.weight.dtype in DTYPE_CODES, f"A table is float16, bfloat16 or float32, not {self.weight.dtype}")
@@ -78,6 +86,9 @@ class EmbeddingBag(nn.Module):
     def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
         """`input` is a matrix with a bag in each row, or a vector that `offsets` cuts into bags."""
         self._check_dtype()
+        for name, given in (("input", input), ("offsets", offsets), ("per_sample_weights", per_sample_weights)):
+            if not isinstance(given, Tensor) and (given is not None or name == "input"):
+                raise TypeError(f"{name} must be a Tensor, not {type(given).__name__}")
         scales, weight = per_sample_weights, self.weight
         if scales is not None:
             require(self.mode == "sum", "per_sample_weights needs mode='sum'")

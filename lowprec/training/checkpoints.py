@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
+from lowprec.config import Output
 from lowprec.distributed.world import World
 from lowprec.errors import ConfigError
 from lowprec.models.assemble import Blueprint
 from lowprec.models.causal_lm import CausalLM
 from lowprec.models.save import lend_weights, own_weights, save_adapter, save_folder, trained_adapter
+from lowprec.models.wrapper import Wrapper
 from lowprec.notices import notice
 from lowprec.optim.shards import is_sharded
 from lowprec.storage import file_digest, publish, remove, staging, writing
@@ -51,10 +53,11 @@ class Checkpoint:
             raise DamagedCheckpoint(f"The checkpoint {path} is damaged: {_STATE} is incomplete.") from None
         return cls(path, state)
 
-    def restore(self, updater: Updater) -> None:
+    def restore(self, updater: Updater, wrapper: Wrapper | None) -> None:
         """Load the optimizer's and the loss scaler's state."""
         paths = [self.path / state_file(rank) for rank in range(self.state.get("shards", 1))]
-        restore_state(updater, paths, self.state["optimizer"])
+        # The first release trained some wrappers, such as Gemma 3n, under the whole model's names.
+        restore_state(updater, paths, self.state["optimizer"], wrapper.whole_name if wrapper else str)
         if updater.scaler:
             updater.scaler.load_state_dict(self.state["loss_scaler"])
 
@@ -89,6 +92,23 @@ def find_checkpoint(setting: bool | str, output_dir: str | None) -> Checkpoint |
             notice(f"{damage} Using {candidate} instead.")
         return checkpoint
     raise ConfigError(f"{damage} Name a whole one, or start again without resume_from_checkpoint.")
+
+
+def set_aside_later(output: Output, step: int) -> None:
+    """A run that goes on from `step` abandons what its folder holds of later ones, which must not pass for its own."""
+    later = [path for number, path in _by_step(output.path / "checkpoints") if number > step]
+    if not later and _reported_steps(output.path) <= step:
+        return
+    # The result goes first: if this is cut short, the later checkpoints that remain make the next run finish it.
+    folder = output.set_aside([*output.result_files(), *output.path.glob("metrics.jsonl"), *later])
+    notice(f"What {output.path} held of steps after {step} is now in {folder}.")
+
+
+def _reported_steps(folder: Path) -> int:
+    try:
+        return int(json.loads((folder / "report.json").read_bytes())["steps"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return 0
 
 
 def save_checkpoint(

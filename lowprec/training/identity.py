@@ -51,6 +51,8 @@ def identify(cfg: TrainingConfig, source: ModelSource, examples: Examples, dtype
             identity |= _dotted(key, dataclasses.asdict(value))  # type: ignore[arg-type]
         else:
             identity[key] = value
+    if identity.get("lora.train_tokens") in ("auto", []):  # a checkpoint's adapter says which tokens that came to
+        del identity["lora.train_tokens"]
     return _as_stored(identity)
 
 

@@ -20,7 +20,7 @@ from lowprec.models.assemble import stored_tensors
 from lowprec.models.causal_lm import CausalLM
 from lowprec.notices import notice
 from lowprec.training import samples
-from lowprec.training.checkpoints import save_checkpoint
+from lowprec.training.checkpoints import save_checkpoint, set_aside_later
 from lowprec.training.evaluation import means
 from lowprec.training.interrupts import offer_resume, stop_requests
 from lowprec.training.metrics import Line, Metrics, open_metrics
@@ -75,9 +75,11 @@ def _train(model: CausalLM, updater: Updater, run: Run, output: Output | None) -
     if run.objective.group_size > 1 and not model.packs:
         raise SharedError("This objective needs several examples in one pass, which this model cannot keep apart.")
     if run.checkpoint:
-        run.checkpoint.restore(updater)
+        run.checkpoint.restore(updater, run.source.wrapper)
         done, earlier, before = (run.checkpoint.state[key] for key in ("step", "metrics", "samples"))
         notice(f"Resuming from {run.checkpoint.path}.")
+        if output and run.world.is_main:
+            set_aside_later(output, done)
     else:
         done, earlier, before = 0, [], samples.before_training(model, run)
     count = sum(parameter.numel() for parameter in updater.parameters.values())

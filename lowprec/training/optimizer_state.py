@@ -4,7 +4,7 @@ A key is `parameter/name`. Its tensor is that key's pieces in the files, in rank
 """
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +39,7 @@ def own_state(updater: Updater, rank: int) -> tuple[dict[str, Tensor], Numbers]:
     return tensors, numbers
 
 
-def restore_state(updater: Updater, paths: Sequence[Path], numbers: Numbers) -> None:
+def restore_state(updater: Updater, paths: Sequence[Path], numbers: Numbers, other_name: Callable[[str], str]) -> None:
     """Load one parameter's state at a time, and of a sharded one only this rank's rows."""
     with contextlib.ExitStack() as stack:
         holders: dict[str, dict[str, list[Any]]] = {}
@@ -48,6 +48,7 @@ def restore_state(updater: Updater, paths: Sequence[Path], numbers: Numbers) -> 
             for name, _, key in (stored.rpartition("/") for stored in file.offset_keys()):
                 holders.setdefault(name, {}).setdefault(key, []).append(file)
         for name, parameter in updater.parameters.items():
+            name = name if name in holders else other_name(name)
             saved = {key: _read(files, f"{name}/{key}", parameter) for key, files in holders.get(name, {}).items()}
             saved |= numbers.get(name, {})
             optimizer = updater.optimizer_of(parameter)

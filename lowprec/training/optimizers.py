@@ -31,7 +31,7 @@ def build_optimizer(cfg: OptimizerConfig, parameters: Iterable[Tensor], seed: in
     try:
         return kind(parameters, **({"seed": seed} | given if kind is AdamW else given))
     except (TypeError, ValueError, RuntimeError) as error:
-        raise ConfigError(f"optimizer: {error}. Correct that key.") from None
+        raise ConfigError(f"optimizer: {error}. Correct that key, or use another optimizer.") from None
 
 
 def own_embedding(cfg: TrainingConfig, model: Any) -> Tensor | None:
@@ -55,13 +55,18 @@ def build_optimizers(
     return optimizers
 
 
-def state_bytes_per_weight(cfg: OptimizerConfig, dtype: torch.dtype) -> float:
-    """Measured by stepping a small matrix, which also shows that the settings work before any model is loaded."""
-    weight = torch.nn.Parameter(torch.ones(128, 128, dtype=dtype))
-    weight.grad = torch.ones_like(weight)
-    optimizer = build_optimizer(cfg, [weight], 0)
+def state_bytes_per_weight(cfg: OptimizerConfig, dtype: torch.dtype, dimensions: Iterable[int] = ()) -> float:
+    """Measured by stepping a small matrix, which also shows that the settings work before any model is loaded.
+
+    Tensors of these other numbers of `dimensions` are stepped beside it, since some optimizers take only matrices.
+    """
+    shapes = [(128, 128), *((4,) * count for count in dimensions)]
+    weight, *_ = weights = [torch.nn.Parameter(torch.ones(shape, dtype=dtype)) for shape in shapes]
+    for each in weights:
+        each.grad = torch.ones_like(each)
+    optimizer = build_optimizer(cfg, weights, 0)
     try:
         optimizer.step()
-    except (TypeError, RuntimeError) as error:
+    except (TypeError, ValueError, RuntimeError) as error:
         raise ConfigError(f"optimizer: {type(optimizer).__name__} cannot step here ({error}). Use another.") from None
     return sum(value.nbytes for value in optimizer.state[weight].values() if isinstance(value, Tensor)) / weight.numel()

@@ -39,7 +39,8 @@ class Footprint:
         embedding = own_embedding(cfg, self._empty)
         rows, width = (0, 0) if embedding is None else embedding.shape
         others = self.gradients / dtype.itemsize - rows * width
-        self.state = int(others * state_bytes_per_weight(cfg.optimizer, dtype)) + 4 * rows
+        dimensions = {parameter.ndim for parameter in parameters if parameter.requires_grad}
+        self.state = int(others * state_bytes_per_weight(cfg.optimizer, dtype, dimensions)) + 4 * rows
 
     def peak_memory(self, work: Workload) -> int:
         """The most that the process holds on a CPU, or its tensors take on a GPU."""

@@ -2,20 +2,28 @@
 
 from typing import Any
 
+import torch
+
 from lowprec.config import Output
+from lowprec.distributed.world import World
 from lowprec.kernels import kernel_set
 from lowprec.models.causal_lm import CausalLM
 from lowprec.models.gguf import write_gguf, write_modelfile
 from lowprec.models.save import Merge, lend_weights, own_weights, save_adapter, save_folder, trained_adapter
+from lowprec.nn.lora import as_merged
 from lowprec.notices import notice
 from lowprec.precision import dtype_name
 from lowprec.storage import publish_into, staging
+from lowprec.training.evaluation import means
 from lowprec.training.loop import History
 from lowprec.training.metrics import tokens_per_second
+from lowprec.training.objectives.sft import Sft
 from lowprec.training.page import write_page
 from lowprec.training.run import Run
 
 _MARKER = "config.json"  # a folder that has one is taken for a whole model
+_MERGE_EXAMPLES = 8
+_MERGE_TOLERANCE = 0.02  # of the loss, or in nats if that is below 1; computing in bf16 moves it less than this
 
 
 def _summary(run: Run, history: History) -> dict[str, Any]:
@@ -41,6 +49,7 @@ def _summary(run: Run, history: History) -> dict[str, Any]:
 
 def save_results(model: CausalLM, run: Run, history: History, output: Output) -> dict[str, Any]:
     """Write the model, report.html and report.json, and return the report. Every rank calls it; rank 0 writes."""
+    _check_merge(model, run)
     if run.world.is_main:
         return run.world.broadcast(_write(model, run, history, output))
     if run.strategy == "fsdp":  # the same gathers as in `_write`, in its order
@@ -53,8 +62,34 @@ def save_results(model: CausalLM, run: Run, history: History, output: Output) ->
     return run.world.broadcast(None)
 
 
+@torch.no_grad()
+def _check_merge(model: CausalLM, run: Run) -> None:
+    """Warn if rounding the merged weights to 16 bits costs a part of what the adapter learned."""
+    if not run.blueprint.lora or run.cfg.save_adapter_weights_only or run.dtype == torch.float32:
+        return
+    examples = run.validation or run.examples
+    examples = examples.subset(range(min(len(examples), _MERGE_EXAMPLES)))
+    adapted = means(model, Sft(), examples, run.budget, World())["loss"]
+    with as_merged(model):
+        merged = means(model, Sft(), examples, run.budget, World())["loss"]
+    if merged - adapted > _MERGE_TOLERANCE * max(adapted, 1):
+        notice(
+            f"Rounding the merged weights to {dtype_name(run.dtype)} raises the loss from {adapted:.3f} to "
+            f"{merged:.3f}, on {len(examples)} examples. To keep all that was learned, use adapter/ with dtype=fp32."
+        )
+
+
+def _retire_earlier_result(output: Output, writes_gguf: bool) -> None:
+    """Loaders prefer one file to shards, and a GGUF to both, so none may outlive the result that it belongs to."""
+    for path in (output.path / "report.json", output.path / _MARKER, *output.weight_files()):
+        path.unlink(missing_ok=True)
+    if not writes_gguf and (gguf := output.path / "model.gguf").exists():
+        notice(f"{gguf} is of earlier weights, and is now in {output.set_aside([gguf])}.")
+
+
 def _write(model: CausalLM, run: Run, history: History, output: Output) -> dict[str, Any]:
     blueprint, report, merge = run.blueprint, _summary(run, history), None
+    _retire_earlier_result(output, bool(blueprint.qat_format))
     if blueprint.lora:  # first, since it is all that was learned and is quick to write
         adapter = trained_adapter(model, blueprint)
         with staging(output.path, "the adapter") as stage:
@@ -72,8 +107,6 @@ def _write(model: CausalLM, run: Run, history: History, output: Output) -> dict[
             publish_into(stage, output.path, _MARKER)
         if merge:
             report["merge_drift"] = merge.drift
-            advice = " To keep all of it, use adapter/ with dtype=fp32." if merge.drift > 0.5 else ""
-            notice(f"Rounding the merged weights moved them by {merge.drift:.1%} of the adapter's update.{advice}")
     if report["skipped_steps"]:
         notice(f"{report['skipped_steps']} of {report['steps']} steps overflowed fp16 and were skipped.")
     write_page(output.path / "report.html", report, history.metrics, history.samples, output.config)

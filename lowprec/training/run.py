@@ -64,6 +64,8 @@ class Run:
         self.budget = token_budget(device, cfg.max_tokens_per_pass)
         kernel_set(device)
         require_logger(cfg.metric_logger)
+        for name, data in (("The training data", examples), ("The validation data", validation or ())):
+            source.check_tokens((example.input_ids for example in data), name)
         if cfg.qat:
             check_exportable(source, system)
         self.blueprint = Blueprint(source, cfg.lora, cfg.qat.format if cfg.qat else None)
@@ -252,6 +254,8 @@ class Run:
     def load_model(self) -> CausalLM:
         """The model, transformed as the config asks, with the checkpoint's weights when resuming."""
         cfg, checkpoint = self.cfg, self.checkpoint.path if self.checkpoint else None
+        used = (token for example in self.examples for token in example.input_ids.tolist())
+        self.blueprint.settle_tokens(used, checkpoint)
         model = self.blueprint.build(
             self.device, self.dtype, cfg.seed, checkpoint, self._shard if self.strategy == "fsdp" else None
         )

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from lowprec.distributed.ddp import left_out
 from lowprec.distributed.world import SharedError
 from lowprec.errors import RunError
 from lowprec.kernels.convert import accumulate
@@ -80,7 +81,19 @@ class Updater:
 
     def backward(self, loss: Tensor, last: bool) -> None:
         self._passes, self._last_pass = self._passes + 1, last
+        if last and self._replica is not None:
+            loss = self._with_every_parameter(loss, self._replica)
         (self.scaler.scale(loss) if self.scaler else loss).backward()
+
+    def _with_every_parameter(self, loss: Tensor, replica: DistributedDataParallel) -> Tensor:
+        """Let the replicas also exchange the gradients of what the last pass did not use, such as an expert."""
+        parameters = list(self.parameters.values())
+        for number in left_out(parameters, loss):
+            if replica.find_unused_parameters:  # it then sends whatever gradient it finds
+                parameters[number].grad = self._sums.pop(number, None)
+            else:  # it would wait for one
+                loss = loss + 0 * parameters[number].flatten()[0]
+        return loss
 
     def _collect(self, number: int, parameter: Any) -> None:
         """Add up the passes' gradients here, since autograd's own 16-bit sum drops small contributions."""

@@ -13,9 +13,12 @@ import torch.distributed as dist
 import lowprec
 from lowprec import ConfigError, RunError
 from lowprec.cli.runner import prepare
+from lowprec.distributed.ddp import replicate
 from lowprec.models import assemble
 from lowprec.optim.shards import local
 from lowprec.training import loop
+from lowprec.training.settings import OptimizerConfig, TrainingConfig
+from lowprec.training.updater import Updater
 from tests.training.outputs import metrics, report, same_weights, weights
 
 pytestmark = pytest.mark.slow
@@ -224,3 +227,31 @@ def test_when_a_rank_is_killed_the_other_stops_and_one_process_resumes(spread, s
     assert "To resume: tune run --nproc_per_node" in survivor["said"]
     resumed, alone = spread(1, "out", *run, "batch_size=3", RESUME)[0], spread(1, "alone", *run)[0]
     assert metrics(resumed, "loss") == pytest.approx(metrics(alone, "loss"), rel=1e-4)
+
+
+def _sum_over_passes(seen_in_the_trial):
+    """Two weights, of which each rank's last pass uses only the first."""
+    model = _TwoWeights()
+    replica = replicate(model, torch.float32, model([0, 1] if seen_in_the_trial else [0]))
+    cfg = TrainingConfig(optimizer=OptimizerConfig(lr=1.0, _component_="torch.optim.SGD"))
+    updater = Updater(cfg, dict(model.named_parameters()), torch.float32, replica)
+    for step in (1, 2):
+        updater.begin(step, 1.0)
+        for used, last in (([0, 1], False), ([0], True)):
+            updater.backward(updater.forward(model, used, last=last), last)
+        updater.finish()
+    return [weight.item() for weight in model.parameters()]
+
+
+class _TwoWeights(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weights = torch.nn.ParameterList(torch.zeros(1) for _ in range(2))
+
+    def forward(self, used):
+        return sum(self.weights[index].sum() for index in used) * (1 + dist.get_rank())
+
+
+@pytest.mark.parametrize("seen_in_the_trial", [False, True])
+def test_a_weight_that_the_last_pass_leaves_out_gets_every_ranks_gradient(ranks, seen_in_the_trial):
+    assert ranks(2)(_sum_over_passes, seen_in_the_trial) == [[-12, -6]] * 2

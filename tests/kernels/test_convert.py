@@ -152,3 +152,9 @@ def test_sum_squares(kernels, dtype):
     assert float(sum_squares(x[:0])) == 0
     x[-1] = float("nan")
     assert sum_squares(x).isnan()
+
+
+def test_out_may_be_an_overlapping_view_of_the_same_numpy_array():
+    memory = torch.arange(4096.0).numpy()
+    x, out = torch.from_numpy(memory[:2048]), torch.from_numpy(memory[512:1536].view("float16"))
+    assert torch.equal(convert(x, torch.float16, out=out), torch.arange(2048.0).half())

@@ -212,3 +212,14 @@ def test_a_setting_that_changes_after_accelerate_is_honoured(folders, part, name
     for model in (stock, ours):
         setattr(getattr(model.model.layers[0], part), name, value)
     assert error(stock_loss(ours), stock_loss(stock)) < 1e-5 < error(before, stock_loss(stock))
+
+
+@pytest.mark.parametrize("fault", [lambda x, *_: x.missing, lambda x, *_: -x])
+def test_a_patch_that_fails_in_the_whole_model_is_taken_off(folders, monkeypatch, capsys, fault):
+    notice_once.cache_clear()
+    source = open_model(str(folders("llama")))
+    monkeypatch.setattr("lowprec.nn.fused.gated", fault)
+    model = Blueprint(source).build(CPU, torch.float32)
+    expected = stock_loss(load_model(source, CPU, torch.float32))
+    assert error(model(Batch.pack(examples(), CPU), Sft().loss), expected) < 1e-5
+    assert capsys.readouterr().err == "LlamaForCausalLM's LlamaMLP differs from lowprec's kernel, so it stays stock.\n"

@@ -214,3 +214,14 @@ def test_optimizer_resumes_exactly():
     step(*first)
     step(*second)
     assert all(map(torch.equal, first[0], second[0]))
+
+
+def test_a_table_resets_as_torchs_does_and_names_an_input_that_is_no_tensor():
+    ours, theirs = EmbeddingBag(5, 3, padding_idx=1), torch.nn.EmbeddingBag(5, 3, padding_idx=1)
+    ours(torch.tensor([[0, 2]])).sum().backward()
+    for table in (ours, theirs):
+        torch.manual_seed(0)
+        table.reset_parameters()
+    assert torch.equal(ours.weight, theirs.weight) and not ours.state.any()
+    with pytest.raises(TypeError, match="offsets must be a Tensor, not list"):
+        ours(torch.tensor([0, 2]), [0, 1])

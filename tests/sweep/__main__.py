@@ -6,6 +6,7 @@ have not passed, are checked anew.
 
 import argparse
 import contextlib
+import gc
 import io
 import json
 import multiprocessing
@@ -18,8 +19,7 @@ from pathlib import Path
 import torch
 import transformers
 
-import lowprec.recipes.finetune  # imported before the fork, so that each type does not pay for it
-import lowprec.recipes.generate
+import lowprec
 from lowprec.models.quiet import quiet
 from tests.sweep import table, tiny
 from tests.sweep.checks import CHECKS, Case
@@ -51,7 +51,7 @@ def check(kind: str, root: Path) -> dict[str, str]:
     return {step: problem for step in CHECKS if (problem := _attempt(getattr(cases[0], step)))}
 
 
-def _in_child(kind: str) -> dict:
+def _result_of(kind: str) -> dict:
     said = io.StringIO()
     with tempfile.TemporaryDirectory() as root, contextlib.redirect_stdout(said), contextlib.redirect_stderr(said):
         problems = {step: text.replace(root, "") for step, text in check(kind, Path(root)).items()}
@@ -67,6 +67,8 @@ def main() -> int:
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     quiet()
+    _result_of("mixtral")  # so that what it imports and caches is there before each fork
+    gc.freeze()
     kept = json.loads(_RESULTS.read_text()) if _RESULTS.exists() else {}
     results, kinds = kept.setdefault(transformers.__version__, {}), tiny.model_types()
     for kind in args.types or kinds:
@@ -74,7 +76,7 @@ def main() -> int:
             continue
         with multiprocessing.get_context("fork").Pool(1) as child:  # a crash or a hang costs one type
             try:
-                results[kind] = child.apply_async(_in_child, (kind,)).get(_SECONDS)
+                results[kind] = child.apply_async(_result_of, (kind,)).get(_SECONDS)
             except multiprocessing.TimeoutError:
                 results[kind] = {"problems": {"full": "failed: it hung or was killed"}}
         print(kind, table.verdict(results[kind]), results[kind]["problems"] or "", flush=True)

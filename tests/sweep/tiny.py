@@ -17,17 +17,19 @@ _LAYERS = "num_hidden_layers|n_layers?|num_layers|decoder_layers|num_blocks"
 # The first pattern that matches a setting's whole name gives its value. A setting that is None or 0 stays so.
 _SIZES = {
     _LAYERS: LAYERS,
-    "depth|encoder_layers|num_encoder_layers": 1,
+    "depth|num_encoder_layers": 1,
+    "encoder_layers": LAYERS,
     "vocab_size|vocab_size_per_layer_input|unpadded_vocab_size|text_vocab_size|output_vocab_size": VOCABULARY,
     "hidden_size|n_embd|d_model|embed_dim|emb_dim|embedding_size|word_embed_proj_dim|lru_width|embedding_dim": WIDTH,
-    "out_hidden_size|projection_dim|output_dim|attention_hidden_size|(in|out)put_embedding_size|dim": WIDTH,
+    "out_hidden_size|projection_dim|output_dim|attention_hidden_size": WIDTH,
+    "codebook_dim|(in|out)put_embedding_size|dim": WIDTH,
     ".*intermediate_size.*|.*ffn_dim|.*ffn_hidden_size|n_inner|dff|d_inner|mlp_dim|dim_ff|.*_ff_dim": 96,
     "(swa_|global_)?num_(global_)?key_value_heads|num_kv_heads|kv_n_heads|linear_num_key_heads": 2,
     "(swa_)?num_attention_heads|n_heads?|num_heads|.*coder_attention_heads|linear_num_(value_)?heads": HEADS,
-    "global_head_dim|index_head_dim": 2 * HEAD,
-    "qk_(rope|nope)_head_dim|rotary_dim": HEAD // 2,
+    "global_head_dim|index_head_dim|qk_head_dim": 2 * HEAD,
+    "rotary_dim": HEAD // 2,
     "mamba_(n|num)_heads": 2 * WIDTH // HEAD,
-    ".*head_dim|kv_channels|d_head|dim_head|mamba_d_head|qk_head_dim": HEAD,
+    ".*head_dim|kv_channels|d_head|dim_head|mamba_d_head": HEAD,
     ".*lora_rank|hidden_size_per_layer_input|laurel_rank|adapter_rank": 32,
     "num_experts_per_tok(en)?|top_k_experts|moe_top_?k|moe_k|num_selected_experts": 2,
     "(moe_)?num_(local_|routed_)?experts|n_routed_experts|zero_expert_num": 4,
@@ -42,8 +44,12 @@ _SIZES = {
     "bos_token_id|pad_token_id|eos_token_id|decoder_start_token_id": 1,
     ".*_token_(id|index)": VOCABULARY - 1,
 }
+# Set wherever a config has them, since their defaults would hide a wrapper that treats its logits in another way.
+_ALWAYS = {"logit_scale": 0.5, "logits_scaling": 2.0, "final_logit_softcapping": 3.0, "is_decoder": True}
 # What a type needs beyond that, by the type of the config that has the setting.
 _SPECIAL = {
+    "bamba": {"attn_layer_indices": [1, 3]},
+    "chameleon": {"vocabulary_map": {"<image>": VOCABULARY - 1, "IMGIMGAZ": VOCABULARY - 2}},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
 }
 
@@ -83,6 +89,7 @@ def _shrunk(values: dict) -> dict:
         small[key] = value
     if "kv_lora_rank" in small and "num_key_value_heads" in small:  # latent attention has keys for every head
         small["num_key_value_heads"] = HEADS
+    small |= {key: value for key, value in _ALWAYS.items() if key in small}
     return small | _SPECIAL.get(values.get("model_type"), {})
 
 
