@@ -161,4 +161,12 @@ class TurnFinder:
         if closed := self._after_last_end(whole[start:gap_end]):
             return start + closed
         shared = len(commonprefix([through, whole]))
-        return shared if start < shared <= gap_end else gap_end
+        return self._past_token(whole, shared) if start < shared <= gap_end else gap_end
+
+    def _past_token(self, text: str, place: int) -> int:
+        """`place`, or the end of the control token that it falls in: <|user|> and <|system|> share their start."""
+        for token in self._tokens:
+            found = text.find(token, max(place - len(token) + 1, 0), place + len(token) - 1)
+            if found >= 0:
+                return found + len(token)
+        return place

@@ -1,4 +1,4 @@
-"""Every kind of conversation, under every chat template that trl ships. `pytest -s` prints the counts."""
+"""Every kind of conversation, under every chat template that trl ships. The slow test prints the counts."""
 
 import collections
 import json
@@ -21,7 +21,6 @@ EXCUSES = {
     ("earlier reasoning", "LEARN_thought"): "leaves out the reasoning of an earlier answer",
     ("earlier reasoning", "prompt"): "writes the earlier turns differently when it asks",
     ("everything", "LEARN_aside"): "leaves out the text beside a tool call",
-    ("everything", "end"): "gives an answer no end token",
 }
 
 
