@@ -1,11 +1,15 @@
-"""Each layer imports only from the layers below it, and built-in recipes only public names."""
+"""Imports point downwards and form no cycle, and the public names are those that the docs list."""
 
 import ast
+import graphlib
 import importlib
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
+
+from tests.release import surface
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
@@ -57,14 +61,39 @@ def test_imports_point_downwards():
     assert upward == []
 
 
-@pytest.mark.parametrize("path", RECIPES, ids=lambda path: path.stem)
-def test_recipes_import_only_public_documented_names(path):
-    rows = (ROOT / "docs" / "recipes.md").read_text(encoding="utf-8").splitlines()
-    for module, name in imports(path):
-        if name is None:
-            continue
-        listed = any(row.startswith(f"| `{module}` |") and f"`{name}`" in row for row in rows)
-        assert listed, f"docs/recipes.md does not list {module}.{name}"
+def test_no_modules_import_each_other_even_inside_functions():
+    def dotted(path):
+        return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+    known = {dotted(path): path for path in SOURCES}
+    needs = {
+        own: {f"{module}.{name}" if f"{module}.{name}" in known else module for module, name in imports(path)} - {own}
+        for own, path in known.items()
+    }
+    assert len(list(graphlib.TopologicalSorter(needs).static_order())) >= len(known)  # it raises on a cycle
+
+
+def public_names() -> dict[str, list[str]]:
+    section = (ROOT / "docs" / "python.md").read_text(encoding="utf-8").partition("## Public names")[2]
+    rows = [re.findall(r"`([\w.]+)`", row) for row in section.splitlines() if row.startswith("| `")]
+    return {module: names for module, *names in rows}
+
+
+def test_every_public_name_has_a_docstring_and_the_releases_are_all_there():
+    listed, undescribed = public_names(), []
+    for module, names in listed.items():
         source = importlib.import_module(module)
-        if hasattr(source, "__path__"):  # a package
-            assert name in source.__all__, f"{module}.{name} is not public"
+        assert sorted(getattr(source, "__all__", names)) == sorted(names), module
+        for name in names:
+            text = getattr(source, name).__doc__
+            if not text or text.startswith(f"{name}("):  # the latter is what a dataclass makes up
+                undescribed.append(f"{module}.{name}")
+    assert undescribed == []
+    assert all(set(names.split()) <= set(listed[module]) for module, names in surface.PUBLIC.items())
+
+
+@pytest.mark.parametrize("path", [*RECIPES, *sorted((ROOT / "examples").glob("*.py"))], ids=lambda path: path.stem)
+def test_recipes_and_examples_import_only_public_names(path):
+    listed = public_names()
+    for module, name in imports(path):
+        assert name is None or name in listed.get(module, ()) or f"{module}.{name}" in listed, f"{module}.{name}"

@@ -12,7 +12,8 @@ from tqdm import tqdm
 from lowprec.compression.texts import MEASURING_TEXT, OPENINGS, QUESTIONS
 from lowprec.data import DatasetConfig, load_examples, prompt_ids
 from lowprec.data.chat import leading_ids, with_bos
-from lowprec.decoding import Decoder, Sampling, load_for_decoding
+from lowprec.decoding import Decoder, Sampling
+from lowprec.decoding.backends import load_for_decoding
 from lowprec.models import ModelSource
 from lowprec.notices import notice
 

@@ -1,9 +1,8 @@
 """Generate text from a causal language model."""
 
-from lowprec.decoding.backends import load_for_decoding
 from lowprec.decoding.chat import Chat
 from lowprec.decoding.decoder import Decoder, stream
 from lowprec.decoding.request import check_prompt
 from lowprec.decoding.sampling import Sampling
 
-__all__ = ["Chat", "Decoder", "Sampling", "check_prompt", "load_for_decoding", "stream"]
+__all__ = ["Chat", "Decoder", "Sampling", "check_prompt", "stream"]

@@ -7,7 +7,8 @@ INLINE F activate(F x, bool gelu, F* slope = nullptr) {
   constexpr float LINEAR = 1.5957691216f, CUBIC = LINEAR * 0.044715f;
   const F sigmoid = vsigmoid(gelu ? x * fmadd(x * x, splat(CUBIC), splat(LINEAR)) : x), y = x * sigmoid;
   if (slope) {
-    const F bounded = lesser(x * x, splat(1e4f)), inner = gelu ? fmadd(bounded, splat(3 * CUBIC), splat(LINEAR)) : splat(1.0f);
+    const F bounded = lesser(x * x, splat(1e4f));
+    const F inner = gelu ? fmadd(bounded, splat(3 * CUBIC), splat(LINEAR)) : splat(1.0f);
     *slope = fmadd(y * (1.0f - sigmoid), inner, sigmoid);
   }
   return y;

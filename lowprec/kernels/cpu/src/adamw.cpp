@@ -56,7 +56,8 @@ i64 step_pairs(const Step s, i64 begin, i64 end) {
       const U random = counter.bits(s.key), draws[3] = {random, random * FIRST_STREAM, random * SECOND_STREAM};
       UNROLL for (int j = 0; j < 3; j++) results[odd][j] = (U)x[j] + (draws[j] >> 16);
     }
-    UNROLL for (int j = 0; j < 3; j++) store((float*)(arrays[j] + begin), (F)(results[0][j] >> 16 | (results[1][j] & 0xFFFF0000u)));
+    UNROLL for (int j = 0; j < 3; j++)
+      store((float*)(arrays[j] + begin), (F)(results[0][j] >> 16 | (results[1][j] & 0xFFFF0000u)));
   }
   return begin;
 }

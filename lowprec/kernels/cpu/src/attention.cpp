@@ -15,7 +15,8 @@ void product(const float* a, i64 row_step, i64 depth_step, const float* b, i64 b
     for (i64 row = 0; row < rows; row += 4) {
       float* out = c + row * c_stride + column;
       F sums[4][2];
-      UNROLL for (i64 r = 0; r < 4; r++) UNROLL for (i64 j = 0; j < 2; j++) sums[r][j] = Add ? load(out + r * c_stride + j * W) : F{};
+      UNROLL for (i64 r = 0; r < 4; r++)
+        UNROLL for (i64 j = 0; j < 2; j++) sums[r][j] = Add ? load(out + r * c_stride + j * W) : F{};
       const float *left = a + row * row_step, *right = b + column;
       for (i64 k = 0; k < depth; k++, left += depth_step, right += b_stride)
         UNROLL for (i64 r = 0; r < 4; r++) UNROLL for (i64 j = 0; j < 2; j++)
@@ -69,7 +70,9 @@ struct Head {
   float *key, *key_columns, *value, *query, *weights, *result;
   i64 rows = 0, first = 0, columns = 0;  // the current block's queries, and the keys that any of them sees
 
-  static i64 floats(const Problem& p, i64 stride) { return p.padded_width() * (4 * stride + 3 * QUERY_BLOCK) + 3 * QUERY_BLOCK * stride; }
+  static i64 floats(const Problem& p, i64 stride) {
+    return p.padded_width() * (4 * stride + 3 * QUERY_BLOCK) + 3 * QUERY_BLOCK * stride;
+  }
   float* take(i64 count) { return (free += count) - count; }
 
   Head(const Problem& p, i64 task, i64 stride, float* memory)
@@ -106,7 +109,8 @@ struct Head {
     for (i64 r = 0; r < rows; r++) {
       const int32_t *span = p.spans + 2 * lesser(begin + r, end - 1), origin = segment[2] + first;
       float* row = weights + r * stride;
-      const float inverse = exponentiate(row, slopes ? slopes + r * stride : nullptr, columns, span[0] - origin, span[1] - origin, p.scale, p.cap);
+      const float inverse =
+          exponentiate(row, slopes ? slopes + r * stride : nullptr, columns, span[0] - origin, span[1] - origin, p.scale, p.cap);
       for (const float* end = row + columns; row < end; row += W) store(row, load(row) * inverse);
     }
   }
@@ -134,7 +138,8 @@ struct Head {
         for (i64 i = row; i < row + columns; i += W) dot = fmadd(load(weights + i), load(scores + i), dot);
         const float mean = sum_lanes(dot);
         for (i64 i = row; i < row + columns; i += W)
-          store(scores + i, load(weights + i) * (load(scores + i) - mean) * (slopes ? load(slopes + i) * p.scale : splat(p.scale)));
+          store(scores + i, load(weights + i) * (load(scores + i) - mean) *
+                                (slopes ? load(slopes + i) * p.scale : splat(p.scale)));
       }
       product<false>(scores, stride, 1, key + first * width, width, result, width, rows, width, columns);
       p.write(result, head, begin, end, query_grad);
@@ -149,11 +154,14 @@ struct Head {
 EXPORT int lowprec_attention(const void* query, const void* key, const void* value, const int32_t* spans,
                              const i64* segments, i64 segment_count, i64 type, i64 heads, i64 key_heads, i64 width,
                              void* out, double scale, double cap) {
-  const Problem p{query, key, value, spans, segments, type, segment_count, heads, key_heads, width, (float)scale, (float)cap};
+  const Problem p{query, key, value, spans, segments, type, segment_count, heads, key_heads, width,
+                  (float)scale, (float)cap};
   const i64 stride = p.key_stride(), floats = Head::floats(p, stride);
   float* memory = (float*)scratch(4 * floats * thread_count());
   if (!memory) return OUT_OF_MEMORY;
-  parallel(segment_count * heads, [&](i64 task, i64 worker) { Head(p, task, stride, memory + worker * floats).forward(out); });
+  parallel(segment_count * heads, [&](i64 task, i64 worker) {
+    Head(p, task, stride, memory + worker * floats).forward(out);
+  });
   return OK;
 }
 

@@ -68,7 +68,8 @@ EXPORT int lowprec_block_dots(const void* data, i64 format, const void* x, i64 t
         for (i64 block = begin; block < end; block++) {
           F sum = {};
           UNROLL for (i64 i = 0; i < BLOCK; i += W)
-            sum = fmadd(load_at((const decltype(b)*)data + block, i, W), load((const decltype(t)*)x + block * BLOCK + i), sum);
+            sum = fmadd(load_at((const decltype(b)*)data + block, i, W),
+                        load((const decltype(t)*)x + block * BLOCK + i), sum);
           out[block] = sum_lanes(sum);
         }
       });

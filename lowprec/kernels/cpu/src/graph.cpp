@@ -18,7 +18,8 @@ constexpr i64 RUN = 256;   // a long sum is a sum of such runs, which keeps its 
 INLINE i64 size_of(i64 type) { return type == FP32 ? 4 : 2; }
 
 INLINE F load_as(i64 type, const char* p, i64 count) {
-  return type == BF16 ? load((const bf16*)p, count) : type == FP16 ? load((const fp16*)p, count) : load((const float*)p, count);
+  return type == BF16 ? load((const bf16*)p, count)
+         : type == FP16 ? load((const fp16*)p, count) : load((const float*)p, count);
 }
 INLINE float scalar_as(i64 type, const char* p) {
   if (type == FP32) return read_bytes<float>(p);
@@ -53,7 +54,9 @@ struct Job {
 template <class T> struct ScaledSum {
   INLINE void step(const Job& j, const char* a, const char* b, float* total, int32_t*, int32_t) {
     const F factor = splat(j.op == COPY ? 1.0f : scalar_as(j.b.type, b));
-    for_vectors(0, j.inner, VECTOR_BODY(i, count) { store(total + i, fmadd(load((const T*)a + i, count), factor, load(total + i))); });
+    for_vectors(0, j.inner, VECTOR_BODY(i, count) {
+      store(total + i, fmadd(load((const T*)a + i, count), factor, load(total + i)));
+    });
   }
 };
 

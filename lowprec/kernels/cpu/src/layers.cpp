@@ -20,7 +20,9 @@ EXPORT int lowprec_rms_norm(const void* input, const float* gain, void* output, 
         auto* x = (const decltype(t)*)input + row * width;
         auto* out = (decltype(t)*)output + row * width;
         const float scale = inverse_rms(x, width, eps);
-        for_vectors(0, width, VECTOR_BODY(i, count) { store(out + i, load(x + i, count) * scale * load(gain + i, count), count); });
+        for_vectors(0, width, VECTOR_BODY(i, count) {
+          store(out + i, load(x + i, count) * scale * load(gain + i, count), count);
+        });
       }
     });
   });

@@ -18,7 +18,8 @@ struct Output {
   void prefetch(i64 row, i64 rows, i64 column) const {
     const i64 size = type == FP32 ? 4 : 2;
     for (i64 r = row; r < row + rows; r++) {
-      for (i64 byte = 0; byte < PANEL_COLUMNS * size; byte += 64) __builtin_prefetch((char*)data + (r * columns + column) * size + byte, 1, 2);
+      for (i64 byte = 0; byte < PANEL_COLUMNS * size; byte += 64)
+        __builtin_prefetch((char*)data + (r * columns + column) * size + byte, 1, 2);
       if (bias_stride) __builtin_prefetch((const char*)bias + (r * bias_stride + column) * size, 0, 2);
     }
   }
@@ -32,7 +33,8 @@ struct Output {
         auto* out = (decltype(t)*)data + row * stride + c;
         auto* offset = bias ? (const decltype(t)*)bias + row * step + c : nullptr;
         for (i64 r = 0; r < rows; r++)
-          store(out + r * stride, fmadd(total[PANEL_VECTORS * r], factor, offset ? load(offset + r * step, count) : F{}), count);
+          store(out + r * stride,
+                fmadd(total[PANEL_VECTORS * r], factor, offset ? load(offset + r * step, count) : F{}), count);
       });
     });
   }
@@ -95,7 +97,8 @@ Outcome multiply_packed(const Operand& a, const Operand& b, const Output& out, b
   const i64 slab = round_up(ceil_div(a.rows, slabs), GROUP_ROWS), panels = ceil_div(b.rows, PANEL_COLUMNS);
   const i64 widest = lesser<i64>(greater<i64>(CHUNK_CELLS / steps, 96), 256) / PANEL_COLUMNS;
   const i64 parts = ceil_div(2 * threads, panels);  // when b is too narrow to share out, a is divided as well
-  const i64 own_cells = right.size(widest * PANEL_COLUMNS), tally_bytes = round_up(sizeof(Tally) + 2 * left.blocks * sizeof(Energy), 64);
+  const i64 own_cells = right.size(widest * PANEL_COLUMNS);
+  const i64 tally_bytes = round_up(sizeof(Tally) + 2 * left.blocks * sizeof(Energy), 64);
   char* tallies = (char*)scratch(threads * tally_bytes + 4 * (left.size(slab) + threads * own_cells));
   if (!tallies) return NO_MEMORY;
   memset(tallies, 0, threads * tally_bytes);
@@ -149,7 +152,8 @@ template <class T> void multiply_few(const float* a, i64 rows, const Operand& b,
         for (i64 r = 0; r < rows; r++) {
           F sums[4] = {};
           for_vectors(0, b.depth, VECTOR_BODY(k, count) {
-            UNROLL for (i64 j = 0; j < 4; j++) sums[j] = fmadd(load(a + r * padded + k), load_at(lines[j], k, count), sums[j]);
+            UNROLL for (i64 j = 0; j < 4; j++)
+              sums[j] = fmadd(load(a + r * padded + k), load_at(lines[j], k, count), sums[j]);
           });
           UNROLL for (i64 j = 0; j < 4; j++) totals[PANEL_VECTORS * r + c / W][c % W + j] = sum_lanes(sums[j]);
         }

@@ -42,7 +42,8 @@ template <class T> static void gather_as(const Operand m, i64 row, i64 k0, i64 d
 // strip[k] becomes rows [row, row + W) at depth k0 + k, for one block. Returns the block's depth, made a
 // multiple of DEPTH_UNIT with zeros. The entry point has checked the operand's type.
 static i64 gather(const Operand& m, i64 row, i64 k0, F* strip) {
-  const i64 depth = lesser(DEPTH_BLOCK, m.depth - k0), padded = round_up(depth, DEPTH_UNIT), filled = row < m.rows ? depth : 0;
+  const i64 depth = lesser(DEPTH_BLOCK, m.depth - k0), padded = round_up(depth, DEPTH_UNIT);
+  const i64 filled = row < m.rows ? depth : 0;
   if (filled) (void)with_storage(m.type, [&](auto t) { gather_as<decltype(t)>(m, row, k0, depth, strip); });
   for (i64 k = filled; k < padded; k++) strip[k] = F{};
   return padded;
@@ -75,8 +76,8 @@ struct Energy {
   double values, steps;
 };
 
-// A packed operand: panels of `width` rows. A panel is a sequence of steps, each `width` 32-bit cells: one fp32 or two int16 of
-// every row. After the steps come, for each block, `width` scales and `width` corrections for paired products.
+// A packed operand: panels of `width` rows. A panel is a sequence of steps, each `width` 32-bit cells: one fp32 or
+// two int16 of every row. After the steps come, for each block, `width` scales and `width` corrections for paired products.
 struct Packed {
   bool integer;
   i64 width, steps, blocks;
@@ -111,7 +112,8 @@ struct Packed {
       const F size = PAIRED ? greater(norm, 2.0f * peak) : norm, unit = size * (1 / BLOCK_NORM);
       const F factor = size > 0.0f ? BLOCK_NORM / size : F{};
       Energy sum = {};
-      for (i64 r = 0; r < lesser(W, end - begin - row); r++) sum.values += (double)norm[r] * norm[r], sum.steps += (double)unit[r] * unit[r];
+      for (i64 r = 0; r < lesser(W, end - begin - row); r++)
+        sum.values += (double)norm[r] * norm[r], sum.steps += (double)unit[r] * unit[r];
       if (energy) energy[block].values += sum.values, energy[block].steps += sum.steps;
       auto cell = [&](i64 k) {
         return ((U)fmadd(strip[k], factor, splat(ROUNDER)) & 0xFFFFu) | (U)fmadd(strip[k + 1], factor, splat(ROUNDER)) << 16;

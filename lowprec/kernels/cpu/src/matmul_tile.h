@@ -35,8 +35,10 @@ static void float_block(const Piece& block) {
       F sums[TILE_ROWS][2], *totals = block.totals + row * PANEL_VECTORS + column;
       UNROLL for (auto& sum : sums) sum[0] = sum[1] = F{};
       for (i64 step = block.steps; step; step--, a += GROUP_ROWS, b += PANEL_VECTORS)
-        UNROLL for (i64 r = 0; r < TILE_ROWS; r++) UNROLL for (i64 c = 0; c < 2; c++) sums[r][c] = fmadd(splat(a[r]), b[c], sums[r][c]);
-      UNROLL for (i64 r = 0; r < TILE_ROWS; r++) UNROLL for (i64 c = 0; c < 2; c++) totals[r * PANEL_VECTORS + c] += sums[r][c];
+        UNROLL for (i64 r = 0; r < TILE_ROWS; r++)
+          UNROLL for (i64 c = 0; c < 2; c++) sums[r][c] = fmadd(splat(a[r]), b[c], sums[r][c]);
+      UNROLL for (i64 r = 0; r < TILE_ROWS; r++)
+        UNROLL for (i64 c = 0; c < 2; c++) totals[r * PANEL_VECTORS + c] += sums[r][c];
     }
 }
 
@@ -70,7 +72,8 @@ template <i64 Vectors> static void paired_block(const Piece block) {
     do {
       __builtin_prefetch(ahead, 0, 2);
       UNROLL for (int twice = 0; twice < 2; twice++, a += 2 * GROUP_ROWS, b += 2 * PANEL_VECTORS, ahead += 32) {
-        const U top0 = broadcast(a), top1 = broadcast(a + GROUP_ROWS), low0 = broadcast(a + 1), low1 = broadcast(a + GROUP_ROWS + 1);
+        const U top0 = broadcast(a), top1 = broadcast(a + GROUP_ROWS);
+        const U low0 = broadcast(a + 1), low1 = broadcast(a + GROUP_ROWS + 1);
         UNROLL for (i64 c = 0; c < Vectors; c++) {
           F w, x, y, z;
           asm volatile(

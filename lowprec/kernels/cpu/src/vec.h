@@ -170,7 +170,8 @@ INLINE U16 to_half(F x) { return narrow(soft_to_half(x)); }
 template <class Quad, class V, class Combine> INLINE auto fold(V x, Combine combine) {
   Quad parts[W / 4];
   memcpy(parts, &x, sizeof x);
-  UNROLL for (int half = W / 8; half; half /= 2) UNROLL for (int i = 0; i < half; i++) parts[i] = combine(parts[i], parts[i + half]);
+  UNROLL for (int half = W / 8; half; half /= 2)
+    UNROLL for (int i = 0; i < half; i++) parts[i] = combine(parts[i], parts[i + half]);
   const Quad four = parts[0], two = combine(four, Quad{four[2], four[3], four[2], four[3]});
   return combine(two, Quad{two[1], two[1], two[3], two[3]})[0];
 }
