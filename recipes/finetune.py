@@ -16,6 +16,8 @@ from lowprec.training import Run, TrainingConfig, first_day, save_results, train
 
 @dataclass
 class Config(TrainingConfig):
+    """The keys of `finetune`."""
+
     dataset: DatasetConfig = field(default_factory=DatasetConfig)
     dataset_val: DatasetConfig | None = None
     val_fraction: float = 0.0
@@ -41,11 +43,13 @@ def prepare(cfg: Config, device: torch.device, dtype: torch.dtype) -> Run:
 
 
 def check(cfg: Config) -> dict[str, Any]:
+    """Make the checks that need no weights, and give the run's sizes."""
     device = get_device(cfg.device)
     return prepare(cfg, device, get_dtype(cfg.dtype, device)).facts()
 
 
 def main(cfg: Config) -> dict[str, Any]:
+    """Train, save the result, and give the report."""
     device = get_device(cfg.device)
     dtype = get_dtype(cfg.dtype, device)
     announce(device, dtype)

@@ -25,6 +25,8 @@ Weights = Iterator[tuple[str, Tensor | Blocks]]
 
 @dataclass
 class QuantizerConfig:
+    """The `quantizer` section: the format to write, and the method of rounding to it."""
+
     format: str = "q8_0"
     method: str | None = None
     distill_tokens: int = 128 * WINDOW

@@ -17,6 +17,8 @@ _PATH_KEY = re.compile(r"model|adapter|reference|resume_from_checkpoint|.*(_dir|
 
 @dataclass
 class RecipeConfig:
+    """The keys that every recipe has. docs/config.md describes them."""
+
     recipe: str | None = None
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     adapter: str | None = None

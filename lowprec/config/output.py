@@ -42,6 +42,8 @@ _LOGS = ("tensorboard", "wandb", _SET_ASIDE)  # other programs use these names, 
 
 @dataclass(frozen=True)
 class Output:
+    """A run's folder, and the config that it was started with."""
+
     path: Path  # None only from `open_output(..., optional=True)` with no output_dir
     config: dict[str, Any]
     earlier_config: str | None = None  # the recipe.yaml of the run that this one continues

@@ -11,6 +11,8 @@ from lowprec.errors import ConfigError
 
 @dataclass(frozen=True)
 class Sampling:
+    """How long an answer may be, and how each of its tokens is chosen."""
+
     max_new_tokens: int = 256
     min_new_tokens: int = 0
     temperature: float = 0.0  # 0 takes the likeliest token

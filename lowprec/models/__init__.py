@@ -4,7 +4,8 @@ import importlib
 from typing import Any
 
 from lowprec.models.load import load_model
-from lowprec.models.source import ModelSource, open_model
+from lowprec.models.opening import open_model
+from lowprec.models.source import ModelSource
 
 __all__ = ["ModelSource", "load_for_decoding", "load_model", "open_model"]
 

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,15 +11,13 @@ from torch import Tensor
 from lowprec.errors import ConfigError
 from lowprec.models.adapter import Adapter
 from lowprec.models.skeleton import Layout
+from lowprec.models.source import ModelSource, StoredWeights
 from lowprec.models.wrapper import Wrapper
 from lowprec.notices import notice
 from lowprec.quant import Blocks
 
-if TYPE_CHECKING:
-    from lowprec.models.source import ModelSource, StoredWeights
 
-
-def apply_adapter(source: "ModelSource", adapter: Adapter) -> "ModelSource":
+def apply_adapter(source: ModelSource, adapter: Adapter) -> ModelSource:
     """`source` with `adapter`. If that has added tokens or parts the head from the embedding, the model follows."""
     adapter = in_text_names(adapter, source.wrapper)
     changes: dict[str, Any] = {}
@@ -101,7 +99,7 @@ def _name_tied_changes_once(adapter: Adapter, layout: Layout) -> None:
             adapter.token_rows.pop(alias, None)
 
 
-def _embedding_rows(adapter: Adapter, source: "ModelSource") -> int | None:
+def _embedding_rows(adapter: Adapter, source: ModelSource) -> int | None:
     """The size of the adapter's vocabulary, if that is not the model's."""
     name = source.layout.embedding
     table, shape = adapter.replaced.get(name), source.layout.shapes.get(name)
@@ -110,7 +108,7 @@ def _embedding_rows(adapter: Adapter, source: "ModelSource") -> int | None:
     return len(table)
 
 
-def _reshaped(source: "ModelSource", changes: dict[str, Any]) -> "ModelSource":
+def _reshaped(source: ModelSource, changes: dict[str, Any]) -> ModelSource:
     config = copy.deepcopy(source.config)
     config.update(changes)
     changed = dataclasses.replace(source, config=config)
@@ -123,7 +121,7 @@ def _reshaped(source: "ModelSource", changes: dict[str, Any]) -> "ModelSource":
 class _Reshaped:
     """Stored weights for a model that has since been untied or resized. An adapter must replace the `resized`."""
 
-    def __init__(self, stored: "StoredWeights", before: Layout, after: Layout) -> None:
+    def __init__(self, stored: StoredWeights, before: Layout, after: Layout) -> None:
         self._stored = stored
         self._stored_names = {alias: name for name, aliases in before.aliases.items() for alias in aliases}
         self.resized = [

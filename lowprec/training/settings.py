@@ -90,6 +90,8 @@ class DistributedConfig:
 
 @dataclass
 class TrainingConfig(ObjectiveSections, RecipeConfig):
+    """The keys of a training run, but for its data. docs/finetune.md describes them."""
+
     epochs: int | None = None  # 1, or with max_steps as many as that takes
     max_steps: int | None = None
     max_steps_per_epoch: int | None = None

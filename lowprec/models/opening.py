@@ -1,0 +1,127 @@
+"""Find the model that a name stands for, and read all of it but the weights."""
+
+import copy
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lowprec import hub
+from lowprec.errors import ConfigError
+from lowprec.gguf.read import GgufModel
+from lowprec.models.adapter import Adapter, read_adapter
+from lowprec.models.adapter_fit import apply_adapter
+from lowprec.models.folder import read_config, read_generation_config, read_tokenizer, reading
+from lowprec.models.folder_weights import FolderWeights, SeparateHead
+from lowprec.models.gguf_file import GgufWeights, describe_gguf
+from lowprec.models.quiet import quiet
+from lowprec.models.skeleton import Layout, build_skeleton
+from lowprec.models.source import ModelSource
+from lowprec.models.weight_files import WeightFiles
+from lowprec.models.wrapper import Wrapper, wrapper_class
+from lowprec.notices import notice
+from lowprec.paths import user_path
+
+
+def open_model(name: str, adapter: str | None = None, trust_remote_code: bool = False) -> ModelSource:
+    """Open a hub name, model folder, adapter folder, checkpoint, earlier `output_dir` or GGUF file."""
+    quiet()
+    name = os.fspath(name)
+    path, repo = _locate(name, trust_remote_code)
+    adapter_folder = _adapter_in(path) if not (path / "config.json").is_file() else None
+    if adapter_folder and adapter:
+        raise ConfigError(f"{name} is itself an adapter. Leave adapter= out, or set model= to the base model.")
+    if adapter and not (adapter_folder := _adapter_in(user_path(adapter))):
+        raise ConfigError(f"adapter={adapter} is not a folder with an adapter_config.json. Check the path.")
+    if adapter_folder is None:
+        if (path / "adapter_config.json").is_file():
+            notice(f"{name} holds a whole model, so the adapter beside it is not used. adapter={name} would apply it.")
+        return _open(name, path, repo, trust_remote_code)
+
+    if repo and not adapter:
+        hub.fetch_files(repo, path, ["adapter_model.*"])
+    loaded = read_adapter(adapter_folder)
+    if adapter and _is_merged_into(path, loaded):
+        raise ConfigError(f"{name} has this adapter merged in already, so it would count twice. Leave adapter= out.")
+    if not adapter:
+        try:
+            path, repo = _locate(loaded.base_model, trust_remote_code)
+        except ConfigError as error:
+            raise ConfigError(f"{error} It is the base of this adapter: pass model=BASE adapter={name}.") from error
+        name = loaded.base_model
+    source = apply_adapter(_open(name, path, repo, trust_remote_code), loaded)
+    if (adapter_folder / "tokenizer_config.json").is_file():  # it has the template that the adapter learned
+        source.tokenizer = read_tokenizer(adapter_folder, (source.wrapper or source).config, trust_remote_code)
+    return source
+
+
+def _locate(name: str, trust_remote_code: bool) -> tuple[Path, str | None]:
+    """The file or folder for `name`, and its hub repository if it has one."""
+    if not name.strip():
+        raise ConfigError("model is empty. Give a hub name, a model folder or a .gguf file.")
+    path = user_path(name)
+    if os.path.exists(path):  # noqa: PTH110, Path's raises on a name that is too long
+        found = [path / "model.gguf"] if (path / "model.gguf").is_file() else sorted(path.glob("*.gguf"))
+        if len(found) == 1 and (found[0].name == "model.gguf" or not (path / "config.json").is_file()):
+            path = found[0]
+        elif found and not (path / "config.json").is_file():
+            raise ConfigError(f"{name} holds several models: {', '.join(file.name for file in found)}. Name one.")
+        return path, None
+    if name.startswith((".", "/", "~")) or name.lower().endswith(".gguf") or name.count("/") > 1:
+        raise ConfigError(f"Model {name!r} does not exist. Give a hub name, a model folder or a .gguf file.")
+    return hub.fetch_description(name, with_code=trust_remote_code), name
+
+
+def _adapter_in(path: Path) -> Path | None:
+    return next((folder for folder in (path, path / "adapter") if (folder / "adapter_config.json").is_file()), None)
+
+
+def _is_merged_into(model: Path, adapter: Adapter) -> bool:
+    """Whether `model` is what the LoRA run that wrote `adapter`, or a checkpoint on the way to it, merged."""
+    inside = adapter.folder is not None and adapter.folder.resolve().is_relative_to(model.resolve())
+    merged = (model / "recipe.yaml").is_file() and (model / "adapter").is_dir()
+    return inside and merged and Path(adapter.base_model).resolve() != model.resolve()
+
+
+def _open(name: str, path: Path, repo: str | None, trust_remote_code: bool) -> ModelSource:
+    if path.is_file():
+        return _open_gguf(name, path)
+    config = read_config(path, name, trust_remote_code)
+    files = WeightFiles(name, path, repo)
+    with reading(path / "config.json"):
+        wrapper = Wrapper(config) if _is_wrapper(config, trust_remote_code) else None
+    text_config = copy.deepcopy(wrapper.text_config) if wrapper else config
+    try:
+        layout, stored = _weights(files, text_config, wrapper, trust_remote_code)
+    except SeparateHead:  # transformers too believes the weights
+        text_config.tie_word_embeddings = False
+        layout, stored = _weights(files, text_config, wrapper, trust_remote_code)
+        notice(f"{name} stores an output layer of its own, which is used although its config ties it to the embedding.")
+    tokenizer = read_tokenizer(path, config, trust_remote_code)
+    generation = read_generation_config(path, config)
+    return ModelSource(name, text_config, tokenizer, generation, layout, stored, None, trust_remote_code, wrapper)
+
+
+def _is_wrapper(config: Any, trust_remote_code: bool) -> bool:
+    runs_own_code = trust_remote_code and "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
+    return not runs_own_code and wrapper_class(config) is not None
+
+
+def _weights(
+    files: WeightFiles, config: Any, wrapper: Wrapper | None, trust_remote_code: bool
+) -> tuple[Layout, FolderWeights]:
+    with reading(files.folder / "config.json"):
+        skeleton = build_skeleton(config, torch.float32, trust_remote_code, wrapper and wrapper.text_class)
+        layout = Layout(skeleton)
+        if getattr(config, "num_hidden_layers", 1) < 1:
+            raise ConfigError(f"{files.name} has num_hidden_layers: {config.num_hidden_layers}. Correct its config.")
+    return layout, FolderWeights(files, skeleton, layout, wrapper)
+
+
+def _open_gguf(name: str, path: Path) -> ModelSource:
+    with reading(path):
+        file = GgufModel(name, path)
+        config, tokenizer, generation_config = describe_gguf(name, file)
+        layout = Layout(build_skeleton(config, torch.float32))
+        return ModelSource(name, config, tokenizer, generation_config, layout, GgufWeights(file, layout))
