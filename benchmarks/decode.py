@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.kernels import race
-from benchmarks.random_models import LLAMA_1B, SMALL, save_random
+from benchmarks.random_models import FAMILIES, LLAMA_1B, SMALL, save_random
 from lowprec.decoding import Decoder, Sampling
 from lowprec.kernels import kernel_set
 from lowprec.models import load_for_decoding, open_model
@@ -51,6 +51,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default=SMALL)
     parser.add_argument("--large", action="store_true", help="Llama-3.2-1B's shape, with random weights")
+    parser.add_argument("--shape", choices=FAMILIES, help="another model's shape, with random weights")
     parser.add_argument("--formats", nargs="+", default=["q4_0", "iq4_nl", "q8_0", "bf16"])
     parser.add_argument("--alone", action="store_true", help="without llama.cpp")
     parser.add_argument("--rounds", type=int, default=5)
@@ -60,9 +61,9 @@ def main():
     print(f"Kernels: {kernel_set(torch.device('cpu'))}, threads: {torch.get_num_threads()}, a copy: {copy:.1f} GB/s\n")
     print("| Format | Phase | tokens/s | GB/s | llama.cpp's tokens/s | ratio |\n|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
-        if args.large:
-            save_random(Path(folder, "large"), LLAMA_1B)
-        source, path = open_model(f"{folder}/large" if args.large else args.model), Path(folder, "model.gguf")
+        shape = LLAMA_1B if args.large else FAMILIES.get(args.shape)
+        source = open_model(save_random(Path(folder, "random"), shape) if shape else args.model)
+        path = Path(folder, "model.gguf")
         for format in args.formats:
             size = write_gguf(path, source, read_weights(source), format)["bytes"]
             runners = [ours(path), *(() if args.alone else (theirs(path, flash) for flash in (False, True)))]

@@ -15,16 +15,56 @@ _KEYS = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "
 LLAMA_1B = dict(zip(_KEYS, (128256, 2048, 8192, 16, 8), strict=True), tie_word_embeddings=True)
 LLAMA_7B = dict(zip(_KEYS, (32000, 4096, 11008, 32, 32), strict=True))
 TOY = dict(zip(_KEYS, (512, 256, 64, 1, 8), strict=True))
+# The published models' shapes.
+FAMILIES = {
+    "Qwen3-0.6B": dict(
+        zip(_KEYS, (151936, 1024, 3072, 28, 8), strict=True),
+        model_type="qwen3",
+        num_attention_heads=16,
+        head_dim=128,
+        tie_word_embeddings=True,
+    ),
+    "Qwen3.5-0.8B": dict(
+        zip(_KEYS, (248320, 1024, 3584, 24, 2), strict=True),
+        model_type="qwen3_5_text",
+        num_attention_heads=8,
+        linear_num_value_heads=16,
+        tie_word_embeddings=True,
+    ),
+    "LFM2-350M": dict(
+        zip(_KEYS, (65536, 1024, 6656, 16, 8), strict=True),
+        model_type="lfm2",
+        num_attention_heads=16,
+        full_attn_idxs=[2, 5, 8, 10, 12, 14],
+    ),
+    "Gemma-4-E2B": dict(
+        zip(_KEYS, (262144, 1536, 6144, 35, 1), strict=True),
+        model_type="gemma4_text",
+        num_attention_heads=8,
+        layer_types=[*["sliding_attention"] * 4, "full_attention"] * 7,
+        num_kv_shared_layers=20,
+        use_double_wide_mlp=True,
+        final_logit_softcapping=30.0,
+    ),
+    "LFM2-8B-A1B-in-8-layers": dict(
+        zip(_KEYS, (65536, 2048, 7168, 8, 8), strict=True),
+        model_type="lfm2_moe",
+        layer_types=["conv", "conv", "full_attention", "conv"] * 2,
+    ),
+}
 
 
 def _save(folder, shape, tokenizer):
-    config = transformers.LlamaConfig(num_attention_heads=32, max_position_embeddings=4096, **shape)
+    config = transformers.AutoConfig.for_model(
+        **{"model_type": "llama", "num_attention_heads": 32, "max_position_embeddings": 4096} | shape
+    )
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     values = torch.randn(2**20 + 7).mul(0.02).bfloat16()  # repeated at a period that no width divides
     config.architectures, files = [type(model).__name__], {}
     config.save_pretrained(folder)
-    for index, (name, empty) in enumerate(model.named_parameters()):  # a file each, so that memory stays small
+    stored = {name: buffer for name, buffer in model.named_buffers() if name in model.state_dict()}
+    for index, (name, empty) in enumerate([*model.named_parameters(), *stored.items()]):  # a file each, to spare memory
         weight = torch.empty_like(empty, device="cpu", requires_grad=False)
         for part in weight.view(-1).split(len(values)):
             part.copy_(values[: len(part)] if weight.ndim > 1 else 1)

@@ -18,10 +18,11 @@ from pathlib import Path
 import torch
 
 from benchmarks.contenders import Task, plain, recipe, sft, trainer
-from benchmarks.random_models import LLAMA_1B, SMALL, save_random
+from benchmarks.random_models import FAMILIES, LLAMA_1B, SMALL, save_random
 from lowprec.kernels.matmul import onednn_has_bf16
 
 LEANEST = ("optimizer.state_bits=8", "enable_activation_checkpointing=true", "optimizer_in_bwd=true")
+SHORT_EXAMPLES = ("Qwen3-0.6B", "Qwen3.5-0.8B", "LFM2-350M")  # cut to 4 layers, on 8 examples of 60 tokens
 # The first of each race is the peer that the others are compared with.
 RACES = {
     "full": {
@@ -36,6 +37,7 @@ RACES = {
     "lora": {"TRL with PEFT": (sft, True), "lowprec lora": (recipe, "lora")},
     "qlora": {"TRL with bitsandbytes": (sft, True, True), "lowprec qlora": (recipe, "qlora")},
     "large-speed": {"plain loop, fp32": (plain,), "lowprec full": (recipe, "full")},
+    **{name: {"plain loop, fp32": (plain,), "lowprec full": (recipe, "full")} for name in SHORT_EXAMPLES},
     "large-memory": {
         "lowprec full, leanest": (recipe, "full", *LEANEST),
         "lowprec qlora, activation checkpointing": (recipe, "qlora", LEANEST[1]),
@@ -99,13 +101,13 @@ def race(entries, task, work, warm_up=1):
     }
 
 
-def large_task(data, work, layers, steps):
-    """Llama-3.2-1B's shape with random weights, and steps of two 512-token windows of text, all of it trained."""
+def large_task(data, work, layers, steps, shape=LLAMA_1B, windows=2, length=512):
+    """A shape with random weights, and steps of some windows of text, all of it trained."""
     folder, text = work / f"large-{layers}", work / "text.txt"
-    save_random(folder, LLAMA_1B | {"num_hidden_layers": layers})
+    save_random(folder, shape | {"num_hidden_layers": layers})
     lines = (data / "train.jsonl").read_text(encoding="utf-8").splitlines()[:400]
     text.write_text(" ".join(" ".join(json.loads(line)["question"].split()) for line in lines), encoding="utf-8")
-    return Task(str(folder), str(text), 2, steps, 512)
+    return Task(str(folder), str(text), windows, steps, length)
 
 
 def main():
@@ -120,6 +122,8 @@ def main():
             work, task = Path(folder), Task(SMALL, str(args.data / "train.jsonl"), 8, args.steps)
             if title.startswith("large"):
                 task = large_task(args.data, work, *((4, args.steps) if title == "large-speed" else (16, 2)))
+            elif title in SHORT_EXAMPLES:
+                task = large_task(args.data, work, 4, args.steps, FAMILIES[title], 8, 60)
             results = race(RACES[title], task, work)
         first = next(iter(results.values()))[0]
         for name, (speed, peak, predicted, _) in results.items():

@@ -94,14 +94,17 @@ class ModelSpec:
         return {type(part) for layer in self.layers for part in (layer.mixer, layer.feed_forward)}
 
     @property
+    def attentions(self) -> list[Attention]:
+        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, Attention)]
+
+    @property
     def rotaries(self) -> list[Rotary]:
         """The distinct ones, in order of first use."""
-        mixers = [layer.mixer for layer in self.layers if isinstance(layer.mixer, Attention)]
-        return list(dict.fromkeys(mixer.rotary for mixer in mixers if mixer.rotary))
+        return list(dict.fromkeys(mixer.rotary for mixer in self.attentions if mixer.rotary))
 
     @property
     def is_recurrent(self) -> bool:
-        return not all(isinstance(layer.mixer, Attention) for layer in self.layers)
+        return len(self.attentions) < len(self.layers)
 
     @property
     def has_experts(self) -> bool:

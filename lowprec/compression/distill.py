@@ -13,6 +13,7 @@ from lowprec.data.examples import Examples, TokenFile
 from lowprec.formats.plan import only_blocks
 from lowprec.models.assemble import Blueprint
 from lowprec.models.source import ModelSource
+from lowprec.models.transforms import layer_holding
 from lowprec.models.weights import weight_reader
 from lowprec.nn.quantized import RescaledLinear
 from lowprec.quant import Blocks
@@ -78,7 +79,7 @@ def distill(
     student = blueprint.build(device, dtype).requires_grad_(False)
     layers = {}
     for name in rounded:
-        module = name.removesuffix(".weight")
+        module = layer_holding(name)
         layers[name] = RescaledLinear(student.model.get_submodule(module), dtype)
         student.model.set_submodule(module, layers[name])
     examples = _as_examples(windows)

@@ -68,7 +68,7 @@ class GgufModel:
     def format_of(self, key: str) -> str | None:
         """The block format in which our kernels can multiply by a matrix as it is, if there is one."""
         formats = {self.formats[piece.key] if len(self.shapes[piece.key]) > 1 else None for piece in self._pieces[key]}
-        return format if len(formats) == 1 and (format := formats.pop()) in FORMATS else None
+        return formats.pop() if len(formats) == 1 and formats <= FORMATS.keys() else None
 
     def read(self, key: str, blocks: bool) -> Tensor | Blocks:
         """A tensor with its rows in transformers' order. With `blocks`, one that has a `format_of` stays undecoded."""

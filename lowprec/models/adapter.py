@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import math
 import re
 import shutil
 from collections.abc import Callable
@@ -17,28 +16,17 @@ from torch import Tensor
 
 from lowprec.errors import ConfigError
 from lowprec.formats import FORMATS
-from lowprec.models.adapter_settings import check_settings, is_target
+from lowprec.models.adapter_settings import check_settings
 from lowprec.models.folder_weights import require_finite
 from lowprec.models.skeleton import Layout
+from lowprec.models.update import Update, read_update, stored_matrices
 from lowprec.models.wrapper import Wrapper
 from lowprec.quant import dequantize, quantize
 
 _PREFIX = "base_model.model."
 _KEY = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.weight)?")
 _SIDECAR, _VERSION = "lowprec.json", 1  # beside PEFT's config, since PEFT warns of keys that it does not know
-_PEFT_RANK = 8  # its default
 _TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"  # despite its name, the rows themselves
-
-
-@dataclass
-class Update:
-    """`scale * up @ down`, with a row for each output. `magnitude` is DoRA's length of each row."""
-
-    down: Tensor
-    up: Tensor
-    scale: float
-    magnitude: Tensor | None = None
-    embedding: bool = False
 
 
 @dataclass
@@ -88,15 +76,19 @@ class Adapter:
         if update is None:
             return True
         product = torch.empty(len(update.up), update.down.shape[1], device="meta")
+        if update.experts:  # only those that we know are stored with a row for each output
+            return layout.is_quantizable(name) and product.unflatten(0, (update.experts, -1)).shape == shape
         return self._by_output(name, product, layout).shape == shape
 
     def _block(self, name: str) -> int:
         return FORMATS[self.formats[name]].block
 
-    def _by_output(self, name: str, tensor: Tensor, layout: Layout) -> Tensor:
+    def _is_embedding(self, name: str) -> bool:
         """To PEFT, an embedding is a layer with an input for each token."""
-        is_embedding = name in self.updates and self.updates[name].embedding
-        return tensor.T if is_embedding else layout.by_output(name, tensor)
+        return name in self.updates and self.updates[name].embedding
+
+    def _by_output(self, name: str, tensor: Tensor, layout: Layout) -> Tensor:
+        return tensor.T if self._is_embedding(name) else layout.by_output(name, tensor)
 
     def changes(self, name: str) -> bool:
         return name in self.replaced or name in self.formats or name in self.updates or name in self.token_rows
@@ -106,10 +98,9 @@ class Adapter:
         rows = self._by_output(name, self.replaced.get(name, weight), layout)
         rows = dequantize(quantize(rows, self.formats[name])) if name in self.formats else rows.float()
         if update := self.updates.get(name):
-            rows = torch.addmm(rows, update.up.to(rows), update.down.to(rows), alpha=update.scale)
-            if update.magnitude is not None:
-                rows *= update.magnitude.to(rows)[:, None] / rows.norm(dim=1, keepdim=True)
-        return self.with_token_rows(name, self._by_output(name, rows, layout).contiguous())
+            rows = update.added_to(rows)
+        merged = rows.T if self._is_embedding(name) else layout.as_stored(name, rows)
+        return self.with_token_rows(name, merged.contiguous())
 
     def with_token_rows(self, name: str, table: Tensor) -> Tensor:
         if (trained := self.token_rows.get(name)) is None:
@@ -121,10 +112,6 @@ class Adapter:
     def tokens(self) -> list[int]:
         """Those whose rows it has."""
         return [token for rows in self.token_rows.values() for token in rows.ids]
-
-
-def _by_pattern(patterns: dict[str, Any] | None, module: str, default: Any) -> Any:
-    return next((value for key, value in (patterns or {}).items() if re.fullmatch(rf"(.*\.)?({key})", module)), default)
 
 
 def read_adapter(folder: str | Path) -> Adapter:
@@ -179,29 +166,12 @@ def _read(folder: Path) -> Adapter:
             adapter.replaced[name] = tensor
             if any(name.rpartition(".")[0].endswith(module) for module in config.get("modules_to_save") or ()):
                 adapter.copies.add(name)
-    adapter.updates = {f"{module}.weight": _update(config, module, part) for module, part in parts.items()}
+    adapter.updates = dict(read_update(config, module, part) for module, part in parts.items())
     if not (adapter.updates or adapter.replaced or adapter.token_rows):
         raise ValueError("it holds no tensors")
     if config.get("trainable_token_indices") and not adapter.token_rows:
         raise ValueError("it lacks the rows of its trainable_token_indices")
     return adapter
-
-
-def _update(config: dict[str, Any], module: str, part: dict[str, Tensor]) -> Update:
-    # With ensure_weight_tying, PEFT also stores a tied head's update, which is no target of its own.
-    if not (is_target(config, module) or config.get("ensure_weight_tying")):
-        raise ValueError(f"it has tensors for {module}, which its config does not adapt")
-    kind = "embedding_" if "embedding_A" in part else ""
-    down, up, magnitude = part[f"{kind}A"], part[f"{kind}B"], part.get("magnitude_vector")
-    rank = _by_pattern(config.get("rank_pattern"), module, config.get("r", _PEFT_RANK))
-    if down.ndim != 2 or up.ndim != 2 or not up.shape[1] == len(down) == rank > 0:
-        raise ValueError(f"the two matrices of {module} are not of rank {rank}")
-    if (None if magnitude is None else magnitude.shape) != ((len(up),) if config.get("use_dora") else None):
-        raise ValueError(f"the magnitudes of {module} do not agree with use_dora")
-    alpha = _by_pattern(config.get("alpha_pattern"), module, config["lora_alpha"])
-    if not math.isfinite(alpha):
-        raise ValueError(f"lora_alpha is {alpha}")
-    return Update(down, up, alpha / (math.sqrt(rank) if config.get("use_rslora") else rank), magnitude, bool(kind))
 
 
 def _token_ids(config: dict[str, Any], module: str) -> list[int]:
@@ -219,26 +189,23 @@ def write_adapter(folder: Path, adapter: Adapter, dropout: float, layout: Layout
     spellings: list[Callable[[str], str]] = [wrapper.whole_name if wrapper else str]
     if wrapper and wrapper.also_loads_as_text:  # PEFT does not translate between the two classes, so each gets a copy
         spellings.append(str)
-    modules = {
-        spell(name).removesuffix(".weight"): update for spell in spellings for name, update in adapter.updates.items()
-    }
-    tensors = {
-        f"{_PREFIX}{module}.lora_{letter}.weight": matrix.contiguous().clone()
-        for module, update in modules.items()
-        for letter, matrix in (("A", update.down), ("B", update.up))
-    }
-    first = next(iter(modules.values()))
+    updates = {spell(name): update for spell in spellings for name, update in adapter.updates.items()}
+    tensors = {_PREFIX + key: matrix.contiguous().clone() for key, matrix in stored_matrices(updates).items()}
+    first = next(iter(updates.values()))
+    stacks = sorted(name for name, update in updates.items() if update.experts)
     config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": adapter.base_model,
-        "r": len(first.down),
-        "lora_alpha": first.scale * len(first.down),
-        "lora_dropout": dropout,
-        "target_modules": sorted(modules),
+        "r": first.rank,
+        "lora_alpha": first.scale * first.rank,
+        "lora_dropout": 0.0 if stacks else dropout,  # PEFT refuses any on experts
+        "target_modules": sorted(name.removesuffix(".weight") for name in updates if name not in stacks),
         "fan_in_fan_out": not layout.transposed.isdisjoint(adapter.updates),
         "bias": "none",
     }
+    if stacks:
+        config["target_parameters"] = stacks
     for spell, (name, rows) in itertools.product(spellings, adapter.token_rows.items()):
         module = spell(name).removesuffix(".weight")
         tensors[f"{_PREFIX}{module}{_TOKEN_ROWS}"] = rows.values.contiguous().clone()

@@ -7,7 +7,7 @@ from typing import Any
 from lowprec.errors import ConfigError
 
 _FOLLOWED = {
-    *("target_modules", "exclude_modules", "layers_to_transform"),
+    *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform"),
     *("peft_type", "base_model_name_or_path", "r", "rank_pattern", "lora_alpha", "alpha_pattern", "use_rslora"),
     *("use_dora", "modules_to_save", "trainable_token_indices", "ensure_weight_tying", "init_lora_weights"),
 }
@@ -32,16 +32,17 @@ def check_settings(config: dict[str, Any], folder: Path) -> None:
         raise ConfigError(f"The adapter in {folder} uses {setting:.200}. Merge it with PEFT, and use the result.")
 
 
+def is_named(name: str, targets: str | list[str]) -> bool:
+    """PEFT takes a pattern for the whole name, or a list of its last parts."""
+    if isinstance(targets, str):
+        return targets == "all-linear" or bool(re.fullmatch(targets, name))
+    return any(f".{name}".endswith(f".{target}") for target in targets)
+
+
 def is_target(config: dict[str, Any], module: str) -> bool:
     """Whether PEFT would adapt `module`. It passes over the tensors of any other."""
-
-    def named_by(names: str | list[str]) -> bool:
-        if isinstance(names, str):
-            return names == "all-linear" or bool(re.fullmatch(names, module))
-        return any(f".{module}".endswith(f".{name}") for name in names)
-
     targets, layers = config.get("target_modules"), config.get("layers_to_transform")
-    if named_by(config.get("exclude_modules") or []) or (targets and not named_by(targets)):
+    if is_named(module, config.get("exclude_modules") or []) or (targets and not is_named(module, targets)):
         return False
     number = re.search(r"\.(\d+)\.", module)
     return layers in (None, []) or not number or int(number[1]) in (layers if isinstance(layers, list) else [layers])

@@ -19,9 +19,11 @@ from lowprec.models.source import ModelSource
 from lowprec.models.train_tokens import add_token_rows, named_tokens, never_learned, token_layers
 from lowprec.models.transforms import (
     LoraConfig,
+    Target,
     add_lora,
     initial_lora,
     lora_targets,
+    open_experts,
     quantize_layers,
     weights_read_directly,
 )
@@ -33,8 +35,8 @@ from lowprec.quant import quantize
 
 
 def stored_name(name: str) -> str:
-    """A tensor's name without what LoRA's wrapper adds."""
-    return name.replace(".base_layer.", ".")
+    """A tensor's name without what LoRA's wrapper and a stack of experts add."""
+    return name.replace(".base_layer.", ".").removesuffix(".stacked.weight")
 
 
 def stored_tensors(model: Any) -> dict[str, Tensor]:
@@ -57,7 +59,7 @@ class Blueprint:
     def __init__(self, source: ModelSource, lora: LoraConfig | None = None, qat_format: str | None = None) -> None:
         self.source, self.lora, self.qat_format = source, lora, qat_format
         self.continued: Adapter | None = None
-        self.targets: dict[str, tuple[int, int]] = {}
+        self.targets: dict[str, Target] = {}
         self.formats: dict[str, str] = {}
         self.base_format = lora.base_format if lora else None
         self.tokens: list[int] = []  # whose rows are trained beside the adapter
@@ -76,11 +78,24 @@ class Blueprint:
             self._train_tokens([*listed, *(self.continued.tokens if self.continued else ())])
             if self.base_format:
                 # An adapted layer decodes its blocks for such a reader.
-                exposed = weights_read_directly(stock) - {f"{name}.weight" for name in self.targets}
+                exposed = weights_read_directly(stock) - self.adapted
                 planned, aliases = only_blocks(source.layout.plan(self.base_format)), source.layout.aliases
                 self.formats = {name: format for name, format in planned.items() if exposed.isdisjoint(aliases[name])}
+            if self.continued and self.continued.formats and self.continued.base_format == self.base_format:
+                self.formats = self.continued.formats  # the base that it has learned to fit
             if stored := self._stored_formats():  # a GGUF's blocks are used as they are
                 self.formats, self.base_format = stored, coarsest(stored.values())
+
+    @property
+    def adapted(self) -> set[str]:
+        """The weights that LoRA adapts."""
+        return {target.weight for target in self.targets.values()}
+
+    def _leave_experts_as(self, adapter: Adapter) -> None:
+        """An adapter that is trained further may have none for the experts, though this run's targets cover them."""
+        self.targets = {
+            name: target for name, target in self.targets.items() if not target.experts or name in adapter.updates
+        }
 
     def _train_tokens(self, ids: list[int]) -> None:
         if ids and not self._token_layers:
@@ -92,10 +107,13 @@ class Blueprint:
         """The stored weights that have a row for each token: the embedding's, and the head's unless it is tied."""
         return [name for layer in self._token_layers if (name := f"{layer}.weight") in self.source.layout.shapes]
 
-    def settle_tokens(self, used: Iterable[int], checkpoint: Path | None) -> None:
-        """Make the choice of `lora.train_tokens=auto`, which needs the weights. A resumed run keeps its own."""
+    def settle(self, used: Iterable[int], checkpoint: Path | None) -> None:
+        """Make the choice of `lora.train_tokens=auto`, which needs the weights. A resumed run keeps all its choices."""
         if self.lora and checkpoint:
-            self._train_tokens(self._adapter_of(checkpoint).tokens)
+            adapter = self._adapter_of(checkpoint)
+            self._train_tokens(adapter.tokens)
+            self._leave_experts_as(adapter)
+            self.formats = adapter.formats
         elif self.lora and self.lora.train_tokens == "auto" and self._token_layers:
             if found := never_learned(self.source, self.token_tables, used):
                 names = ", ".join(self.source.tokenizer.convert_ids_to_tokens(found))
@@ -114,16 +132,17 @@ class Blueprint:
 
     def _check_continued(self, adapter: Adapter, lora: LoraConfig) -> None:
         updates = adapter.updates.values()
-        sizes = {(len(update.down), update.scale) for update in updates}
+        sizes = {(update.rank, update.scale) for update in updates}
         if adapter.replaced or len(sizes) != 1 or any(u.magnitude is not None or u.embedding for u in updates):
             raise ConfigError(
                 f"The adapter {adapter.folder} is more than LoRA of one rank on linear layers, so it cannot be "
                 "trained further. Give a merged model as model=, or use --config full, which merges it."
             )
         [(rank, scale)] = sizes
-        same_targets = adapter.updates.keys() == {f"{name}.weight" for name in self.targets}
+        self._leave_experts_as(adapter)
+        same_targets = adapter.updates.keys() == self.adapted
         if not (same_targets and rank == lora.rank and math.isclose(scale, lora.scale)):
-            targets = ",".join(sorted({name.split(".")[-2] for name in adapter.updates}))
+            targets = ",".join(sorted({name.removesuffix(".weight").rpartition(".")[2] for name in adapter.updates}))
             raise ConfigError(
                 f"The adapter {adapter.folder} has another rank, alpha or targets than this run's lora section. "
                 f"To train it further, set lora.rank={rank} lora.alpha={scale * rank:.12g} 'lora.targets=[{targets}]'."
@@ -133,6 +152,7 @@ class Blueprint:
     def empty(self, dtype: torch.dtype) -> Any:
         """The transformed transformers model, with its parameters on the meta device."""
         model = empty_model(self.source, dtype)
+        open_experts(model, [*self.formats, *self.adapted])
         quantize_layers(model, self.formats, dtype, frozen=not self.qat_format)
         if self.lora:
             add_lora(model, self.targets, self.lora, dtype)
@@ -182,8 +202,8 @@ class Blueprint:
         lora: dict[str, Tensor] = {}
         adapter = None
         if self.lora and (adapter := self._adapter_of(checkpoint) if checkpoint else self.continued):
-            for name in self.targets:
-                update = adapter.updates[f"{name}.weight"]
+            for name, target in self.targets.items():
+                update = adapter.updates[target.weight]
                 lora |= {f"{name}.down": update.down, f"{name}.up": update.up}
         elif self.lora:
             lora = initial_lora(self.targets, self.lora.rank, seed)

@@ -32,10 +32,10 @@ _SHARD_BYTES, _MOST_SHARDS = 300_000_000, 64
 def trained_adapter(model: CausalLM, blueprint: Blueprint) -> Adapter:
     assert blueprint.lora
     tensors, source = stored_tensors(model.model), blueprint.source
-    updates = {
-        f"{name}.weight": Update(whole(tensors[f"{name}.down"]), whole(tensors[f"{name}.up"]), blueprint.lora.scale)
-        for name in blueprint.targets
-    }
+    updates = {}
+    for name, target in blueprint.targets.items():
+        down, up = whole(tensors[f"{name}.down"]), whole(tensors[f"{name}.up"])
+        updates[target.weight] = Update(down, up, blueprint.lora.scale, experts=target.experts)
     base = Path(source.name).expanduser()
     name = str(base.resolve()) if base.exists() else source.name
     tables = blueprint.token_tables if blueprint.tokens else []
@@ -88,7 +88,7 @@ class Merge:
         for name, base in own_weights(self._model, self._blueprint):
             if name not in self._adapter.updates:
                 if name in formats:
-                    base = source.layout.by_output(name, dequantize(Blocks(formats[name], base), self._dtype))
+                    base = source.layout.as_stored(name, dequantize(Blocks(formats[name], base), self._dtype))
                 yield name, self._adapter.with_token_rows(name, base)
                 continue
             base = dense(source, name, Blocks(formats[name], base)) if name in formats else base.float()

@@ -6,19 +6,23 @@ import inspect
 import itertools
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from lowprec.errors import ConfigError
 from lowprec.formats import FORMATS, block_format, parse_format
+from lowprec.nn.experts import STACKS, LoraStack
 from lowprec.nn.lora import LoraLinear
 from lowprec.nn.quantized import QuantizedEmbedding, QuantizedLinear
+from lowprec.patching.experts import is_experts, our_experts
 from lowprec.patching.kinds import embedding_scale, is_linear, is_transposed, matrix_of
 
 _SETUP = re.compile("init|tie_|resize|_embeddings")
+_JOINED_IN_EXPERTS = {"gate_proj": "gate_up_proj", "up_proj": "gate_up_proj"}
 
 
 @dataclass
@@ -26,7 +30,7 @@ class LoraConfig:
     rank: int = 8
     alpha: float | None = None  # twice the rank
     dropout: float = 0.0
-    targets: list[str] | None = None  # all linear layers but the head
+    targets: list[str] | None = None  # all experts, and all linear layers but the head
     base_format: str | None = None
     train_tokens: list[str] | str | None = "auto"  # or the tokens themselves, or none
 
@@ -48,21 +52,58 @@ class LoraConfig:
         return 2.0 if self.alpha is None else self.alpha / self.rank
 
 
-def _inner_linears(model: Any) -> dict[str, Any]:
-    head = model.get_output_embeddings()
-    return {name: module for name, module in model.named_modules() if module is not head and is_linear(module)}
+class Target(NamedTuple):
+    """A matrix that LoRA adapts, or with `experts` a stack of that many."""
+
+    weight: str  # its name in the stock model
+    outputs: int
+    inputs: int
+    experts: int = 0
+
+    def update_shapes(self, rank: int) -> tuple[tuple[int, int], tuple[int, int]]:
+        """Of `down` and `up`."""
+        count = self.experts or 1
+        return (count * rank, self.inputs), (count * self.outputs, rank)
 
 
-def lora_targets(model: Any, wanted: list[str] | None) -> dict[str, tuple[int, int]]:
-    """The (outputs, inputs) of each layer of a stock model that `wanted` names by its last parts."""
-    linears = _inner_linears(model)
-    chosen = set(linears) if wanted is None or wanted == ["all-linear"] else set()
-    for target in () if chosen else wanted or [""]:
-        if not (found := {name for name in linears if f".{name}".endswith(f".{target}")}):
-            kinds = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in linears))
-            raise ConfigError(f"lora.targets: this model has no linear layer {target!r} to adapt. It has: {kinds}.")
+def _adaptable(model: Any) -> dict[str, Target]:
+    head, found = model.get_output_embeddings(), {}
+    for name, module in model.named_modules():
+        if module is not head and is_linear(module):
+            found[name] = Target(f"{name}.weight", *matrix_of(module).data.shape)
+        elif is_experts(module):
+            for stack in STACKS:
+                experts, outputs, inputs = getattr(module, stack).shape
+                found[f"{name}.{stack}"] = Target(f"{name}.{stack}", outputs, inputs, experts)
+    return found
+
+
+def lora_targets(model: Any, wanted: list[str] | None) -> dict[str, Target]:
+    """The linear layers and stacks of experts of a stock model that `wanted` names by their last parts."""
+    known = _adaptable(model)
+
+    def is_named(name: str, word: str) -> bool:
+        joined = _JOINED_IN_EXPERTS.get(word, word) if known[name].experts else word
+        return f".{name}".endswith(f".{joined}")
+
+    chosen = set(known) if wanted is None or wanted == ["all-linear"] else set()
+    for word in () if chosen else wanted or [""]:
+        if not (found := {name for name in known if is_named(name, word)}):
+            kinds = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in known))
+            raise ConfigError(f"lora.targets: this model has no linear layer {word!r} to adapt. It has: {kinds}.")
         chosen |= found
-    return {name: tuple(matrix_of(layer).data.shape) for name, layer in linears.items() if name in chosen}  # type: ignore[misc]
+    return {name: target for name, target in known.items() if name in chosen}
+
+
+def layer_holding(weight: str) -> str:
+    """The module that computes with a stock model's matrix, once `open_experts` has run."""
+    return weight.removesuffix(".weight") if weight.endswith(".weight") else f"{weight}.stacked"
+
+
+def open_experts(model: Any, weights: Iterable[str]) -> None:
+    """Give each stack of experts among `weights` a layer of its own, which can then be rounded or adapted."""
+    for name in dict.fromkeys(weight.rpartition(".")[0] for weight in weights if not weight.endswith(".weight")):
+        model.set_submodule(name, our_experts(model.get_submodule(name)))
 
 
 def weights_read_directly(model: Any) -> set[str]:
@@ -90,7 +131,7 @@ def quantize_layers(model: Any, formats: dict[str, str], dtype: torch.dtype, fro
     """Make the layers whose weights `formats` names compute with blocks, which they either store or round to."""
     replacements: dict[int, tuple[nn.Parameter, str]] = {}  # by the stock weight, which tied layers share
     for name, format in formats.items():
-        layer = model.get_submodule(name.removesuffix(".weight"))
+        layer = model.get_submodule(layer_holding(name))
         rows, inputs = matrix_of(layer).data.shape
         blocks = torch.empty(rows, block_format(format).row_bytes(inputs), dtype=torch.uint8, device="meta")
         replacements[id(layer.weight)] = nn.Parameter(blocks, requires_grad=False) if frozen else layer.weight, format
@@ -101,22 +142,24 @@ def quantize_layers(model: Any, formats: dict[str, str], dtype: torch.dtype, fro
         if (scale := embedding_scale(layer)) is not None:
             model.set_submodule(name, QuantizedEmbedding(weight, format, dtype, scale, layer.padding_idx))
         else:
-            model.set_submodule(name, QuantizedLinear(weight, layer.bias, format, is_transposed(layer)))
+            model.set_submodule(
+                name, QuantizedLinear(weight, getattr(layer, "bias", None), format, is_transposed(layer))
+            )
 
 
-def add_lora(model: Any, targets: dict[str, tuple[int, int]], lora: LoraConfig, dtype: torch.dtype) -> None:
+def add_lora(model: Any, targets: dict[str, Target], lora: LoraConfig, dtype: torch.dtype) -> None:
     model.requires_grad_(False)
-    for name, (outputs, inputs) in targets.items():
-        down, up = (
-            torch.empty(shape, dtype=dtype, device="meta") for shape in ((lora.rank, inputs), (outputs, lora.rank))
-        )
-        model.set_submodule(name, LoraLinear(model.get_submodule(name), matrix_of, down, up, lora.scale, lora.dropout))
+    for name, target in targets.items():
+        down, up = (torch.empty(shape, dtype=dtype, device="meta") for shape in target.update_shapes(lora.rank))
+        base, update = model.get_submodule(name), (down, up, lora.scale, lora.dropout)
+        model.set_submodule(name, LoraStack(base, *update) if target.experts else LoraLinear(base, matrix_of, *update))
 
 
-def initial_lora(targets: dict[str, tuple[int, int]], rank: int, seed: int) -> dict[str, Tensor]:
+def initial_lora(targets: dict[str, Target], rank: int, seed: int) -> dict[str, Tensor]:
     """As PEFT starts them: `up` is zero, so that training begins from the base model."""
     generator, tensors = torch.Generator().manual_seed(seed), {}
-    for name, (outputs, inputs) in targets.items():
-        tensors[f"{name}.down"] = torch.empty(rank, inputs).uniform_(-(inputs**-0.5), inputs**-0.5, generator=generator)
-        tensors[f"{name}.up"] = torch.zeros(outputs, rank)
+    for name, target in targets.items():
+        (down, up), bound = target.update_shapes(rank), target.inputs**-0.5
+        tensors[f"{name}.down"] = torch.empty(down).uniform_(-bound, bound, generator=generator)
+        tensors[f"{name}.up"] = torch.zeros(up)
     return tensors

@@ -1,11 +1,13 @@
 """A layer's experts, where their matrices are blocks or have adapters."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from lowprec.kernels.dispatch import wide
+from lowprec.nn.lora import adapted
 from lowprec.nn.matrix import Matrix
 from lowprec.nn.quantized import QuantizedLayer
 
@@ -31,6 +33,19 @@ class Stack(nn.Module):
 
     def projections(self) -> Sequence[Projection]:
         return [matrix.project for matrix in self.stacked.matrix().split(self.count)]
+
+
+class LoraStack(Stack):
+    """Each expert has an update of its own. Their `down` lie one above another, and so do their `up`."""
+
+    def __init__(self, base: Stack, down: Tensor, up: Tensor, scale: float, dropout: float) -> None:
+        super().__init__(base.stacked, base.count)
+        self.down, self.up, self.scale, self.dropout = nn.Parameter(down), nn.Parameter(up), scale, dropout
+
+    def projections(self) -> Sequence[Projection]:
+        parts = (matrix.split(self.count) for matrix in (self.stacked.matrix(), Matrix(self.down), Matrix(self.up)))
+        dropout = self.dropout * self.training
+        return [functools.partial(adapted, *own, scale=self.scale, dropout=dropout) for own in zip(*parts, strict=True)]
 
 
 class Experts(nn.Module):

@@ -11,8 +11,18 @@ from lowprec.kernels.blocks import decode
 from lowprec.nn.matrix import Matrix
 
 
+def adapted(
+    base: Matrix, down: Matrix, up: Matrix, x: Tensor, bias: Tensor | None = None, *, scale: float, dropout: float
+) -> Tensor:
+    """`x @ base.T + bias + scale * dropout(x) @ down.T @ up.T`"""
+    dropped = torch.nn.functional.dropout(x, dropout) if dropout else x
+    update = up.project(down.project(dropped) * scale, bias)
+    # Joined inside the matmul: added to a rounded output, a young adapter's update would be lost.
+    return base.project(x, update)
+
+
 class LoraLinear(nn.Module):
-    """`base(x) + scale * dropout(x) @ down.T @ up.T`. `matrix_of` reads the base's weight, whatever its kind."""
+    """A layer with an update beside it. `matrix_of` reads the base's weight, whatever its kind."""
 
     def __init__(
         self, base: Any, matrix_of: Callable[[Any], Matrix], down: Tensor, up: Tensor, scale: float, dropout: float
@@ -36,10 +46,8 @@ class LoraLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self.merged:
             return Matrix(self.weight).project(x, self.bias)
-        dropped = torch.nn.functional.dropout(x, self.dropout) if self.training and self.dropout else x
-        update = Matrix(self.up).project(Matrix(self.down).project(dropped) * self.scale, self.base_layer.bias)
-        # Joined inside the matmul: added to a rounded output, a young adapter's update would be lost.
-        return self.matrix_of(self.base_layer).project(x, update)
+        matrices = self.matrix_of(self.base_layer), Matrix(self.down), Matrix(self.up)
+        return adapted(*matrices, x, self.base_layer.bias, scale=self.scale, dropout=self.dropout * self.training)
 
 
 @contextlib.contextmanager

@@ -25,7 +25,7 @@ class QuantizedLayer(nn.Module):
     def matrix(self) -> Matrix:
         if self.weight.dtype == torch.uint8:
             return Matrix(self.weight, self.format)
-        values = self.weight.T if self.transposed else self.weight
+        values = self.weight.T if self.transposed else self.weight.flatten(0, -2)
         if self.rounded is None:
             self.rounded = quantize(values.detach(), self.format).data
         return Matrix(self.rounded, self.format, values)

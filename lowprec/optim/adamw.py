@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from lowprec.kernels.adamw import Numbers, Slot, compress_moment, scale_shape, update
+from lowprec.kernels.adamw import update
+from lowprec.kernels.adamw_state import Numbers, Slot, compress_moment, scale_shape
 from lowprec.kernels.dispatch import require
 from lowprec.kernels.random import make_key
 from lowprec.optim.base import Group, Numbered, RoundingOptimizer

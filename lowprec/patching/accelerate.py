@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from lowprec.nn.experts import DenseStack, Experts, Stack
 from lowprec.notices import notice_once
 from lowprec.patching import kinds, recurrent
 from lowprec.patching.patch import patch_of
@@ -90,6 +91,8 @@ def _patch(module: nn.Module, rules: list[Rule]) -> bool:
     """Whether the module now runs on our kernels."""
     if "forward" in module.__dict__:  # ours, or another library's that must stay
         return patch_of(module) is not None
+    if isinstance(module, Experts | Stack | DenseStack):
+        return True
     for recognises, new_forward in rules:
         if recognises(module):
             if forward := new_forward(module):

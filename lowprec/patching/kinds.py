@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from lowprec.kernels.dispatch import library_for
 from lowprec.kernels.layers import activate
 from lowprec.nn import fused
+from lowprec.nn.experts import DenseStack
 from lowprec.nn.functional import linear
 from lowprec.nn.matrix import Matrix, TiedLookup
 from lowprec.nn.quantized import QuantizedLayer
@@ -36,7 +37,7 @@ def is_linear(module: nn.Module) -> bool:
 
 def matrix_of(module: Any) -> Matrix:
     """The weight of a linear layer of any kind."""
-    if isinstance(module, QuantizedLayer):
+    if isinstance(module, QuantizedLayer | DenseStack):
         return module.matrix()
     return Matrix(module.weight.T if is_transposed(module) else module.weight)
 

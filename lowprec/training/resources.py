@@ -73,8 +73,8 @@ class Footprint:
         blueprint = self._blueprint
         if not blueprint.lora or self.cfg.save_adapter_weights_only:
             return 0
-        merged = [math.prod(shape) for shape in blueprint.targets.values()]
-        names = {*blueprint.formats, *(f"{name}.weight" for name in blueprint.targets)}
+        merged = [math.prod(blueprint.source.layout.shapes[name]) for name in blueprint.adapted]
+        names = {*blueprint.formats, *blueprint.adapted}
         made = [
             math.prod(shape) * self._dtype.itemsize for n, shape in blueprint.source.layout.shapes.items() if n in names
         ]

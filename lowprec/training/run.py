@@ -255,7 +255,7 @@ class Run:
         """The model, transformed as the config asks, with the checkpoint's weights when resuming."""
         cfg, checkpoint = self.cfg, self.checkpoint.path if self.checkpoint else None
         used = (token for example in self.examples for token in example.input_ids.tolist())
-        self.blueprint.settle_tokens(used, checkpoint)
+        self.blueprint.settle(used, checkpoint)
         model = self.blueprint.build(
             self.device, self.dtype, cfg.seed, checkpoint, self._shard if self.strategy == "fsdp" else None
         )

@@ -32,7 +32,7 @@ def test_streamed_figures_equal_those_of_whole_models(arch, tmp_path):
     assert report["top1_agreement"] == (ours.argmax(-1) == theirs.argmax(-1)).double().mean().item()
 
 
-@pytest.mark.parametrize("arch", ["llama", "gemma3", "phi3", "gpt2"])
+@pytest.mark.parametrize("arch", ["llama", "gemma3", "phi3", "gpt2", "gemma4", "qwen3_5_moe"])
 def test_gptq_loses_less_than_rtn_on_text_that_it_never_saw(arch, tmp_path):
     source, lost = open_model(tiny_models.build(arch, tmp_path / "model")), {}
     for method in ("rtn", "gptq"):
@@ -42,7 +42,7 @@ def test_gptq_loses_less_than_rtn_on_text_that_it_never_saw(arch, tmp_path):
     assert lost["gptq"] < 0.9 * lost["rtn"]
 
 
-@pytest.mark.parametrize(("arch", "format"), [("gemma2", "q4_0"), ("gpt2", "iq4_nl")])
+@pytest.mark.parametrize(("arch", "format"), [("gemma2", "q4_0"), ("gpt2", "iq4_nl"), ("qwen3_moe", "q4_0")])
 def test_distilling_moves_only_scales_and_loses_less_than_gptq(arch, format, tmp_path):
     source, lost, layers = open_model(tiny_models.build(arch, tmp_path / "model")), {}, {}
     for method in ("gptq", "distill"):

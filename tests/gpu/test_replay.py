@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from lowprec.decoding import Decoder, Sampling
+from lowprec.decoding.backends import as_backend
 from lowprec.decoding.backends import cuda_graph as replay
 from lowprec.kernels import gpu
 from lowprec.models import load_model
@@ -33,6 +34,11 @@ def stepped(model, lengths):
 @pytest.mark.parametrize("arch", tiny_models.ARCHITECTURES)
 def test_one_recording_serves_every_position(arch, place, recordings, tmp_path):
     source = source_of(arch, tmp_path)
+    if not replay.CudaGraphBackend.covers(source):  # then transformers runs it
+        assert source.spec.is_recurrent or source.spec.has_experts or arch == "gemma4"
+        backend = as_backend(load_model(source, place, torch.float32))
+        assert error(stepped(backend, range(10, 40)), source, IDS[:39]) < 1e-4 and backend.computed == 39
+        return
     model = replay.CudaGraphBackend.load(source, place, torch.float32)
     logits = stepped(model, range(10, 40))
     assert error(logits, source, IDS[:39]) < 1e-4

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch.nn import Parameter
 
 from lowprec import RunError
-from lowprec.kernels.adamw import expand_moment
+from lowprec.kernels.adamw_state import expand_moment
 from lowprec.optim import AdamW, LossScaler
 from tests.numbers import DTYPES, HALVES, error, randn, threads
 

@@ -1,5 +1,6 @@
 """A program written against the release's names, keys and flags still runs. Additions are allowed."""
 
+import ast
 import json
 from pathlib import Path
 
@@ -17,6 +18,11 @@ def parsed(parameters):
     return {row[0]: (row[1], row[2]) for row in rows}
 
 
+def accepts_more(name, released, current):
+    """A list of what is allowed may grow."""
+    return name == "allowed" and set(ast.literal_eval(released)) <= set(ast.literal_eval(current))
+
+
 def broken_calls(released, current):
     """Why a call that bound to the `released` parameters would fail, or mean something else, now."""
     old, new = parsed(released), parsed(current)
@@ -26,7 +32,7 @@ def broken_calls(released, current):
     for name, (kind, default) in old.items():
         if name not in new or new[name][0] not in (kind, "POSITIONAL_OR_KEYWORD"):
             yield f"{name} is gone"
-        elif default is not None and new[name][1] != default:
+        elif default is not None and new[name][1] != default and not accepts_more(name, default, new[name][1]):
             yield f"the default of {name} was {default}"
     for name, (kind, default) in new.items():
         if name not in old and default is None and not kind.startswith("VAR_"):

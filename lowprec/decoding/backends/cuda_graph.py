@@ -63,8 +63,8 @@ class CudaGraphBackend(Backend):
         assert spec
         super().__init__(spec.context, dtype, model.generation_config, None)
         self._model, self._spec, self._layout = model, spec, source.layout
-        self._windows = [layer.mixer.window for layer in spec.layers]
-        first = spec.layers[0].mixer
+        self._windows = [mixer.window for mixer in spec.attentions]
+        first = spec.attentions[0]
         # [layers, keys and values, slots, heads, positions, width]
         shape = (len(spec.layers), 2, 0, first.key_heads, 0, first.head_width)
         self._store = torch.zeros(shape, dtype=dtype, device=model.device)
@@ -78,7 +78,8 @@ class CudaGraphBackend(Backend):
     def covers(cls, source: ModelSource) -> bool:
         if not (source.spec and super().covers(source)):
             return False
-        return len({(layer.mixer.key_heads, layer.mixer.head_width) for layer in source.spec.layers}) == 1
+        caches = {(mixer.key_heads, mixer.head_width, mixer.keys_from) for mixer in source.spec.attentions}
+        return len(caches) == 1
 
     @classmethod
     def load(cls, source: ModelSource, device: torch.device, dtype: torch.dtype, format: str | None = None) -> Any:

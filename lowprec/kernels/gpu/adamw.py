@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lowprec.kernels.adamw import STATE_BLOCK, STREAMS, Numbers, Slot
+from lowprec.kernels.adamw_state import STATE_BLOCK, STREAMS, Numbers, Slot
 from lowprec.kernels.gpu.dtypes import narrow, random_bits, run, uniform, widen
 
 _TENSORS = 128  # a launch
