@@ -10,12 +10,23 @@ from lowprec.errors import ConfigError, RunError
 
 if TYPE_CHECKING:
     from lowprec.cli.runner import run
+    from lowprec.decoding.model import load
     from lowprec.kernels.convert import convert
     from lowprec.patching.accelerate import accelerate
     from lowprec.precision import dtype_support, get_device, get_dtype
 
 __version__ = "0.1.0"
-__all__ = ["ConfigError", "RunError", "accelerate", "convert", "dtype_support", "get_device", "get_dtype", "run"]
+__all__ = [
+    "ConfigError",
+    "RunError",
+    "accelerate",
+    "convert",
+    "dtype_support",
+    "get_device",
+    "get_dtype",
+    "load",
+    "run",
+]
 
 _HOMES = {
     "accelerate": "patching.accelerate",
@@ -23,6 +34,7 @@ _HOMES = {
     "dtype_support": "precision",
     "get_device": "precision",
     "get_dtype": "precision",
+    "load": "decoding.model",
     "run": "cli.runner",
 }
 _SUBMODULES = ("distributed", "graph", "nn", "optim", "sparse", "testing")

@@ -11,7 +11,7 @@ from huggingface_hub import errors, utils
 from lowprec.errors import ConfigError, RunError
 
 _SMALL_FILES = ["*config.json", "*.index.json", "*token*", "vocab.*", "merges.txt", "*.model", "chat_template.*"]
-_SMALL_FILES.append("additional_chat_templates/*.jinja")
+_SMALL_FILES += ["additional_chat_templates/*.jinja", "lowprec_training.json"]
 _NESTED_FILES = "*/*[!a]"  # all that is in a subfolder, except for those templates
 
 

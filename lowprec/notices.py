@@ -18,6 +18,6 @@ def notice(message: str) -> None:
         tqdm.write(message, file=sys.stderr)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1024)  # a server's requests could otherwise fill it without end
 def notice_once(message: str) -> None:
     notice(message)

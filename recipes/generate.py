@@ -1,6 +1,5 @@
 """Answer a prompt, a file of prompts, or a conversation. Only the answers go to stdout."""
 
-import functools
 import io
 import json
 import sys
@@ -10,81 +9,83 @@ from typing import Any
 
 from lowprec import ConfigError, get_device, get_dtype
 from lowprec.config import RecipeConfig, announce, check_output, command_line, open_output
-from lowprec.data import prompt_ids, read_records
-from lowprec.decoding import Chat, Decoder, Sampling, check_prompt
+from lowprec.data import Prompt, Prompter, read_records
+from lowprec.decoding import Answer, AnswerForm, Chat, Decoder, Generation, Sampling, check_prompt
 from lowprec.models import ModelSource, load_for_decoding, open_model
 from lowprec.notices import notice
 
 
 @dataclass
-class Config(RecipeConfig):
+class Config(Generation, RecipeConfig):
     prompt: str = field(default="Why is the sky blue?", metadata={"verbatim": True})
     system: str | None = field(default=None, metadata={"verbatim": True})
     chat: bool = True
     prompts_file: str | None = None
     batch_size: int = 1
     interactive: bool = False
-    max_new_tokens: int = 256
-    min_new_tokens: int = 0
-    temperature: float = 0.0
-    top_k: int | None = None
-    top_p: float = 1.0
-    template_args: dict[str, Any] | None = None
+    as_trained: bool = True
 
 
-def read_prompts(cfg: Config) -> Iterator[tuple[str, Any, Any]]:
-    """Where each prompt is from, its text, and its system prompt."""
+def read_prompts(cfg: Config, prompter: Prompter) -> Iterator[tuple[str, Prompt]]:
+    """Each prompt, with where it is from."""
     if cfg.prompts_file is not None:
-        unused: dict[str, None] = {}
-        for where, record in read_records(cfg.prompts_file, ("prompt", "text")):
-            prompt = record.get("prompt", record.get("text"))
-            if prompt is None:
-                raise ConfigError(f'{where} has no "prompt". Write a line such as {{"prompt": "Hello"}} for each.')
-            used = ("prompt" if "prompt" in record else "text", "system")
-            unused |= dict.fromkeys(column for column in record if column not in used)
-            yield f"{where}: the prompt", prompt, record.get("system") or cfg.system
-        if unused:
-            notice(f"Not using these columns of {cfg.prompts_file}: {', '.join(unused):.300}.")
-    elif not cfg.interactive:
-        yield "The prompt", cfg.prompt, cfg.system
+        for where, row in read_records(cfg.prompts_file, prompter.expected_columns):
+            yield f"{where}: the prompt", prompter.of_row(row, where)
+    elif cfg.interactive:
+        yield "The system prompt", prompter.of("Hi")
+    else:
+        yield "The prompt", prompter.of(cfg.prompt)
 
 
-def prepare(cfg: Config) -> tuple[Sampling, ModelSource, list[tuple[str, list[int]]]]:
+def prepare(cfg: Config) -> tuple[Sampling, AnswerForm, ModelSource, list[Prompt]]:
     """Make every check that needs no weights, and tokenize the prompts."""
-    sampling = Sampling(cfg.max_new_tokens, cfg.min_new_tokens, cfg.temperature, cfg.top_k, cfg.top_p, cfg.seed)
-    if cfg.interactive and cfg.prompts_file is not None:
-        raise ConfigError("interactive and prompts_file are both set. Choose one.")
+    sampling = cfg.sampling(cfg.seed)
+    if cfg.interactive and (cfg.prompts_file is not None or cfg.n > 1):
+        raise ConfigError(f"interactive and {'n' if cfg.n > 1 else 'prompts_file'} are both set. Choose one.")
     if cfg.batch_size < 1:
         raise ConfigError(f"batch_size must be at least 1, not {cfg.batch_size}.")
     check_output(cfg)
-    records = list(read_prompts(cfg))
-    if not records and not cfg.interactive:
-        raise ConfigError(f'{cfg.prompts_file} holds no prompts. Write a line such as {{"prompt": "Hello"}} for each.')
     source = open_model(cfg.model, cfg.adapter, cfg.trust_remote_code)
-    ask = functools.partial(prompt_ids, source.tokenizer, chat=cfg.chat, template_args=cfg.template_args)
+    form, remembered = cfg.form(source), source.remembered if cfg.as_trained else None
     prompts = []
-    for where, prompt, system in records:
-        if not isinstance(prompt, str) or not isinstance(system, str | None):
-            raise ConfigError(f"{where} or its system prompt is not text. Put it in quotes.")
-        ids = ask(prompt, system) if prompt.strip() else []
-        check_prompt(ids, source.context_length, where)
-        source.check_tokens([ids], where)
-        prompts.append((prompt, ids))
-    if cfg.interactive:
-        check_prompt(ask("Hi", cfg.system), source.context_length, "The system prompt")
+    for where, prompt in read_prompts(
+        cfg, Prompter(source.tokenizer, remembered, cfg.system, cfg.chat, cfg.template_args)
+    ):
+        check_prompt(prompt.ids, source.context_length, where)
+        source.check_tokens([prompt.ids], where)
+        prompts.append(prompt)
+    if not prompts:
+        raise ConfigError(f'{cfg.prompts_file} holds no prompts. Write a line such as {{"prompt": "Hello"}} for each.')
     if cfg.prompt != Config.prompt and (cfg.interactive or cfg.prompts_file is not None):
         notice(f"prompt is not used, as {'interactive' if cfg.interactive else 'prompts_file'} is set.")
-    if cfg.temperature == 0 and (cfg.top_k or cfg.top_p < 1):
-        notice("top_k and top_p change nothing at temperature=0, which takes the likeliest token.")
-    return sampling, source, prompts
+    if cfg.temperature == 0 and (cfg.top_k or cfg.top_p < 1 or cfg.min_p or cfg.n > 1):
+        notice("top_k, top_p, min_p and n change nothing at temperature=0, which takes the likeliest token.")
+    return sampling, form, source, prompts
 
 
 def check(cfg: Config) -> dict[str, Any]:
     dtype = get_dtype(cfg.dtype, get_device(cfg.device))
-    _, source, prompts = prepare(cfg)
-    longest = max((len(ids) for _, ids in prompts), default=source.context_length or 0) + cfg.max_new_tokens
-    tokens = min(longest, source.context_length or longest) * max(1, min(cfg.batch_size, len(prompts)))
+    *_, source, prompts = prepare(cfg)
+    asked = source.context_length or 0 if cfg.interactive else max(len(prompt.ids) for prompt in prompts)
+    longest = asked + cfg.max_new_tokens
+    tokens = min(longest, source.context_length or longest) * min(cfg.batch_size, len(prompts) * cfg.n)
     return {"parameters": source.parameter_count, "peak_memory_bytes": source.inference_bytes(dtype, tokens)}
+
+
+def output_line(cfg: Config, prompt: Prompt, answer: Answer, number: int) -> str:
+    """The row's own columns, and then the answer. A column that has a name of ours is kept as `input_NAME`."""
+    ours: dict[str, Any] = {"completion": answer.text}
+    if cfg.n > 1:
+        ours["sample"] = number
+    if prompt.may_call:
+        ours["tool_calls"] = answer.tool_calls
+    if answer.cut_short and (cfg.choices or cfg.json_schema is not None):
+        ours["cut_short"] = True
+    line = {f"input_{name}" if name in ours else name: value for name, value in prompt.columns.items()}
+    names = {name.lower(): name for name in line}
+    if "prompt" not in line and (asked := names.get("prompt") or names.get("text")):
+        line = {"prompt": line[asked]} | line
+    return json.dumps(line | ours, default=str)
 
 
 def show(pieces: Iterator[str]) -> str:
@@ -130,28 +131,29 @@ def converse(chat: Chat, transcript: list[dict[str, str]]) -> None:
 def main(cfg: Config) -> dict[str, Any]:
     device = get_device(cfg.device)
     dtype = get_dtype(cfg.dtype, device)
-    sampling, source, prompts = prepare(cfg)
+    sampling, form, source, prompts = prepare(cfg)
     announce(device, dtype)
 
     with open_output(cfg, "generate", optional=True, models=[source]) as output:
-        decoder = Decoder(load_for_decoding(source, device, dtype), source.tokenizer, sampling)
+        decoder = Decoder(load_for_decoding(source, device, dtype), source.tokenizer, sampling, form)
         report: dict[str, Any]
         if cfg.interactive:
             report = {"messages": []}
             try:
-                converse(Chat(decoder, cfg.system, cfg.chat, cfg.template_args), report["messages"])
+                remembered = source.remembered if cfg.as_trained else None
+                converse(Chat(decoder, cfg.system, cfg.chat, cfg.template_args, remembered), report["messages"])
             except KeyboardInterrupt:
                 output.write_report(report | decoder.report())
                 raise
-        elif cfg.prompts_file is not None:
+        elif cfg.prompts_file is not None or cfg.n > 1:
             report = {"completions": []}
-            completions = decoder.complete([ids for _, ids in prompts], cfg.batch_size)
-            for (prompt, _), completion in zip(prompts, completions, strict=True):
-                print(json.dumps({"prompt": prompt, "completion": completion}), flush=True)
-                report["completions"].append(completion)
+            for prompt, answers in zip(prompts, decoder.answers(prompts, cfg.batch_size), strict=True):
+                for number, each in enumerate(answers):
+                    print(output_line(cfg, prompt, each, number), flush=True)
+                    report["completions"].append(each.text)
         else:
-            report = {"completion": show(decoder.stream(prompts[0][1]))}
-        report |= decoder.report()
+            report = {"completion": show(decoder.stream(prompts[0].ids))}
+        report |= decoder.report() | {"cut_short": decoder.cut_short}
         output.write_report(report)
 
     if decoder.cut_short:
@@ -164,7 +166,7 @@ def main(cfg: Config) -> dict[str, Any]:
     if not cfg.interactive and cfg.prompts_file is None:
         kept = [f"{key}={value}" for key in ("model", "adapter", "system") if (value := getattr(cfg, key))]
         kept += [f"template_args.{name}={json.dumps(value)}" for name, value in (cfg.template_args or {}).items()]
-        kept += [] if cfg.chat else ["chat=false"]
+        kept += [f"{key}=false" for key in ("chat", "as_trained") if not getattr(cfg, key)]
         kept += ["trust_remote_code=true"] if cfg.trust_remote_code else []
         notice(f"Next: {command_line('generate', *kept, 'interactive=true')}")
     return report

@@ -7,7 +7,7 @@ import importlib
 import os
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,7 +16,7 @@ from lowprec.cli import torchtune
 from lowprec.cli.catalog import RECIPES, config_path, unknown
 from lowprec.cli.streams import plain_log
 from lowprec.config import command_line
-from lowprec.config.parse import escaped, merge, parse_config, to_yaml
+from lowprec.config.parse import as_override, escaped, merge, parse_config, to_yaml
 from lowprec.config.schema import Key, Tree, keys, to_tree
 from lowprec.config.yaml_text import read_yaml
 from lowprec.errors import ConfigError, OpenAgain
@@ -147,10 +147,14 @@ def prepare(recipe: str | None, config: str | None, overrides: Iterable[str], ot
 
 
 def run(
-    recipe: str | os.PathLike, config: str | os.PathLike | None = None, overrides: Iterable[str] = ()
+    recipe: str | os.PathLike,
+    config: str | os.PathLike | None = None,
+    overrides: Iterable[str] | Mapping[str, Any] = (),
 ) -> dict[str, Any]:
     """What `tune run RECIPE --config CONFIG key=value ...` does. Returns the report; a mistake raises ConfigError."""
-    if isinstance(overrides, str | dict):
-        raise TypeError('overrides must be a list of "key=value" strings')
+    if isinstance(overrides, str):
+        raise TypeError('overrides must be a dict, or a list of "key=value" strings')
+    if isinstance(overrides, Mapping):
+        overrides = [as_override(path, value) for path, value in overrides.items()]
     with _TURN:  # importing transformers from two threads at once fails too
         return prepare(os.fspath(recipe), None if config is None else os.fspath(config), overrides).run()

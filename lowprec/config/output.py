@@ -30,12 +30,13 @@ _LOCK = ".lock"
 _WEIGHTS = ("model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json")
 _RESULT = (
     *("report.json", "report.html", "adapter", "model.gguf", "Modelfile", "config.json", "generation_config.json"),
+    *("lowprec_training.json", "predictions.jsonl"),
     *_WEIGHTS,
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "merges.txt", "chat_template.jinja", "additional_chat_templates", "*processor_config.json"),
 )
 # What a run writes, and so all that overwrite=true removes.
-_WRITTEN = ("recipe.yaml", "metrics.jsonl", "checkpoints/step-*", *_RESULT)
+_WRITTEN = ("recipe.yaml", "metrics.jsonl", "checkpoints/step-*", ".best.safetensors", *_RESULT)
 _SET_ASIDE = "superseded"
 _LOGS = ("tensorboard", "wandb", _SET_ASIDE)  # other programs use these names, so they are ours only beside recipe.yaml
 

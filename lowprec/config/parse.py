@@ -1,5 +1,7 @@
 """From a YAML tree and command-line overrides to a typed config, and back to YAML."""
 
+import json
+import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,6 +13,22 @@ from lowprec.config.schema import Key, Tree, build, find_key, with_defaults
 from lowprec.config.values import NULLS, is_text
 from lowprec.config.yaml_text import MAX_DEPTH, Unquoted, parse_yaml
 from lowprec.errors import ConfigError
+
+
+class _Valued(str):
+    """An override from Python, whose `value` is used as it is."""
+
+    value: Any
+
+
+def as_override(path: str, value: Any) -> str:
+    """A key and a Python value as an override. Text is read as on the command line."""
+    if isinstance(value, str | os.PathLike):
+        return f"{path}={os.fspath(value)}"
+    text = json.dumps(value, default=lambda other: str(other).removeprefix("torch."))
+    override = _Valued(f"{path}={text}")
+    override.value = json.loads(text)
+    return override
 
 
 def _assign(tree: Tree, root: Key, path: str, value: Any) -> None:
@@ -61,6 +79,8 @@ def merge(root: Key, file: Tree, overrides: Iterable[str]) -> Tree:
         path, equals, text = override.partition("=")
         if path.startswith("~") and not equals:
             _restore(tree, root, path[1:])
+        elif isinstance(override, _Valued):
+            _assign(tree, root, path, override.value)
         elif equals and path:
             _assign(tree, root, path, _typed(text, find_key(root, path), path))
         else:

@@ -5,6 +5,7 @@ import enum
 import math
 import types
 import typing
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -65,7 +66,7 @@ def _describe(kind: Any) -> str:
     if choices := _choices(kind):
         return f"one of {', '.join(choices)}"
     origin, arguments = typing.get_origin(kind) or kind, typing.get_args(kind)
-    if origin in (list, tuple):
+    if origin in (list, tuple, Sequence):
         size = f" of {len(arguments)}" if origin is tuple and arguments and ... not in arguments else ""
         return f"a [list]{size}" + (f", each {_describe(arguments[0])}" if arguments else "")
     return _NOUNS.get(origin, "a mapping of `key: value`" if origin is dict else str(kind))
@@ -75,6 +76,8 @@ def _convert(value: Any, kind: Any, key: str) -> Any:
     origin, arguments = typing.get_origin(kind) or kind, typing.get_args(kind)
     if kind is Any:
         return guess(value)
+    if origin is Sequence:  # a list, or one item that is taken whole, commas and all
+        return _convert([value] if isinstance(value, str) else value, list[arguments[0]], key)  # type: ignore[valid-type]
     if origin in (list, tuple):
         if isinstance(value, str):
             value = [Unquoted(item.strip()) for item in value.strip("()").split(",") if item.strip()]

@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from lowprec.data.cases import Case
 from lowprec.data.chat import leading_ids, with_bos
 from lowprec.data.turns import Span
 
 _BATCH_TEXTS, _BATCH_CHARACTERS = 256, 262_144
 
-Labelled = tuple[list[int], np.ndarray]  # ids, and whether each is trained
+Labelled = tuple[list[int], np.ndarray, Case | None]  # ids, whether each is trained, and what they ask
 
 
 @dataclass
@@ -23,6 +24,7 @@ class Transcript:
 
     text: str
     spans: list[Span]  # the trained characters
+    case: Case
 
 
 @dataclass
@@ -85,7 +87,7 @@ class Encoder:
             self.tally["cut off"] += 1
             return
         self.tally["truncated"] += self.max_length is not None and len(whole) > self.max_length
-        yield whole[: self.max_length], trained[: self.max_length]
+        yield whole[: self.max_length], trained[: self.max_length], item.case
 
     def _windows(self, ids: list[int], last: bool) -> Iterator[Labelled]:
         tokens = self._unplaced + ids
@@ -98,4 +100,4 @@ class Encoder:
         for start in range(0, stop, step):
             window = with_bos(tokens[start : start + step], self.bos)
             if len(window) > 1:
-                yield window, np.arange(len(window)) > 0
+                yield window, np.arange(len(window)) > 0, None

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
+from lowprec.data.cases import AnswerTally, Case, CaseFile
 from lowprec.errors import ConfigError, RunError
 
 IGNORED = -100
@@ -28,7 +29,8 @@ class Example:
 class TokenFile:
     """Examples end to end, as int32. An untrained token is stored as `~id`, so its sign is its label."""
 
-    def __init__(self) -> None:
+    def __init__(self, keep_cases: bool = False) -> None:
+        self.answers, self.cases = AnswerTally(), CaseFile() if keep_cases else None
         self._file = tempfile.TemporaryFile(prefix="lowprec-tokens-", buffering=0)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._lock = threading.Lock()
@@ -38,7 +40,7 @@ class TokenFile:
     def __len__(self) -> int:
         return len(self._lengths)
 
-    def append(self, ids: Sequence[int], trained: np.ndarray) -> None:
+    def append(self, ids: Sequence[int], trained: np.ndarray, case: Case | None = None) -> None:
         """Add an example. `trained` has a flag for each id."""
         tokens = np.asarray(ids, dtype="<i4")
         data = np.where(trained, tokens, ~tokens).tobytes()
@@ -46,11 +48,14 @@ class TokenFile:
         try:
             while data:
                 data = data[self._file.write(data) :]
+            if self.cases:
+                self.cases.append(case)
         except OSError as error:
             raise RunError(
                 f"Cannot keep the dataset's tokens in {tempfile.gettempdir()}: {error.strerror}. "
                 "Free some space, or set TMPDIR to a larger disk."
             ) from None
+        self.answers.add(case)
         self._lengths.append(len(tokens))
         self._trained.append(int(np.count_nonzero(trained)))
 
@@ -60,6 +65,10 @@ class TokenFile:
         starts = np.cumsum(lengths, dtype=np.int64)
         starts -= lengths
         return Examples(self, starts, lengths, trained, self._digest.hexdigest(), day)
+
+    def rows_at(self, starts: np.ndarray) -> np.ndarray:
+        """The numbers of the examples that begin at those tokens."""
+        return np.searchsorted(np.cumsum(self._lengths, dtype=np.int64), starts, side="right")
 
     def read(self, start: int, length: int) -> Example:
         """The example of `length` tokens that begins at token `start`."""
@@ -88,6 +97,17 @@ class Examples:
 
     def __iter__(self) -> Iterator[Example]:
         return (self[index] for index in range(len(self)))
+
+    @property
+    def answers(self) -> AnswerTally:
+        """Of the whole dataset that these examples are from."""
+        return self._tokens.answers
+
+    def cases(self) -> list[Case | None]:
+        """Each example's question and expected answer; None for plain text."""
+        if (kept := self._tokens.cases) is None:
+            raise ConfigError("This recipe cannot score answers: it must call load_examples with keep_cases=True.")
+        return [kept.read(row) for row in self._tokens.rows_at(self._starts).tolist()]
 
     def subset(self, indices: Sequence[int] | np.ndarray) -> "Examples":
         """The examples at `indices`, in that order."""

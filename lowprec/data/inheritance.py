@@ -1,11 +1,16 @@
 """Read held-out data as the training data was read."""
 
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from lowprec.data.columns import column_name
+from lowprec.data.examples import Examples
 from lowprec.data.files import TEXT_SUFFIXES, is_hub_name, read_records, suffix
 from lowprec.data.hub import read_hub
+from lowprec.data.load import load_examples
 from lowprec.data.records import RecordReader
+from lowprec.data.remembered import Remembered, StoredData
 from lowprec.data.sources import list_files
 from lowprec.data.spec import DatasetConfig, Template
 from lowprec.data.summary import Summary
@@ -76,3 +81,25 @@ def inherit_settings(cfg: DatasetConfig, trained: DatasetConfig) -> DatasetConfi
     if taken := [key for key in _INHERITED if getattr(result, key) != getattr(cfg, key)]:
         notice(f"{cfg.source} is read with the training data's {', '.join(taken)}.")
     return result
+
+
+def remembered_examples(
+    remembered: Remembered, tokenizer: Any, context_length: int | None
+) -> tuple[Examples | None, Examples | None]:
+    """The examples that a model was trained on, and those that were held out, where their files are as they were."""
+
+    def load(data: StoredData | None) -> Examples | None:
+        if data is None:
+            return None
+        if not all(file.is_in_place() for file in data.files):
+            notice(f"The run's data, {data.files[0].path!r:.200}, has moved or changed, so it is not used.")
+            return None
+        files = [Path(file.path) for file in data.files]
+        return load_examples(
+            data.dataset(), tokenizer, context_length, keep_template=True, keep_cases=True, files=files
+        )
+
+    trained = load(remembered.training_data)
+    if trained and remembered.val_fraction:
+        return trained.split(remembered.val_fraction, remembered.seed)
+    return trained, load(remembered.validation_data)

@@ -13,7 +13,9 @@ from typing import Any
 from tqdm import tqdm
 
 from lowprec.data import coverage
+from lowprec.data.cases import Case
 from lowprec.data.chat import ChatFormat, check_text, writes_date
+from lowprec.data.columns import as_spelled
 from lowprec.data.encode import Encoder, Labelled, Passage, Transcript
 from lowprec.data.examples import Examples, TokenFile
 from lowprec.data.files import TEXT_SUFFIXES, is_hub_name, missing, read_records, refuse_records, suffix
@@ -21,7 +23,7 @@ from lowprec.data.hub import read_hub
 from lowprec.data.messages import Conversation, is_answer
 from lowprec.data.records import RecordReader
 from lowprec.data.rendering import Rendered
-from lowprec.data.sources import list_files
+from lowprec.data.sources import Listing, list_files
 from lowprec.data.spec import DatasetConfig
 from lowprec.data.summary import Summary
 from lowprec.data.text import MAX_RECORD, Records, pieces, read_chunks, too_large
@@ -40,15 +42,15 @@ class _TemplateAmended(Exception):
 class _Texts:
     """A dataset's records, rendered and ready for the tokenizer."""
 
-    def __init__(self, cfg: DatasetConfig, chat: Callable[[], ChatFormat]) -> None:
-        self.cfg, self.chat = cfg, chat
+    def __init__(self, cfg: DatasetConfig, chat: Callable[[], ChatFormat], files: list[Path] | None) -> None:
+        self.cfg, self.chat, self._files = cfg, chat, files
         self.summary = Summary()
         self.reader = RecordReader(cfg, self.summary)
         self.revision: int | None = None  # of the template that the conversations so far were rendered with
 
     def __iter__(self) -> Iterator[Transcript | Passage]:
         cfg = self.cfg
-        self.summary.listing = list_files(cfg.source, cfg.split)
+        self.summary.listing = Listing(self._files) if self._files else list_files(cfg.source, cfg.split)
         files = self.summary.listing.files
         if not files:
             if not is_hub_name(cfg.source):
@@ -98,7 +100,8 @@ class _Texts:
         self.revision = chat.revision
         self._count_flaws(rendered, where)
         text = _checked(rendered.text, where)
-        yield Transcript(text, [(0, len(text))] if self.cfg.train_on_input else rendered.spans)
+        case = Case.of(item, as_spelled(item.record), where)
+        yield Transcript(text, [(0, len(text))] if self.cfg.train_on_input else rendered.spans, case)
 
     def _count_flaws(self, rendered: Rendered, where: str) -> None:
         for kind in sorted(rendered.left_out):
@@ -153,13 +156,13 @@ def _with_progress(examples: Iterator[Labelled], cfg: DatasetConfig) -> Iterator
             )
 
 
-def _tokenize(texts: _Texts, tokenizer: Any, max_length: int | None) -> TokenFile:
+def _tokenize(texts: _Texts, tokenizer: Any, max_length: int | None, keep_cases: bool) -> TokenFile:
     cfg = texts.cfg
     window = min(cfg.max_seq_len or DEFAULT_WINDOW, max_length or DEFAULT_WINDOW)
     encoded = Encoder(tokenizer, max_length, window, texts.summary.tally).encode(texts, cfg.max_examples)
-    tokens = TokenFile()
-    for ids, trained in _with_progress(itertools.islice(encoded, cfg.max_examples), cfg):
-        tokens.append(ids, trained)
+    tokens = TokenFile(keep_cases)
+    for ids, trained, case in _with_progress(itertools.islice(encoded, cfg.max_examples), cfg):
+        tokens.append(ids, trained, case)
     return tokens
 
 
@@ -170,20 +173,23 @@ def load_examples(
     *,
     keep_template: bool = False,
     day: datetime.date | None = None,
+    keep_cases: bool = False,
+    files: list[Path] | None = None,
 ) -> Examples:
     """Read, render and tokenize a dataset, and print a summary.
 
     `tokenizer` is left with the chat template that was used, so that a model is saved with it: its own, amended where
     the data needed that, or else the plain one. For data that is not trained on, `keep_template` leaves it as it was.
-    A template that writes the date is given `day`, by default today.
+    A template that writes the date is given `day`, by default today. Scoring needs `keep_cases`. `files` are read in
+    place of those that the section's source names.
     """
     max_length = _max_length(cfg, context_length)
     day = day or datetime.date.today()
     chat = functools.cache(lambda: ChatFormat(tokenizer, cfg.template_args, day))  # plain text needs none
     while True:  # it ends, since there are only so many amendments
-        texts = _Texts(cfg, chat)
+        texts = _Texts(cfg, chat, files)
         with contextlib.suppress(_TemplateAmended):
-            tokens = _tokenize(texts, tokenizer, max_length)
+            tokens = _tokenize(texts, tokenizer, max_length, keep_cases)
             break
     summary, has_conversations = texts.summary, texts.revision is not None
     losses = summary.losses(max_length)

@@ -35,6 +35,7 @@ class Conversation:
     messages: list[Message]
     tools: list[dict] = field(default_factory=list)
     unread_keys: list[str] = field(default_factory=list)
+    record: dict[str, Any] = field(default_factory=dict)  # that it was read from
 
 
 def is_missing(value: Any) -> bool:

@@ -174,4 +174,4 @@ class RecordReader:
             if system and own_system(messages) not in (None, "", system):
                 self.summary.flaw("the data's own system prompt is replaced by `system`", where)
             messages = with_system(messages, system)
-        return Conversation(messages, tools, keys)
+        return Conversation(messages, tools, keys, record)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from os.path import commonprefix
 from typing import Any
 
-from lowprec.data import prompt_ids
+from lowprec.data import Prompter, Remembered
 from lowprec.decoding.decoder import Decoder
 from lowprec.decoding.request import check_prompt
 from lowprec.decoding.text import whole_characters
@@ -20,9 +20,10 @@ class Chat:
         system: str | None = None,
         template: bool = True,
         template_args: dict[str, Any] | None = None,
+        remembered: Remembered | None = None,
     ) -> None:
-        self._decoder, self._system, self._template = decoder, system, template
-        self._template_args = template_args
+        self._decoder = decoder
+        self._prompter = Prompter(decoder.tokenizer, remembered, system, template, template_args)
         self.messages: list[dict[str, str]] = []
 
     def reply(self, text: str) -> Iterator[str]:
@@ -51,5 +52,4 @@ class Chat:
         return " Answer" in "".join(whole_characters(self._decoder.tokenizer, later[asked:]))
 
     def _ids(self, messages: list[dict[str, str]]) -> list[int]:
-        tokenizer = self._decoder.tokenizer
-        return prompt_ids(tokenizer, messages, self._system, self._template, template_args=self._template_args)
+        return self._prompter.of(messages).ids

@@ -1,26 +1,31 @@
 """Text from prompts, with one sampling for all: the engine as a recipe wants it."""
 
+import collections
+import itertools
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
+from lowprec.data.prompts import Prompt
+from lowprec.decoding.answers import Answer, AnswerForm
 from lowprec.decoding.backends import as_backend
 from lowprec.decoding.engine import Engine
 from lowprec.decoding.request import Request, check_prompt
 from lowprec.decoding.sampling import Sampling
-from lowprec.decoding.text import whole_characters
+from lowprec.errors import RunError
 
 
 class Decoder:
     """Continues prompts with what `load_for_decoding` gave, or any transformers model, and keeps the cache."""
 
-    def __init__(self, model: Any, tokenizer: Any, sampling: Sampling) -> None:
+    def __init__(self, model: Any, tokenizer: Any, sampling: Sampling, form: AnswerForm | None = None) -> None:
         self.tokenizer, self.sampling = tokenizer, sampling
         self.engine = Engine(as_backend(model), tokenizer)
         weakref.finalize(self, self.engine.close)  # the backend may serve another decoder next
         self.context, self.stops = self.engine.backend.context, self.engine.stops
+        self.form = form or AnswerForm(tokenizer, self.stops)
         self.cut_short = 0  # answers that a length limit ended
         self._generator = torch.Generator().manual_seed(sampling.seed)
         self._generated = 0
@@ -28,16 +33,30 @@ class Decoder:
     def stream(self, ids: Sequence[int]) -> Iterator[str]:
         """The text that follows `ids`, in pieces of whole characters."""
         check_prompt(ids, self.context)
-        return whole_characters(self.tokenizer, (token for _, token in self.tokens([ids], [self._generator])))
+        request = self.form.requests(Prompt(list(ids)), self.sampling)[0]
+        request.generator = self._generator
+        return (piece for _ in self._run([request], 1) if request.text and (piece := request.text.take()))
 
     def complete(self, prompts: Sequence[Sequence[int]], batch_size: int = 1) -> Iterator[str]:
         """The text that follows each prompt, in order. Each starts from the seed, as it would alone."""
-        requests = [Request(list(ids), self.sampling) for ids in prompts]
-        done = 0
-        for _ in self._run(requests, batch_size):
-            while done < len(requests) and requests[done].finish:
-                yield "".join(whole_characters(self.tokenizer, requests[done].tokens))
-                done += 1
+        for ids in prompts:
+            check_prompt(ids, self.context)
+        return (answers[0].text for answers in self.answers((Prompt(list(ids)) for ids in prompts), batch_size))
+
+    def answers(self, prompts: Iterable[Prompt], batch_size: int = 1) -> Iterator[list[Answer]]:
+        """The `form.n` answers to each prompt, in order, with their tool calls parsed."""
+        form, sampling = self.form, self.sampling
+        pending: collections.deque[tuple[Prompt, list[Request]]] = collections.deque()
+
+        def requests() -> Iterator[Request]:
+            for prompt in prompts:
+                pending.append((prompt, form.requests(prompt, sampling)))
+                yield from pending[-1][1]
+
+        for _ in self._run(requests(), batch_size):
+            while pending and all(request.finish for request in pending[0][1]):
+                prompt, finished = pending.popleft()
+                yield [form.answer(prompt, request) for request in finished]
 
     def tokens(
         self, prompts: Sequence[Sequence[int]], generators: Sequence[torch.Generator]
@@ -49,21 +68,28 @@ class Decoder:
             if request.finish != "stop":
                 yield rows[request], request.tokens[-1]
 
-    def _run(self, requests: list[Request], batch_size: int) -> Iterator[Request]:
-        """A request each time that it advances."""
+    def _run(self, requests: Iterable[Request], batch_size: int) -> Iterator[Request]:
+        """A request each time that it advances. They are drawn only as the engine is about to need them."""
         if self.engine.busy:  # with an answer that the caller stopped reading
             self.engine.close()
-        self.engine.batch_size = batch_size
+        self.engine.batch_size, upcoming = batch_size, iter(requests)
+        lengths: dict[Request, int] = {}  # of the unfinished answers, as last seen
         try:
-            for request in requests:
-                self.engine.add(request)
-            while self.engine.busy:
+            while True:
+                for request in itertools.islice(upcoming, batch_size - self.engine.waiting):
+                    lengths[self.engine.add(request)] = 0
+                if not self.engine.busy:
+                    break
                 for request in self.engine.step():
-                    self._generated += request.finish != "stop"
+                    if request.finish == "failed":
+                        raise RunError(request.failure)
+                    self._generated += len(request.tokens) - lengths.pop(request)
                     self.cut_short += request.finish == "length"
+                    if not request.finish:
+                        lengths[request] = len(request.tokens)
                     yield request
         finally:
-            for request in requests:
+            for request in lengths:
                 self.engine.cancel(request)
 
     def report(self) -> dict[str, Any]:

@@ -12,10 +12,12 @@ import torch
 from torch import Tensor
 
 from lowprec.decoding.backends.base import Backend, Sequence
-from lowprec.decoding.request import Request, check_prompt
-from lowprec.decoding.sampling import pick
+from lowprec.decoding.request import Likelihood, Request, check_prompt
+from lowprec.decoding.sampling import penalize, pick
 from lowprec.errors import RunError
 from lowprec.models.stops import stop_tokens
+
+_RATED_AT_ONCE = 64  # a prompt's tokens whose logits exist together
 
 
 @dataclass
@@ -39,7 +41,7 @@ class Engine:
         self.backend, self.batch_size = backend, batch_size
         self.stops = stop_tokens(tokenizer, backend.generation_config)
         self.prompts, self.decoding = Pace(), Pace()  # a prompt's time includes its first new token
-        self._vocabulary = max(tokenizer.get_vocab().values()) + 1  # logits beyond it are spare, and have no text
+        self.vocabulary = max(tokenizer.get_vocab().values()) + 1  # logits beyond it are spare, and have no text
         self._waiting: collections.deque[Request] = collections.deque()
         self._running: dict[Request, Sequence] = {}
         self._kept: list[Sequence] = []  # oldest first
@@ -47,6 +49,10 @@ class Engine:
     @property
     def busy(self) -> bool:
         return bool(self._waiting or self._running)
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
 
     def add(self, request: Request) -> Request:
         check_prompt(request.prompt, self.backend.context)
@@ -80,7 +86,11 @@ class Engine:
         for _ in range(min(len(self._waiting), self.batch_size - len(self._running))):
             with self._timing(self.prompts):
                 request = self._waiting.popleft()
-                self._running[request] = self._sequence_for(request.prompt)
+                self._running[request] = sequence = self._sequence_for(request.prompt)
+                if request.rates_prompt:
+                    self._rate_prompt(request, sequence)
+                else:
+                    request.cached = self.backend.reusable(sequence, request.prompt)
                 self._advance([request])
             advanced.append(request)
         return advanced
@@ -104,32 +114,57 @@ class Engine:
             self.backend.free(self._kept.pop(0))
         return self.backend.fork(donor, seen[donor]) if donor and seen[donor] else self.backend.new()
 
+    def _rate_prompt(self, request: Request, sequence: Sequence) -> None:
+        for start in range(1, len(request.prompt), _RATED_AT_ONCE):
+            tokens = request.prompt[start : start + _RATED_AT_ONCE]
+            before_the_last = request.prompt[: start + len(tokens) - 1]
+            logits = self.backend.logits({sequence: before_the_last}, len(tokens)).cpu()
+            self._check_finite(logits)
+            for token, row in zip(tokens, logits, strict=True):
+                request.prompt_likelihoods.append(Likelihood.of(token, self._log_probs(row), request.likeliest or 0))
+
+    def _log_probs(self, logits: Tensor) -> Tensor:
+        return logits.log_softmax(0)[: self.vocabulary]
+
     def _advance(self, requests: list[Request]) -> None:
         texts = {self._running[request]: request.prompt + request.tokens for request in requests}
-        logits = self.backend.logits(texts)[:, : self._vocabulary].cpu()
-        self._check_finite(logits)
+        logits = self.backend.logits(texts).cpu()
+        self._check_finite(logits[:, : self.vocabulary])
         for request, row in zip(requests, logits, strict=True):
-            self._record(request, self._choose(request, row))
+            try:
+                self._record(request, self._choose(request, row))
+            except RunError as error:
+                request.finish, request.failure = "failed", str(error)
             if request.finish:
                 self._kept.append(self._running.pop(request))
+                if request.text:
+                    request.text.end()
 
-    def _choose(self, request: Request, logits: Tensor) -> int:
+    def _choose(self, request: Request, row: Tensor) -> int:
         assert request.generator
+        log_probs = None if request.likeliest is None else self._log_probs(row)
+        logits = row[: self.vocabulary]
+        penalize(logits, request.prompt, request.tokens, request.sampling)
         if len(request.tokens) < request.sampling.min_new_tokens:
             logits[[stop for stop in self.stops if stop < len(logits)]] = -math.inf
         if request.mask:
             request.mask.apply(logits)
-        return pick(logits, request.sampling, request.generator)
+        token = pick(logits, request.sampling, request.generator)
+        if log_probs is not None:
+            request.likelihoods.append(Likelihood.of(token, log_probs, request.likeliest or 0))
+        return token
 
     def _record(self, request: Request, token: int) -> None:
         if token in self.stops:
             request.finish = "stop"
             return
         request.tokens.append(token)
-        if request.mask:
-            request.mask.advance(token)
+        is_complete = request.mask and request.mask.advance(token)
+        met_stop_text = request.text and request.text.add(token)
         room = (self.backend.context or math.inf) - len(request.prompt)
-        if len(request.tokens) >= min(request.sampling.max_new_tokens, room):
+        if is_complete or met_stop_text:
+            request.finish = "stop"
+        elif len(request.tokens) >= min(request.sampling.max_new_tokens, room):
             request.finish = "length"
 
     def _check_finite(self, logits: Tensor) -> None:

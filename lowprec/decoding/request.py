@@ -2,23 +2,37 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from lowprec.decoding.sampling import Sampling
+from lowprec.decoding.text import AnswerText
 from lowprec.errors import ConfigError
 
 
 class TokenMask(Protocol):
-    """Limits which tokens may come next."""
+    """Limits which tokens may come next. A RunError from it ends only its own request."""
 
     def apply(self, logits: Tensor) -> None:
         """Set the logits of the tokens that may not to minus infinity, in place."""
 
-    def advance(self, token: int) -> None:
-        """Take note of the token that was chosen."""
+    def advance(self, token: int) -> bool | None:
+        """Take note of the token that was chosen. True says that nothing may follow it."""
+
+
+class Likelihood(NamedTuple):
+    """What the model itself made of a token, before any penalty, mask or temperature."""
+
+    token: int
+    log_prob: float
+    likeliest: list[tuple[int, float]]  # the tokens that it preferred in that place, best first
+
+    @classmethod
+    def of(cls, token: int, log_probs: Tensor, count: int) -> "Likelihood":
+        best = log_probs.topk(min(count, len(log_probs)))
+        return cls(token, float(log_probs[token]), list(zip(best.indices.tolist(), best.values.tolist(), strict=True)))
 
 
 @dataclass(eq=False)
@@ -27,9 +41,16 @@ class Request:
     sampling: Sampling
     generator: torch.Generator | None = None  # by default its own, from the sampling's seed
     mask: TokenMask | None = None
+    text: AnswerText | None = None  # which follows the tokens, and ends the answer at a stop text
+    likeliest: int | None = None  # if set, `likelihoods` are kept, each with so many of the likeliest tokens
+    rates_prompt: bool = False  # whether `prompt_likelihoods` are kept as well
     # The engine fills these in.
     tokens: list[int] = field(default_factory=list)  # without the stop token
-    finish: Literal["stop", "length", "cancelled"] | None = None
+    finish: Literal["stop", "length", "cancelled", "failed"] | None = None
+    failure: str = ""
+    likelihoods: list[Likelihood] = field(default_factory=list)  # with the stop token's
+    prompt_likelihoods: list[Likelihood] = field(default_factory=list)  # from its second token on
+    cached: int = 0  # the prompt's tokens that had been computed already
 
 
 def check_prompt(ids: Sequence[int], context: int | None, where: str = "The prompt") -> None:

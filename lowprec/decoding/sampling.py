@@ -1,8 +1,10 @@
 """Choose the next token from a model's logits."""
 
+import functools
 import math
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +21,10 @@ class Sampling:
     top_k: int | None = None  # None or 0 keeps all
     top_p: float = 1.0
     seed: int = 0
+    min_p: float = 0.0  # as a share of the likeliest token's probability
+    repetition_penalty: float = 1.0  # as in transformers: it counts the prompt's tokens too
+    presence_penalty: float = 0.0  # these two as in OpenAI's API: they count the answer's tokens only
+    frequency_penalty: float = 0.0
 
     def __post_init__(self) -> None:
         if self.max_new_tokens < 1:
@@ -33,26 +39,84 @@ class Sampling:
             raise ConfigError(f"top_k must be positive, or 0 to keep every token, not {self.top_k}.")
         if not 0 < self.top_p <= 1:
             raise ConfigError(f"top_p must be above 0 and at most 1, not {self.top_p}.")
+        if not 0 <= self.min_p <= 1:
+            raise ConfigError(f"min_p must be from 0 to 1, not {self.min_p}.")
+        if not 0.01 <= self.repetition_penalty <= 100:
+            raise ConfigError(f"repetition_penalty must be from 0.01 to 100, not {self.repetition_penalty}.")
+        for key in ("presence_penalty", "frequency_penalty"):
+            if not -2 <= getattr(self, key) <= 2:
+                raise ConfigError(f"{key} must be from -2 to 2, not {getattr(self, key)}.")
+
+
+def penalize(logits: Tensor, prompt: list[int], answer: list[int], sampling: Sampling) -> None:
+    """Make the tokens that have come already less likely, in place."""
+    if (penalty := sampling.repetition_penalty) != 1:
+        seen = torch.from_numpy(np.unique(prompt + answer))
+        seen = seen[seen < len(logits)]
+        logits[seen] = torch.where(logits[seen] < 0, logits[seen] * penalty, logits[seen] / penalty)
+    if answer and (sampling.presence_penalty or sampling.frequency_penalty):
+        written, counts = torch.tensor(answer).unique(return_counts=True)
+        logits[written] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+
+
+def _nucleus(tokens: np.ndarray, weights: np.ndarray, top_p: float, vocabulary: int) -> tuple[np.ndarray, np.ndarray]:
+    """The fewest of `tokens` that hold `top_p` of their weight, in rising order, and their weights."""
+    total = weights.sum()
+    # Even if every weight were this small, together they would be less than what is cut. So few need sorting.
+    places = np.flatnonzero(weights >= (1 - top_p) * total / len(weights) / 2)
+    likely = weights[places]
+    ranked = np.sort(likely)[::-1]
+    count = min(len(ranked), int(np.searchsorted(ranked.cumsum(), top_p * total)) + 1)
+    if count == len(ranked) or ranked[count] < ranked[count - 1]:
+        kept = places[likely >= ranked[count - 1]]
+        return tokens[kept], weights[kept]
+    # The cut falls among equals, as it can with 16-bit logits. A seed keeps those that torch's full sort puts first.
+    spread = np.zeros(vocabulary)
+    spread[tokens] = weights
+    chosen = np.sort(torch.from_numpy(spread).sort(descending=True).indices[:count].numpy())
+    return chosen, spread[chosen]
+
+
+def _candidates(logits: Tensor, sampling: Sampling) -> tuple[np.ndarray, np.ndarray]:
+    """The tokens that pass the filters, in rising order, and their weights, of which the largest is 1."""
+    tokens = _every_token(vocabulary := len(logits))
+    if sampling.top_k and sampling.top_k < len(logits):
+        tokens = np.sort(logits.topk(sampling.top_k).indices.numpy())
+        logits = logits[tokens]
+    largest = float(logits.numpy().max())
+    weights = logits.to(torch.float64, copy=True).sub_(largest).div_(sampling.temperature).exp_().numpy()
+    if sampling.top_p < 1:
+        tokens, weights = _nucleus(tokens, weights, sampling.top_p, vocabulary)
+    if sampling.min_p:
+        kept = np.flatnonzero(weights >= sampling.min_p)
+        tokens, weights = tokens[kept], weights[kept]
+    return tokens, weights
+
+
+@functools.cache
+def _every_token(count: int) -> np.ndarray:
+    return np.arange(count)
 
 
 def probabilities(logits: Tensor, sampling: Sampling) -> Tensor:
-    """One row of logits after temperature, then top-k, then top-p."""
-    logits = logits.double()
-    logits = (logits - logits.max()) / sampling.temperature
-    if sampling.top_k and sampling.top_k < len(logits):
-        kept = logits.topk(sampling.top_k)
-        logits = torch.full_like(logits, -math.inf).scatter_(0, kept.indices, kept.values)
-    chances = logits.softmax(0)
-    if sampling.top_p < 1:
-        ranked, order = chances.sort(descending=True)
-        chances[order[ranked.cumsum(0) - ranked >= sampling.top_p]] = 0
-    return chances / chances.sum()
+    """One row of logits after temperature, then top-k, top-p and min-p."""
+    tokens, weights = _candidates(logits, sampling)
+    chances = np.zeros(len(logits))
+    chances[tokens] = weights / weights.sum()
+    return torch.from_numpy(chances)
 
 
 def pick(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> int:
     """The next token. One draw from a CPU generator a token, so that a seed means the same on every device."""
     if sampling.temperature == 0:
         return int(logits.numpy().argmax())  # many times faster than torch's
-    running = probabilities(logits, sampling).cumsum(0)
-    draw = torch.rand((), dtype=torch.float64, generator=generator) * running[-1]
-    return int(torch.searchsorted(running, draw, right=True))
+    tokens, weights = _candidates(logits, sampling)
+    running = weights.cumsum()
+    draw = float(torch.rand((), dtype=torch.float64, generator=generator)) * running[-1]
+    return int(tokens[np.searchsorted(running, draw, side="right")])
+
+
+def random_stream(seed: int, index: int) -> torch.Generator:
+    """The generator of a prompt's answer number `index`. The first has the seed itself, whatever `n` is."""
+    own = int(np.random.SeedSequence([seed, index]).generate_state(1)[0]) if index else seed
+    return torch.Generator().manual_seed(own)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lowprec.architectures import SUPPORTED
 from lowprec.architectures.base import Architecture, Inexpressible, Values
+from lowprec.data.remembered import GGUF_KEY, Remembered
 from lowprec.errors import ConfigError, RunError
 from lowprec.formats import FLOATS, parse_format
 from lowprec.gguf import modelfile
@@ -49,6 +50,8 @@ def write_gguf(path: str | os.PathLike[str], source: ModelSource, weights: Weigh
         "general.file_type": int(LlamaFileType[f"MOSTLY_{format.upper()}"]),
         "general.quantization_version": GGML_QUANT_VERSION,
     }
+    if (remembered := source.remembered.without_paths()) != Remembered():
+        metadata[GGUF_KEY] = remembered.to_json()
     export.notice_differences()
     with whole_file(path) as file:
         tensors = write_file(file, metadata, export.shapes, export.tensors(weights, format))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from lowprec import hub
+from lowprec.data.remembered import GGUF_KEY, Remembered
 from lowprec.errors import ConfigError
 from lowprec.gguf.read import GgufModel
 from lowprec.models.adapter import Adapter, read_adapter
@@ -29,6 +30,7 @@ def open_model(name: str, adapter: str | None = None, trust_remote_code: bool = 
     quiet()
     name = os.fspath(name)
     path, repo = _locate(name, trust_remote_code)
+    is_local = bool(adapter) or repo is None
     adapter_folder = _adapter_in(path) if not (path / "config.json").is_file() else None
     if adapter_folder and adapter:
         raise ConfigError(f"{name} is itself an adapter. Leave adapter= out, or set model= to the base model.")
@@ -53,6 +55,7 @@ def open_model(name: str, adapter: str | None = None, trust_remote_code: bool = 
     source = apply_adapter(_open(name, path, repo, trust_remote_code), loaded)
     if (adapter_folder / "tokenizer_config.json").is_file():  # it has the template that the adapter learned
         source.tokenizer = read_tokenizer(adapter_folder, (source.wrapper or source).config, trust_remote_code)
+    source.remembered = _remembered(adapter_folder, is_local)
     return source
 
 
@@ -100,7 +103,14 @@ def _open(name: str, path: Path, repo: str | None, trust_remote_code: bool) -> M
         notice(f"{name} stores an output layer of its own, which is used although its config ties it to the embedding.")
     tokenizer = read_tokenizer(path, config, trust_remote_code)
     generation = read_generation_config(path, config)
-    return ModelSource(name, text_config, tokenizer, generation, layout, stored, None, trust_remote_code, wrapper)
+    source = ModelSource(name, text_config, tokenizer, generation, layout, stored, None, trust_remote_code, wrapper)
+    source.remembered = _remembered(path, is_local=repo is None)
+    return source
+
+
+def _remembered(folder: Path, is_local: bool) -> Remembered:
+    remembered = Remembered.from_folder(folder)
+    return remembered if is_local else remembered.without_paths()
 
 
 def _is_wrapper(config: Any, trust_remote_code: bool) -> bool:
@@ -124,4 +134,7 @@ def _open_gguf(name: str, path: Path) -> ModelSource:
         file = GgufModel(name, path)
         config, tokenizer, generation_config = describe_gguf(name, file)
         layout = Layout(build_skeleton(config, torch.float32))
-        return ModelSource(name, config, tokenizer, generation_config, layout, GgufWeights(file, layout))
+        source = ModelSource(name, config, tokenizer, generation_config, layout, GgufWeights(file, layout))
+    if GGUF_KEY in file.metadata:
+        source.remembered = Remembered.from_json(file.metadata[GGUF_KEY], name).without_paths()
+    return source

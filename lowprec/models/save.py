@@ -56,6 +56,7 @@ def save_adapter(folder: Path, adapter: Adapter, blueprint: Blueprint) -> None:
     assert blueprint.lora
     write_adapter(folder, adapter, blueprint.lora.dropout, blueprint.source.layout, blueprint.source.stored_wrapper)
     _save_tokenizer(folder, blueprint.source.tokenizer)  # with the template that the adapter learned
+    blueprint.source.remembered.save(folder)
 
 
 def own_weights(model: CausalLM, blueprint: Blueprint) -> Iterator[tuple[str, Tensor]]:
@@ -173,6 +174,7 @@ def _save_description(folder: Path, model: Any, blueprint: Blueprint, dtype: tor
     generation.eos_token_id = stop_tokens(source.tokenizer, generation) or None
     generation.to_json_file(folder / "generation_config.json")
     _save_tokenizer(folder, source.tokenizer)
+    source.remembered.save(folder)
     config.save_pretrained(folder)
     for file in folder.glob("*.safetensors"):  # safetensors makes its files private
         shutil.copymode(folder / "config.json", file)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lowprec.architectures.rotary import stretched_context
 from lowprec.architectures.spec import ModelSpec
+from lowprec.data.remembered import Remembered
 from lowprec.errors import ConfigError
 from lowprec.models.adapter import Adapter, read_sidecar
 from lowprec.models.family import spec_of
@@ -48,6 +49,7 @@ class ModelSource:
     adapter: Adapter | None = None
     trust_remote_code: bool = False
     wrapper: Wrapper | None = None
+    remembered: Remembered = dataclasses.field(default_factory=Remembered)  # saved with whatever is made of it
 
     def skeleton(self, dtype: torch.dtype) -> Any:
         return build_skeleton(self.config, dtype, self.trust_remote_code, self.wrapper and self.wrapper.text_class)

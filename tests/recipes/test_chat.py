@@ -27,14 +27,45 @@ def elsewhere(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("other", ["interactive=true", "prompts_file=prompts.csv"])
-def test_a_prompt_or_a_column_that_is_not_used_is_named(other, settings, tmp_path, monkeypatch, capsys):
+def test_a_prompt_that_is_not_used_is_named(other, settings, tmp_path, monkeypatch, capsys):
     (tmp_path / "prompts.csv").write_text("id,prompt\n1,hi\n")
     monkeypatch.setattr("sys.stdin", io.StringIO())
     lowprec.run("generate", None, [*settings, other])
-    said = capsys.readouterr().err
-    assert "prompt is not used" not in said and ("columns of prompts.csv: id." in said) == ("csv" in other)
+    assert "prompt is not used" not in capsys.readouterr().err
     lowprec.run("generate", None, [*settings, other, "prompt=hello"])
     assert f"prompt is not used, as {other.partition('=')[0]} is set." in capsys.readouterr().err
+
+
+def test_a_rows_columns_are_copied_as_spelled_and_its_conversation_is_answered(settings, tmp_path, capsys):
+    asked = [{"role": "user", "content": "hi"}]
+    rows = [
+        {"ID": 7, "Prompt": "hi", "completion": "mine"},
+        {"messages": [*asked, {"role": "assistant", "content": "expected"}]},
+        {"messages": asked, "tools": [{"name": "f"}]},
+    ]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    model = tiny_models.build("llama", tmp_path / "model")
+    lowprec.run("generate", None, [*settings, f"model={model}", "prompts_file=rows.jsonl", "n=2", "temperature=1"])
+    lines = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    assert [line.pop("sample") for line in lines] == [0, 1] * 3
+    texts = [line.pop("completion") for line in lines]
+    assert texts[0] != texts[1] and texts[:2] == texts[2:4] != texts[4:]
+    first = {"prompt": "hi", "ID": 7, "Prompt": "hi", "input_completion": "mine"}
+    assert lines[::2] == [first, rows[1], rows[2] | {"tool_calls": []}]
+
+
+def test_constraints_and_stop_texts_as_a_user_types_them(settings, tmp_path):
+    def completion(*overrides):
+        return lowprec.run("generate", None, [*settings, "max_new_tokens=20", *overrides])["completion"]
+
+    assert completion("choices=yes, no") in ("yes", "no") and completion("choices=[007]") == "007"
+    (tmp_path / "schema.json").write_text('{"const": {"a": "1"}}', encoding="utf-8-sig")
+    for schema in ("schema.json", '{"const": {"a": "1"}}'):
+        assert json.loads(completion(f"json_schema={schema}")) == {"a": "1"}
+    free = completion("temperature=1")
+    stop = next(free[place:][:2] for place in range(3, 20) if free[place:][:2].isalpha())
+    assert completion("temperature=1", f'stop=["never", "{stop}"]') == free.split(stop)[0]
+    assert completion("temperature=1", f"stop={stop},never") == free
 
 
 class Keyboard(io.StringIO):

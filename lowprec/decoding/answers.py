@@ -1,0 +1,77 @@
+"""What is asked of the answers to a prompt, beside their sampling, and what comes back."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from lowprec.data.prompts import Prompt
+from lowprec.decoding.constraints import Grammar
+from lowprec.decoding.request import Request
+from lowprec.decoding.sampling import Sampling, random_stream
+from lowprec.decoding.text import AnswerText, Speller
+from lowprec.decoding.tool_calls import Call, CallForm, call_form
+from lowprec.errors import RunError
+from lowprec.notices import notice_once
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What a model made of a prompt."""
+
+    text: str  # all that the model wrote
+    content: str  # the same without its tool calls
+    tool_calls: list[Call] = field(default_factory=list)
+    cut_short: bool = False  # by a length limit
+
+
+@dataclass(frozen=True)
+class AnswerForm:
+    """How many answers a prompt gets, where they end, and what they may be. `Generation.form` makes one."""
+
+    tokenizer: Any
+    end_tokens: list[int]
+    stop: Sequence[str] = ()
+    n: int = 1
+    grammar: Grammar | None = None
+
+    @functools.cached_property
+    def _speller(self) -> Speller:
+        return Speller(self.tokenizer)
+
+    @functools.cached_property
+    def _special_tokens(self) -> dict[int, str]:
+        return {index: token.content for index, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+
+    def _call_form(self, prompt: Prompt) -> CallForm | None:
+        if not prompt.may_call or self.grammar:
+            return None
+        if (form := call_form(self.tokenizer, self.end_tokens)) is None:
+            notice_once("lowprec cannot read this chat template's tool calls, so they are left in the answer's text.")
+        return form
+
+    def requests(self, prompt: Prompt, sampling: Sampling) -> list[Request]:
+        """One for each answer, for an `Engine`."""
+        calls = self._call_form(prompt)
+        looked_for = [*self.stop, calls.written] if calls else self.stop
+        specials = self._special_tokens.items() if looked_for else ()
+        shown = {index: token for index, token in specials if any(token in text for text in looked_for)}
+        return [
+            Request(
+                list(prompt.ids),
+                sampling,
+                random_stream(sampling.seed, index),
+                self.grammar and self.grammar.mask(),
+                AnswerText(self._speller, self.stop, shown, calls.mark if calls else None, self.grammar is not None),
+            )
+            for index in range(self.n)
+        ]
+
+    def answer(self, prompt: Prompt, request: Request) -> Answer:
+        """The result of one of `requests` that has finished."""
+        if request.finish == "failed":
+            raise RunError(request.failure)
+        assert request.text
+        text, form = request.text.text, self._call_form(prompt)
+        content, calls = form.parse(text, prompt.tools) if form else (text, [])
+        return Answer(text, content, calls, request.finish == "length")

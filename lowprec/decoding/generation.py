@@ -1,0 +1,117 @@
+"""The keys that say how answers are generated, wherever they are: `generate`, scoring, `load` and `serve`."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from lowprec.data.chat import check_text
+from lowprec.data.json_files import parse_json
+from lowprec.data.remembered import MAX_LABELS
+from lowprec.data.spec import check_template_args
+from lowprec.data.text import read_lines
+from lowprec.decoding.answers import AnswerForm
+from lowprec.decoding.constraints import Grammar
+from lowprec.decoding.sampling import Sampling
+from lowprec.errors import ConfigError
+from lowprec.models import ModelSource
+from lowprec.models.stops import stop_tokens
+from lowprec.paths import user_path
+
+MAX_ANSWERS = 128  # to one prompt
+MAX_STOPS, MAX_STOP_LENGTH = 16, 256
+_WHOLE_NUMBERS = ("max_new_tokens", "min_new_tokens", "top_k", "n")
+_NUMBERS = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+_VERBATIM = {"verbatim": True}
+
+
+def _texts(key: str, value: Any) -> list[str]:
+    texts = [value] if isinstance(value, str) else [] if value is None else value
+    if not isinstance(texts, list | tuple) or not all(isinstance(text, str) and text for text in texts):
+        raise ConfigError(f"{key} must be a list of texts, none of them empty, not {value!r:.60}.")
+    return [check_text(text, key) for text in texts]
+
+
+@dataclass(kw_only=True)
+class Generation:
+    """docs/generate.md describes each key. `sampling` and `form` check them."""
+
+    max_new_tokens: int = 256
+    min_new_tokens: int = 0
+    temperature: float = 0.0
+    top_k: int | None = None
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    stop: Sequence[str] | None = field(default=None, metadata=_VERBATIM)
+    n: int = 1
+    choices: list[str] | None = field(default=None, metadata=_VERBATIM)
+    json_schema: dict[str, Any] | str | None = field(default=None, metadata=_VERBATIM)
+    template_args: dict[str, Any] | None = None
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [key.name for key in fields(Generation)]
+
+    def sampling(self, seed: int) -> Sampling:
+        # A config has converted its values already. Those of a script or a request are as they were given.
+        for key in (*_WHOLE_NUMBERS, *_NUMBERS):
+            value, kinds = getattr(self, key), (int,) if key in _WHOLE_NUMBERS else (int, float)
+            if (isinstance(value, bool) or not isinstance(value, kinds)) and not (key == "top_k" and value is None):
+                noun = "a whole number" if key in _WHOLE_NUMBERS else "a number"
+                raise ConfigError(f"{key} must be {noun}, not {value!r:.40}.")
+        if not 1 <= self.n <= MAX_ANSWERS:
+            raise ConfigError(f"n must be from 1 to {MAX_ANSWERS}, not {self.n}.")
+        if not isinstance(self.template_args, dict | None):
+            raise ConfigError(f"template_args must be a mapping of names to values, not {self.template_args!r:.40}.")
+        check_template_args(self.template_args)
+        return Sampling(
+            seed=seed, **{key.name: getattr(self, key.name) for key in fields(Sampling) if key.name != "seed"}
+        )
+
+    def form(self, source: ModelSource, labels: Sequence[str] | None = None) -> AnswerForm:
+        """`labels` stand for `choices=labels` if the model remembers none."""
+        stop = _texts("stop", self.stop)
+        if len(stop) > MAX_STOPS or any(len(text) > MAX_STOP_LENGTH for text in stop):
+            raise ConfigError(f"stop takes at most {MAX_STOPS} texts, of up to {MAX_STOP_LENGTH} characters each.")
+        constraints = [key for key in ("choices", "json_schema") if getattr(self, key) is not None]
+        if constraints and (
+            others := constraints[1:] + [key for key in ("stop", "min_new_tokens") if getattr(self, key)]
+        ):
+            raise ConfigError(f"{constraints[0]} says what the whole answer is, so {others[0]} cannot be set with it.")
+        ends, grammar = stop_tokens(source.tokenizer, source.generation_config), None
+        if self.choices is not None:
+            grammar = Grammar.of_choices(self._choices(source.remembered.labels or labels), source.tokenizer, ends)
+        elif (schema := self.schema()) is not None:
+            grammar = Grammar.of_schema(schema, source.tokenizer, ends)
+        return AnswerForm(source.tokenizer, ends, stop, self.n, grammar)
+
+    def _choices(self, labels: Sequence[str] | None) -> list[str]:
+        choices = [choice.strip() for choice in _texts("choices", self.choices)]
+        if choices == ["labels"] and not labels:
+            raise ConfigError(
+                "choices=labels finds none: the model remembers no labels, and there is no data whose answers are "
+                "short and repeat. List them, as in 'choices=[yes, no]'."
+            )
+        if not 1 <= len(choices) <= MAX_LABELS or not all(choices):
+            raise ConfigError(f"choices must be from 1 to {MAX_LABELS:,} texts, none of them blank.")
+        return list(labels or ()) if choices == ["labels"] else choices
+
+    def schema(self) -> dict[str, Any] | None:
+        """`json_schema`, read from its file if it names one."""
+        schema: Any = self.json_schema
+        if schema is None:
+            return None
+        if isinstance(schema, str) and schema.lstrip().startswith("{"):
+            schema = parse_json(schema, "json_schema")
+        elif not isinstance(schema, dict):
+            if not (path := user_path(str(schema))).is_file():
+                raise ConfigError(f"json_schema={schema!s:.200} is neither a file nor a JSON object. Check the path.")
+            schema = parse_json("".join(read_lines(path)), str(path))
+        try:
+            json.dumps({**schema}, allow_nan=False)
+        except (TypeError, ValueError, RecursionError):
+            raise ConfigError(f"json_schema must be a JSON object, not {schema!r:.60}.") from None
+        return schema

@@ -1,0 +1,104 @@
+"""`lowprec.load`: a model to ask from a script or a notebook."""
+
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from lowprec.data.prompts import Prompt, Prompter
+from lowprec.decoding.answers import Answer
+from lowprec.decoding.backends import load_for_decoding
+from lowprec.decoding.decoder import Decoder
+from lowprec.decoding.generation import Generation
+from lowprec.decoding.request import check_prompt
+from lowprec.decoding.sampling import Sampling
+from lowprec.decoding.tool_calls import Call
+from lowprec.errors import ConfigError
+from lowprec.models import ModelSource, open_model
+from lowprec.notices import notice
+from lowprec.precision import get_device, get_dtype
+
+Question = str | list[dict] | dict[str, Any]  # a text, messages, or a row as in `prompts_file`
+_OTHER_KEYS = {"system": None, "tools": None, "chat": True, "seed": 0}
+
+
+class Reply(str):
+    """An answer's text, which also has its parsed `tool_calls` and says whether a length limit `cut_short`."""
+
+    tool_calls: list[Call]
+    cut_short: bool
+
+    @classmethod
+    def of(cls, answer: Answer) -> "Reply":
+        reply = cls(answer.text)
+        reply.tool_calls, reply.cut_short = answer.tool_calls, answer.cut_short
+        return reply
+
+
+class Model:
+    """Each method takes the keys of `generate`. A call keeps no history, but reuses what the last one computed.
+
+    It answers one call at a time: a new one ends a stream that was not read to its end.
+    """
+
+    def __init__(self, source: ModelSource, model: Any, as_trained: bool = True) -> None:
+        self._source, self._as_trained = source, as_trained
+        self._decoder = Decoder(model, source.tokenizer, Sampling())
+        self.tokenizer, self.labels = source.tokenizer, source.remembered.labels
+
+    def chat(self, prompt: Question, **keys: Any) -> Any:
+        """The answer's text or, with `n` above 1, a list of them."""
+        return self.batch([prompt], **keys)[0]
+
+    def stream(self, prompt: Question, **keys: Any) -> Iterator[str]:
+        """The answer's text in pieces, as it is written."""
+        [asked] = self._prepare([prompt], keys)
+        if self._decoder.form.n > 1:
+            raise ConfigError("stream gives one answer. For several, use chat or batch.")
+        return self._decoder.stream(asked.ids)
+
+    def batch(self, prompts: Iterable[Question], batch_size: int = 16, **keys: Any) -> list[Any]:
+        """What `chat` gives for each of `prompts`, decoded together."""
+        if isinstance(prompts, str | dict) or batch_size < 1:
+            raise ConfigError("batch takes a list of prompts, and a batch_size of at least 1. For one, use chat.")
+        asked, decoder = self._prepare(prompts, keys), self._decoder
+        replies = [list(map(Reply.of, answers)) for answers in decoder.answers(asked, batch_size)]
+        if decoder.form.grammar and (cut := sum(reply.cut_short for several in replies for reply in several)):
+            notice(f"{cut} answer(s) cut short, and so not valid. Raise max_new_tokens.")
+        return replies if decoder.form.n > 1 else [first for [first] in replies]
+
+    def _prepare(self, questions: Iterable[Question], keys: dict[str, Any]) -> list[Prompt]:
+        """Set the decoder to `keys`, and tokenize."""
+        source, known = self._source, [*Generation.names(), *_OTHER_KEYS]
+        if unknown := [key for key in keys if key not in known]:
+            raise ConfigError(f"Unknown key {unknown[0]!r}. The keys are: {', '.join(known)}.")
+        system, tools, chat, seed = (keys.pop(key, default) for key, default in _OTHER_KEYS.items())
+        generation = Generation(**keys)
+        self._decoder.sampling, self._decoder.form = generation.sampling(seed), generation.form(source)
+        remembered = source.remembered if self._as_trained else None
+        prompter = Prompter(source.tokenizer, remembered, system, chat, generation.template_args)
+        prompts = []
+        for number, question in enumerate(questions, 1):
+            where = f"Prompt {number}"
+            if isinstance(question, dict):
+                prompts.append(prompter.of_row({"tools": tools} | question, where))
+            else:
+                prompts.append(prompter.of(question, tools=tools))
+            check_prompt(prompts[-1].ids, source.context_length, where)
+            source.check_tokens([prompts[-1].ids], where)
+        return prompts
+
+
+def load(
+    model: str | os.PathLike[str],
+    *,
+    device: Any = None,
+    dtype: Any = "auto",
+    adapter: str | os.PathLike[str] | None = None,
+    trust_remote_code: bool = False,
+    as_trained: bool = True,
+) -> Model:
+    """Load anything that `model=` takes. It is asked as it was trained, unless `as_trained` is false."""
+    device = get_device(device)
+    dtype = get_dtype(dtype, device)
+    source = open_model(os.fspath(model), os.fspath(adapter) if adapter else None, trust_remote_code)
+    return Model(source, load_for_decoding(source, device, dtype), as_trained)

@@ -1,0 +1,67 @@
+"""Whatever calls a real chat template writes are read back."""
+
+import pytest
+
+from lowprec.data import Prompt
+from lowprec.data.chat import ChatFormat
+from lowprec.data.messages import Conversation
+from lowprec.decoding import AnswerForm, Sampling
+from lowprec.decoding.tool_calls import as_call
+from lowprec.models.stops import stop_tokens
+from tests.data import real_templates
+
+PROPERTIES = {"zip": {"type": "string", "description": "a"}, "days": {"type": "integer", "description": "a"}}
+FUNCTION = {"name": "get_weather", "description": "a", "parameters": {"type": "object", "properties": PROPERTIES}}
+TOOLS = [{"type": "function", "function": FUNCTION}]
+CALLS = [
+    as_call("get_weather", {"zip": "12345", "days": 3, "more": [1.5, {"on": True}], "note": "a (b), {c}: é"}),
+    as_call("get.time", {}),
+]
+QUICK = ("qwen3", "llama3_1", "gemma4_v2", "qwen3_5_nothink", "lfm2_2_5", "mistral_large_4", "phi3")
+
+
+def read_back(tokenizer, text):
+    """The answer that is made of a model's writing `text`, and what was streamed on the way."""
+    ends = stop_tokens(tokenizer, None)
+    form, prompt = AnswerForm(tokenizer, ends), Prompt([1], TOOLS, may_call=True)
+    [request], streamed = form.requests(prompt, Sampling()), ""
+    for token in tokenizer.encode(text, add_special_tokens=False):
+        if token in ends:
+            break
+        request.text.add(token)
+        streamed += request.text.take()
+    request.text.end()
+    return form.answer(prompt, request), streamed
+
+
+# Inkling's template ends the turn before its call. Those for training write calls as their namesakes do.
+OTHERS = [name for name in real_templates.NAMES if "inkling" not in name and "training" not in name]
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in OTHERS]
+)
+def test_calls_come_back_as_they_were_trained(name):
+    tokenizer = real_templates.tokenizer_for(name)
+    for calls in (CALLS[:1], CALLS[1:], CALLS):
+        numbered = [call | {"id": f"abcdefgh{number}"} for number, call in enumerate(calls)]
+        messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "", "tool_calls": numbered}]
+        rendered = ChatFormat(tokenizer, None).transcript(Conversation(messages, TOOLS), name)
+        answer, streamed = read_back(tokenizer, rendered.text[slice(*rendered.spans[0])])
+        # Some templates end the turn after each call.
+        assert answer.tool_calls in (calls, calls[:1] if name.startswith(("llama3_", "gptoss", "muse")) else calls)
+        assert not answer.content.rpartition("</think>")[2].strip() and answer.content.startswith(streamed)
+
+
+@pytest.mark.parametrize(
+    ("text", "content", "count"),
+    [
+        ('Let me see.\n<tool_call>{"name":"a", "arguments": {}}</tool_call>', "Let me see.", 1),
+        ('<tool_call>\n{"name": "a", "arguments": {"zip": "1', None, 0),
+        ('<tool_call>\n{"name": "a", "arguments": {"zip": NaN}}', None, 0),
+        ("No call, but a < b.", None, 0),
+    ],
+)
+def test_text_beside_a_call_and_a_broken_call_stay_text(text, content, count):
+    answer, streamed = read_back(real_templates.tokenizer_for("qwen3"), text)
+    assert (answer.content, len(answer.tool_calls)) == (content or text, count) and answer.content.startswith(streamed)
