@@ -189,8 +189,14 @@ class CausalLM(nn.Module):
         # No cap bends the smallest, which shows the scale, and any cap flattens the largest, which shows the cap.
         magnitudes = 2.0 ** torch.arange(-14, 15, device=self.device)
         known = torch.cat([magnitudes, -magnitudes])
+
+        def answer(hidden: Tensor) -> Tensor:
+            if hidden.ndim != 3 or len(hidden) != 1:
+                raise IndexError("The head is not given one row of states")
+            return known.repeat(*hidden.shape[:-1], 1)
+
         try:
-            with self._head_replaced(lambda hidden: known.repeat(*hidden.shape[:-1], 1)):
+            with self._head_replaced(answer):
                 logits = self._trial_states(1)[-1]
         except (RuntimeError, IndexError):  # it needs the whole vocabulary, to reshape or mask it
             return None

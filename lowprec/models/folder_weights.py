@@ -85,7 +85,7 @@ class FolderWeights:
         if wrapper := self._wrapper:
             whole = place(wrapper.model, stored)
             found = {wrapper.text_names[name]: at for name, at in whole.places.items() if name in wrapper.text_names}
-            if any(name.startswith(f"{self._skeleton.base_model_prefix}.") for name in found):
+            if 2 * len(found) > len(self._layout.shapes):  # a few names, such as the head's, are the same either way
                 strays = {key: wrapper.inner_name(name) for key, name in whole.strays.items()}
                 return found, strays, whole.rules
         # The first release saved a wrapper's config over the language model's own names.

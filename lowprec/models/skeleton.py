@@ -17,6 +17,11 @@ from lowprec.patching.experts import is_experts
 from lowprec.patching.kinds import embedding_scale, is_linear, is_transposed, matrix_of
 
 _DELICATE = re.compile(r"\.(router\.proj|shared_expert_gate|in_proj_[ab]|per_layer_model_projection)$")
+# Causal LMs that hold vision or audio themselves, and not in a wrapper. Text never reaches these parts.
+_OTHER_PARTS = {
+    "git": ("git.image_encoder", "git.visual_projection"),
+    "phi4_multimodal": ("model.embed_tokens_extend.image_embed", "model.embed_tokens_extend.audio_embed"),
+}
 BUILDING = threading.RLock()  # transformers changes torch's default dtype while it builds a model
 
 
@@ -38,6 +43,9 @@ def build_skeleton(config: Any, dtype: torch.dtype, trust_remote_code: bool = Fa
     to_meta = functools.partial(_to_meta, threading.get_ident())
     with BUILDING, register_module_parameter_registration_hook(to_meta), torch.random.fork_rng(devices=[]):
         model = build(copy.deepcopy(config), dtype=dtype, attn_implementation=attention, experts_implementation=None)
+    for name in _OTHER_PARTS.get(config.model_type, ()) if not model.is_remote_code() else ():
+        owner, _, part = name.rpartition(".")
+        setattr(model.get_submodule(owner), part, None)
     wide = [*(model._keep_in_fp32_modules_strict or ())]
     if dtype == torch.float16:
         wide += model._keep_in_fp32_modules or ()

@@ -10,6 +10,14 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from lowprec.kernels.layers import soft_cap
 
 
+def _shaped(logits: Tensor, config: Any) -> Tensor:
+    def setting(name: str, otherwise: float) -> float:
+        return getattr(config, name, None) or otherwise
+
+    scale = setting("logit_scale", 1) * setting("output_multiplier", 1) / setting("logits_scaling", 1)
+    return soft_cap(logits if scale == 1 else logits * scale, setting("final_logit_softcapping", 0))
+
+
 @functools.cache
 def text_only_class(body_class: Any, head_has_bias: bool) -> Any:
     # The family's own base class says which attention it supports, and which modules are its layers.
@@ -43,8 +51,7 @@ def text_only_class(body_class: Any, head_has_bias: bool) -> Any:
             inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "position_ids": position_ids}
             output = self.model(**inputs, cache=cache, **kwargs)
             logits = self.lm_head(output.last_hidden_state[:, -logits_to_keep:])
-            cap = getattr(self.config, "final_logit_softcapping", None) or 0.0
-            return CausalLMOutputWithPast(logits=soft_cap(logits, cap), cache=output.get("cache"))
+            return CausalLMOutputWithPast(logits=_shaped(logits, self.config), cache=output.get("cache"))
 
     TextOnly.__name__ = TextOnly.__qualname__ = body_class.__name__.removesuffix("Model") + "ForCausalLM"
     TextOnly.__module__ = body_class.__module__  # where transformers reads which attention and experts it can set

@@ -20,10 +20,10 @@ from lowprec.models.skeleton import BUILDING
 from lowprec.models.text_only import text_only_class
 
 _AUTO_MAPPINGS = ("IMAGE_TEXT_TO_TEXT", "MULTIMODAL_LM", "CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ")
-# Wrappers that do not treat text as their language model alone would. The sweep in tests/sweep finds them.
-_UNLIKE_THEIR_TEXT: dict[str, str] = {}
-# Settings of a language model that its wrapper does not follow.
-_OVERRULED: dict[str, dict[str, Any]] = {"cohere2_vision": {"logit_scale": 1.0}}
+_NEVER_TEXT_ALONE = ("voxtral_realtime",)
+# What a language model may do to its logits, each with the value that does nothing. A wrapper has its own code for
+# that step, and follows only the settings that this code names: Gemma 3's has no cap, and Command A Vision's no scale.
+_LOGIT_SETTINGS = {"logit_scale": 1.0, "logits_scaling": 1.0, "output_multiplier": 1.0, "final_logit_softcapping": None}
 
 
 def wrapper_class(config: Any) -> Any:
@@ -38,18 +38,21 @@ class Wrapper:
     """`model` is the whole, on the meta device. `text_class` builds the language model alone from `text_config`."""
 
     def __init__(self, config: Any) -> None:
-        if reason := _UNLIKE_THEIR_TEXT.get(config.model_type):
-            raise _refusal(config, reason)
+        if "Diffusion" in wrapper_class(config).__name__:
+            raise _refusal(config, "it writes by diffusion, and not token by token")
         self.config, self.model = config, _on_meta(wrapper_class(config), config)
         pixels = inspect.signature(self.model.forward).parameters.get("pixel_values")
-        if pixels and pixels.default is pixels.empty:
-            raise _refusal(config, "it needs an image with every text")
+        if (pixels and pixels.default is pixels.empty) or config.model_type in _NEVER_TEXT_ALONE:
+            raise _refusal(config, "it needs an image or sound with every text")
         self.text_config = copy.deepcopy(config.get_text_config())
-        self.text_config.update(_OVERRULED.get(config.model_type, {}))
         self.text_config.name_or_path = config.name_or_path
         body_name, head_name = _body_and_head(self.model, config)
         body, head = self.model.get_submodule(body_name), self.model.get_submodule(head_name)
         self.text_config.tie_word_embeddings = head.weight is body.get_input_embeddings().weight
+        followed = _names_in(type(self.model.get_submodule(head_name.rpartition(".")[0])))
+        for setting, neutral in _LOGIT_SETTINGS.items():
+            if setting not in followed and getattr(self.text_config, setting, None) is not None:
+                setattr(self.text_config, setting, neutral)
         self.text_class = _causal_class(self.text_config, body, head)
 
         text = _on_meta(self.text_class, self.text_config)
@@ -105,6 +108,13 @@ def _refusal(config: Any, reason: str) -> ConfigError:
 def _on_meta(kind: Any, config: Any) -> Any:
     with BUILDING, torch.device("meta"):
         return kind._from_config(copy.deepcopy(config), attn_implementation="eager", experts_implementation=None)
+
+
+def _names_in(kind: type) -> set[Any]:
+    """The attributes and texts that a class's methods name."""
+    methods = [each for base in kind.__mro__ for each in vars(base).values() if inspect.isfunction(each)]
+    codes = [method.__code__ for method in map(inspect.unwrap, methods) if inspect.isfunction(method)]
+    return {name for code in codes for name in (*code.co_names, *code.co_consts) if isinstance(name, str)}
 
 
 def _with_prefix(name: str, prefixes: dict[str, str]) -> str:

@@ -34,7 +34,11 @@ class LoraLinear(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """The adapted weight, for models that multiply by it themselves, as Mamba does, or read its dtype."""
+        """The base's values. A model that multiplies by them itself passes the update by, as it does under PEFT."""
+        base = self.matrix_of(self.base_layer)
+        return decode(base.data, base.format, self.up.dtype) if base.format else self.base_layer.weight
+
+    def merged_weight(self) -> Tensor:
         base = self.matrix_of(self.base_layer)
         values = decode(base.data, base.format, torch.float32) if base.format else base.data.float()
         return torch.addmm(values, self.up.float(), self.down.float(), alpha=self.scale).to(self.up.dtype)
@@ -45,7 +49,7 @@ class LoraLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.merged:
-            return Matrix(self.weight).project(x, self.bias)
+            return Matrix(self.merged_weight()).project(x, self.bias)
         matrices = self.matrix_of(self.base_layer), Matrix(self.down), Matrix(self.up)
         return adapted(*matrices, x, self.base_layer.bias, scale=self.scale, dropout=self.dropout * self.training)
 

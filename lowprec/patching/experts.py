@@ -21,7 +21,11 @@ def is_experts(module: Any) -> bool:
     x, weights = sample(7, 12), sample(7, 2).cos()
     choices = torch.tensor([[0, 1], [2, 0], [1, 2], [2, 1], [0, 2], [1, 0], [2, 0]], device="cpu")
     gate, lifted = torch.einsum("tkoi,ti->tko", stacks["gate_up_proj"][choices], x).chunk(2, dim=-1)
-    expected = torch.einsum("tkoi,tki,tk->to", stacks["down_proj"][choices], module.act_fn(gate) * lifted, weights)
+    try:
+        inner = module.act_fn(gate) * lifted
+    except TypeError:  # an activation that takes both halves
+        return False
+    expected = torch.einsum("tkoi,tki,tk->to", stacks["down_proj"][choices], inner, weights)
     return same(run_stock(module, x, choices, weights, **stacks, num_experts=3, hidden_dim=12), expected)
 
 

@@ -17,6 +17,7 @@ from lowprec.patching.patch import Patch, patch_of
 
 _TOKENS, _VOCABULARY = 8, 1000  # of a made-up example, which is drawn from the first entries of the vocabulary
 _TOLERANCE = 0.1  # rounding moves a 16-bit model's states by far less than this share, and another formula by more
+_ONE_TOKEN_TOLERANCE = 0.5  # rounding may route it to another expert
 _ATTENTION = "attention"  # which transformers switches for the whole model, and is no `Patch`
 
 
@@ -33,6 +34,25 @@ def differ(states: Tensor, expected: Tensor) -> bool:
 
 def _is_memory(error: Exception) -> bool:
     return isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+@torch.no_grad()
+def way_to_continue(model: Any, cache_argument: str) -> str | None:
+    """How a model must be called to go on from its cache: "plain", with "positions", or None if neither is right."""
+    ids = made_up_example(model, 1)[None].to(model.device)
+    expected, distances = model(input_ids=ids, use_cache=False).logits[0, -1:].float(), {}
+    positions = {"position_ids": torch.tensor([[_TOKENS - 1]], device=model.device)}
+    for way, inputs in {"plain": {}, "positions": positions}.items():
+        try:
+            cache = model(input_ids=ids[:, :-1], use_cache=True, return_dict=True).get(cache_argument)
+            logits = model(input_ids=ids[:, -1:], use_cache=True, **{cache_argument: cache}, **inputs).logits[0].float()
+        except Exception as error:
+            if _is_memory(error):
+                raise
+            continue
+        distances[way] = float((logits - expected).norm() / expected.norm())
+    best = min(distances, key=distances.__getitem__, default=None)
+    return best if best and distances[best] <= _ONE_TOKEN_TOLERANCE else None
 
 
 class _Parts:

@@ -117,6 +117,6 @@ def test_an_optimizer_of_matrices_only_is_refused_unless_all_are(model, tmp_path
 def test_a_merge_warns_only_when_the_loss_moves(model, tmp_path, monkeypatch, capsys):
     result = lowprec.run("finetune", "lora", settings(model, tmp_path / "small", "optimizer.lr=1e-5", "dtype=bf16"))
     assert result["merge_drift"] > 0.25 and "Rounding" not in capsys.readouterr().err
-    monkeypatch.setattr(LoraLinear, "weight", property(lambda layer: layer.base_layer.weight))  # it loses everything
+    monkeypatch.setattr(LoraLinear, "merged_weight", lambda layer: layer.weight)  # it loses everything
     lowprec.run("finetune", "lora", settings(model, tmp_path / "lost", "optimizer.lr=1e-2", "max_steps=9"))
     assert "raises the loss from" in capsys.readouterr().err

@@ -20,6 +20,7 @@ import torch
 import transformers
 
 import lowprec
+from lowprec.models import open_model
 from lowprec.models.quiet import quiet
 from tests.sweep import table, tiny
 from tests.sweep.checks import CHECKS, Case
@@ -40,11 +41,19 @@ def _attempt(step) -> str | None:
     return None
 
 
+def _open_config_alone(kind: str, folder: Path) -> None:
+    """A type that is refused for what it is needs no tiny model."""
+    transformers.CONFIG_MAPPING[kind]().save_pretrained(folder)
+    (folder / "model.safetensors").touch()
+    open_model(folder)
+
+
 def check(kind: str, root: Path) -> dict[str, str]:
     """What did not pass, by step; nothing if all did."""
     cases = []
     if problem := _attempt(lambda: cases.append(Case(kind, root))):
-        return {"build": problem}
+        refusal = _attempt(lambda: _open_config_alone(kind, root / "config")) or ""
+        return {"open": refusal} if "causal language model" in refusal else {"build": problem}
     for step in ("open", "measure_stock"):
         if problem := _attempt(getattr(cases[0], step)):
             return {step: problem}

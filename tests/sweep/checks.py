@@ -11,6 +11,8 @@ from safetensors.torch import load_file
 import lowprec
 from lowprec.data import DatasetConfig, load_examples
 from lowprec.models import open_model
+from lowprec.models.adapter import read_adapter
+from lowprec.models.stops import stop_tokens
 from tests.numbers import error
 from tests.sweep import tiny
 from tests.training.outputs import report
@@ -38,6 +40,9 @@ class Case:
             folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
         )
         assert not (info["missing_keys"] or info["unexpected_keys"]), info
+        for module in model.modules():  # loading thaws these fixed tables
+            if "SinusoidalPositionalEmbedding" in type(module).__name__:
+                module.requires_grad_(False)
         return getattr(model, "thinker", model)
 
     def loss(self, model) -> torch.Tensor:
@@ -55,8 +60,9 @@ class Case:
         common = [f"model={self.base}", f"dataset.source={self.data}", f"output_dir={folder}", "device=cpu"]
         common += ["max_steps=1", "keep_last_n_checkpoints=0", "lr_scheduler.num_warmup_steps=0", "~clip_grad_norm"]
         lowprec.run("finetune", config, [*common, *overrides])
-        base, result = (load_file(each / "model.safetensors") for each in (self.base, folder))
-        assert base.keys() == result.keys(), f"stored names differ: {sorted(base.keys() ^ result.keys())[:4]}"
+        base, result = _stored(self.base), _stored(folder)
+        renamed = (base.keys() ^ result.keys()) - _tied_names(self.model)  # a tied tensor goes by any of its names
+        assert len(base) == len(result) and not renamed, f"stored names differ: {sorted(renamed)[:4]}"
         others = [key for key in base if any(part in key for part in _OTHER_PARTS) and "language_model" not in key]
         assert not [key for key in others if not torch.equal(base[key], result[key])], "other parts have changed"
         return folder
@@ -100,31 +106,58 @@ class Case:
         _require_close("loss", report(folder)["loss"], loss, 1e-4)
         self._check_lora_gradient(folder, rounded, lr)
 
+    @torch.no_grad()
+    def _layers_that_run(self, stock) -> dict:
+        """An adapter has no effect on a layer whose weight the model multiplies by without calling it."""
+        called = set()
+        with torch.nn.modules.module.register_module_forward_pre_hook(lambda module, _: called.add(module)):
+            self.loss(stock)
+        return {name: module for name, module in stock.named_modules() if module in called}
+
     def _check_lora_gradient(self, folder: Path, stock, lr: float) -> None:
         """B starts at zero, so its gradient is the whole weight's, times A."""
-        tensors, steps, gradients = load_file(folder / "adapter/adapter_model.safetensors"), [], []
-        layers = dict(stock.named_modules())
-        for key in (key for key in tensors if key.endswith(".lora_B.weight")):
-            name = key.removeprefix("base_model.model.").removeprefix("thinker.").removesuffix(".lora_B.weight")
-            if (layer := layers.get(name)) is None:  # the copy for the text-only class
+        layers, steps, gradients = self._layers_that_run(stock), [], []
+        for name, update in read_adapter(folder / "adapter").updates.items():
+            owner, _, attribute = name.removeprefix("thinker.").rpartition(".")
+            if (layer := layers.get(owner)) is None:  # or it is the copy for the text-only class
                 continue
-            whole = torch.zeros_like(layer.weight) if layer.weight.grad is None else layer.weight.grad
+            weight, count = getattr(layer, attribute), update.experts or 1
+            whole = torch.zeros_like(weight) if weight.grad is None else weight.grad
             whole = whole.T if type(layer).__name__ == "Conv1D" else whole
-            gradients.append((_LORA_SCALE * whole @ tensors[key.replace("lora_B", "lora_A")].T).flatten())
-            steps.append(-tensors[key].flatten() / lr)
+            gradients.append((_LORA_SCALE * whole @ update.down.unflatten(0, (count, -1)).mT).flatten())
+            steps.append(-update.up.flatten() / lr)
         _require_close("gradient", torch.cat(steps), torch.cat(gradients), 2e-3)
 
     @torch.no_grad()
     def generate(self) -> None:
         settings = [f"model={self.base}", f"prompt={_TEXTS[0]}", "chat=false", "dtype=fp32", "device=cpu"]
-        ours = lowprec.run("generate", None, [*settings, f"max_new_tokens={_NEW_TOKENS}"])
-        prompt, new = self.tokenizer(_TEXTS[0]).input_ids, []
-        for _ in range(ours["new_tokens"]):  # with no cache, which some types get wrong
+        lengths = [f"min_new_tokens={_NEW_TOKENS}", f"max_new_tokens={_NEW_TOKENS}"]
+        ours = _whole_characters(lowprec.run("generate", None, [*settings, *lengths])["completion"])
+        source, prompt, new = open_model(self.base), self.tokenizer(_TEXTS[0]).input_ids, []
+        barred = stop_tokens(self.tokenizer, source.generation_config)
+        barred += range(len(self.tokenizer), source.embedding_rows)
+        for _ in range(_NEW_TOKENS):  # with no cache, which some types get wrong
             logits = self.model(input_ids=torch.tensor([prompt + new]), use_cache=False).logits[0, -1]
-            new.append(int(logits[: len(self.tokenizer)].argmax()))
-        texts = (ours["completion"], self.tokenizer.decode(new, skip_special_tokens=True))
-        got, expected = (text.rstrip("\ufffd").strip() for text in texts)  # a character cut short is left out
-        assert new and got == expected, f"{got!r}, not {expected!r}"
+            new.append(int(logits.index_fill(0, torch.tensor(barred), -torch.inf).argmax()))
+        if ours != (expected := self._text(new)):  # in Moshi, only the cache has the sliding window
+            options = {"max_new_tokens": _NEW_TOKENS, "do_sample": False, "suppress_tokens": barred}
+            cached = self.model.generate(torch.tensor([prompt]), **options)[0, len(prompt) :]
+            assert ours == self._text(cached), f"{ours!r}, not {expected!r}"
+
+    def _text(self, ids) -> str:
+        return _whole_characters(self.tokenizer.decode(ids, skip_special_tokens=True))
+
+
+def _whole_characters(text: str) -> str:
+    return text.rstrip("\ufffd").strip()
+
+
+def _stored(folder: Path) -> dict[str, torch.Tensor]:
+    return {key: tensor for file in folder.glob("*.safetensors") for key, tensor in load_file(file).items()}
+
+
+def _tied_names(model) -> set[str]:
+    return {name for pair in model.all_tied_weights_keys.items() for name in pair}
 
 
 def _require_close(what: str, got, expected, tolerance: float) -> None:

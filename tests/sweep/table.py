@@ -9,7 +9,7 @@ import transformers
 _PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 _START, _END = "<!-- sweep -->", "<!-- end of sweep -->"
 PASSES, UNPACKED = "Passes", "Passes, with one example in each pass"
-REFUSED, PARTLY = "Refused, with the reason", "Passes, but for a recipe that is refused"
+REFUSED, PARTLY = "Refused, with the reason", "Passes, but for bf16 or a recipe, which is refused"
 UNBUILT, FAILS = "Not checked: no tiny model of it runs in transformers", "Fails"
 OPEN = (UNBUILT, FAILS)
 

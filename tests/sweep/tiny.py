@@ -11,7 +11,7 @@ from lowprec import testing
 from tests import tiny_models
 
 WIDTH, HEADS, HEAD, LAYERS, VOCABULARY = 64, 4, 16, 4, 448
-_MOST_PARAMETERS = 40_000_000
+_MOST_PARAMETERS = 150_000_000  # some towers have sizes of their own
 _WRAPPER_TABLES = ("IMAGE_TEXT_TO_TEXT", "MULTIMODAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ")
 _LAYERS = "num_hidden_layers|n_layers?|num_layers|decoder_layers|num_blocks"
 # The first pattern that matches a setting's whole name gives its value. A setting that is None or 0 stays so.
@@ -22,7 +22,8 @@ _SIZES = {
     "vocab_size|vocab_size_per_layer_input|unpadded_vocab_size|text_vocab_size|output_vocab_size": VOCABULARY,
     "hidden_size|n_embd|d_model|embed_dim|emb_dim|embedding_size|word_embed_proj_dim|lru_width|embedding_dim": WIDTH,
     "out_hidden_size|projection_dim|output_dim|attention_hidden_size": WIDTH,
-    "codebook_dim|(in|out)put_embedding_size|dim": WIDTH,
+    "codebook_dim|(in|out)put_embedding_size|dim|hidden_dim|base_channels": WIDTH,
+    "(text|audio)_hidden_size|adapter_(in|out)(_dim|put_size)": WIDTH,
     ".*intermediate_size.*|.*ffn_dim|.*ffn_hidden_size|n_inner|dff|d_inner|mlp_dim|dim_ff|.*_ff_dim": 96,
     "(swa_|global_)?num_(global_)?key_value_heads|num_kv_heads|kv_n_heads|linear_num_key_heads": 2,
     "(swa_)?num_attention_heads|n_heads?|num_heads|.*coder_attention_heads|linear_num_(value_)?heads": HEADS,
@@ -34,23 +35,55 @@ _SIZES = {
     "num_experts_per_tok(en)?|top_k_experts|moe_top_?k|moe_k|num_selected_experts": 2,
     "(moe_)?num_(local_|routed_)?experts|n_routed_experts|zero_expert_num": 4,
     "n_groups?|topk_group|mamba_n_groups|first_k_dense_replace|num_dense_layers|num_expert_groups?": 1,
-    "mamba_d_state|state_size|ssm_state_size|.*chunk_size|index_n_heads": 8,
+    "mamba_d_state|state_size|ssm_state_size|(mamba_|attention_)?chunk_size|index_n_heads": 8,
     "mamba_d_ssm": 2 * WIDTH,
     "(.*_)?sliding_window(_size)?|window_size|attention_window_size": 16,
     "max_position_embeddings|n_positions|max_seq_len": 256,
     "num_kv_shared_layers": 2,
+    "encoder_hash_byte_group_vocab": VOCABULARY,
     ".*drop(out)?(_prob|_rate)?|.*jitter.*": 0.0,
     "initializer_range|init_std": 0.1,
     "bos_token_id|pad_token_id|eos_token_id|decoder_start_token_id": 1,
     ".*_token_(id|index)": VOCABULARY - 1,
 }
+# Settings that some configs leave at None although their model needs them.
+_NEEDED = "head_dim|num_key_value_heads|num_experts(_per_tok)?|n_routed_experts|top_k_experts|moe_intermediate_size"
 # Set wherever a config has them, since their defaults would hide a wrapper that treats its logits in another way.
 _ALWAYS = {"logit_scale": 0.5, "logits_scaling": 2.0, "final_logit_softcapping": 3.0, "is_decoder": True}
 # What a type needs beyond that, by the type of the config that has the setting.
+_MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [3, 3, 2]}}
+_IMAGE_TOKENS = {"<image>": VOCABULARY - 1, "<|extra_200|>": VOCABULARY - 3, "<|visual token 000000|>": VOCABULARY - 2}
+_MLP_KINDS = {"mlp_layer_types": ["dense", "sparse"] * 2}
 _SPECIAL = {
+    **dict.fromkeys(("qwen2_vl_text", "qwen2_5_vl_text", "qwen2_5_omni_text", "paddleocr_vl_text"), _MROPE),
+    **dict.fromkeys(("glm4v_text", "glm_ocr_text", "cosmos3_edge_text", "ernie4_5_vl_moe_text"), _MROPE),
+    **dict.fromkeys(("hy_v4_vl_text", "hunyuan_vl_text"), _MROPE),
+    "glm4v_moe_text": {"rope_parameters": _MROPE["rope_parameters"] | {"mrope_section": [2, 1, 1]}},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": _MROPE["rope_parameters"]}},
     "bamba": {"attn_layer_indices": [1, 3]},
-    "chameleon": {"vocabulary_map": {"<image>": VOCABULARY - 1, "IMGIMGAZ": VOCABULARY - 2}},
+    "chameleon": {"vocabulary_map": _IMAGE_TOKENS},
+    "emu3": {"vocabulary_map": _IMAGE_TOKENS},
+    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 500.0, "clip_qkv": 8.0}},
+    "deepseek_ocr2_text": _MLP_KINDS,
+    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1, "layer_types": None},
+    "fun_asr_nano_adaptor": {"intermediate_size": WIDTH // 4},
+    "dots1": {"n_shared_experts": 1},
+    "gemma4_text": {"num_kv_shared_layers": 2, "enable_moe_block": True},
+    "granite4_vision": {"deepstack_layer_map": [], "downsample_rate": "1/2"},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
+    "hrm_text": {"num_layers_per_stack": None, "num_hidden_layers": 1},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "kolibri1_1": {"index_layers": None, "kv_source_layers": None, "index_num_heads": 2},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "mamba2": {"num_heads": 2 * WIDTH // HEAD},
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2, "local_attn_chunk_length": 64},
+    "step3p5": {"sliding_window": 16},
+    "unlimited_ocr_text": {"num_key_value_heads": HEADS},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {"attention_hidden_size": 2 * WIDTH, "attention_head_dim": 2 * HEAD},
+    "zamba2": {"attention_hidden_size": 2 * WIDTH, "attention_head_dim": 2 * HEAD, "mamba_headdim": HEAD},
+    "zaya": {"num_experts_per_tok": 1},
 }
 
 
@@ -80,10 +113,14 @@ def _shrunk(values: dict) -> dict:
         size = next((size for pattern, size in _SIZES.items() if re.fullmatch(pattern, str(key))), None)
         if key in ("per_layer_config", "transformers_version"):
             continue
-        if isinstance(value, dict):
+        if key == "vision_feature_layer" and isinstance(value, list):
+            value = [0] * len(value)
+        elif isinstance(value, dict):
             value = _shrunk(value)
         elif isinstance(value, list | tuple) and len(value) == layers:
             value = _some_layers([size] * layers if size else list(value))
+        elif value is None and re.fullmatch(_NEEDED, str(key)):
+            value = size
         elif size is not None and value and not isinstance(value, bool | str):
             value = [size] * len(value) if isinstance(value, list | tuple) else size
         small[key] = value
@@ -95,8 +132,7 @@ def _shrunk(values: dict) -> dict:
 
 def tiny_config(kind):
     config_class = transformers.CONFIG_MAPPING[kind]
-    start = config_class(**_SPECIAL.get(f"{kind} at first", {}))
-    return config_class.from_dict(_shrunk(start.to_dict()))
+    return config_class.from_dict(_shrunk(config_class().to_dict()))
 
 
 def build(kind, folder) -> Path:

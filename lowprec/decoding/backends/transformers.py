@@ -16,8 +16,9 @@ from lowprec.models import ModelSource, load_model
 from lowprec.models.load import replace_weights
 from lowprec.models.skeleton import Layout
 from lowprec.models.source import context_length
+from lowprec.notices import notice_once
 from lowprec.patching.accelerate import accelerate
-from lowprec.patching.trial import keep_what_works
+from lowprec.patching.trial import keep_what_works, way_to_continue
 
 _JOINED = object()  # the state of a sequence whose cache is a row of the joined one
 
@@ -36,6 +37,8 @@ class TransformersBackend(Backend):
         self._model = model
         self._arguments = inspect.signature(type(model).forward).parameters
         self._cache_argument = next((name for name in ALL_CACHE_NAMES if name in self._arguments), None)
+        way = getattr(model, "way_to_continue", "plain")  # as `load` found it
+        self._cache_argument, self._needs_positions = way and self._cache_argument, way == "positions"
         self.can_rewind = self._only_attention = False  # until the model has shown what kind of cache it makes
         self._joined: Any = None
         self._members: list[tuple[Sequence, int]] = []  # of the joined cache, each with its length
@@ -50,7 +53,12 @@ class TransformersBackend(Backend):
 
     @classmethod
     def load(cls, source: ModelSource, device: torch.device, dtype: torch.dtype, format: str | None) -> Any:
-        return keep_what_works(accelerate(load_model(source, device, dtype)))
+        model = keep_what_works(accelerate(load_model(source, device, dtype)))
+        if argument := cls(model)._cache_argument:
+            model.way_to_continue = way_to_continue(model, argument)
+            if model.way_to_continue is None:
+                notice_once(f"{type(model).__name__}'s cache gives other results, so it decodes slowly, without one.")
+        return model
 
     def _replace_weights(self, read: WeightReader) -> None:
         replace_weights(self._model, Layout(self._model), read)
@@ -76,6 +84,8 @@ class TransformersBackend(Backend):
     def _run(self, ids: list[list[int]], cache: Any, last: int, **inputs: Any) -> tuple[Tensor, Any]:
         if self._cache_argument:
             inputs |= {self._cache_argument: cache, "use_cache": True}
+        elif "use_cache" in self._arguments:
+            inputs["use_cache"] = False
         if "logits_to_keep" in self._arguments:
             inputs["logits_to_keep"] = last
         output = self._model(input_ids=torch.tensor(ids, device=self._model.device), **inputs, return_dict=True)
@@ -89,7 +99,10 @@ class TransformersBackend(Backend):
         return cache
 
     def _alone(self, work: Work, last: int) -> Tensor:
-        logits, cache = self._run([work.ids[work.start :]], self._cut_back(work), last)
+        inputs = {}
+        if self._needs_positions:
+            inputs["position_ids"] = torch.arange(work.start, len(work.ids), device=self._model.device)[None]
+        logits, cache = self._run([work.ids[work.start :]], self._cut_back(work), last, **inputs)
         work.sequence.state = cache
         kinds = {type(layer) for layer in cache.layers} if type(cache) is DynamicCache else {None}
         self._only_attention = kinds <= {DynamicLayer, DynamicSlidingWindowLayer}
