@@ -58,12 +58,12 @@ def tensor_digest(folder):
     return digest.hexdigest()
 
 
-def compare_bytes(versions, data):
-    training = f"model={SMALL}", f"dataset.source={data}", "dataset.max_examples=4", "batch_size=2", "max_steps=2"
+def compare_bytes(versions, data, model):
+    training = f"model={model}", f"dataset.source={data}", "dataset.max_examples=4", "batch_size=2", "max_steps=2"
     calibration = f"calibration.source={data}", "calibration.max_examples=4", "quantizer.distill_tokens=512"
     jobs = {f"finetune, {config}": ("finetune", config, *training) for config in ("full", "lora", "qlora", "qat")}
     for format, method in (("q8_0", "rtn"), ("q4_0", "rtn"), ("iq4_nl", "gptq"), ("q4_0", "distill")):
-        settings = f"model={SMALL}", f"quantizer.format={format}", f"quantizer.method={method}"
+        settings = f"model={model}", f"quantizer.format={format}", f"quantizer.method={method}"
         jobs[f"quantize, {format} by {method}"] = (
             "quantize",
             None,
@@ -74,8 +74,8 @@ def compare_bytes(versions, data):
     for title, job in jobs.items():
         folders = [version.run(*job)[0] for version in versions]
         print(f"| {title} | {len(set(map(tensor_digest, folders))) == 1} |", flush=True)
-    for title, model in (("bf16", SMALL), ("q4_0", folders[0])):
-        sampled = ("generate", None, f"model={model}", "temperature=1", "top_p=0.95", "min_new_tokens=100")
+    for title, name in (("bf16", model), ("q4_0", folders[0])):
+        sampled = ("generate", None, f"model={name}", "temperature=1", "top_p=0.95", "min_new_tokens=100")
         answers = {version.run(*sampled)[1]["completion"] for version in versions}
         print(f"| a sampled answer, {title} | {len(answers) == 1} |", flush=True)
 
@@ -112,13 +112,14 @@ def main():
     parser.add_argument("python")
     parser.add_argument("data", type=Path, help="a folder with train.jsonl")
     parser.add_argument("--only", nargs="+", choices=["bytes", "speed"], default=["bytes", "speed"])
+    parser.add_argument("--model", default=SMALL, help="for the bytes; a smaller one is quicker")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     data = (args.data / "train.jsonl").resolve()
     with tempfile.TemporaryDirectory() as folder:
         versions = Version(sys.executable, Path(folder, "this")), Version(args.python, Path(folder, "other"))
         if "bytes" in args.only:
-            compare_bytes(versions, data)
+            compare_bytes(versions, data, args.model)
         if "speed" in args.only:
             compare_speed(versions, data, args.rounds)
 
