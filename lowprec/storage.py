@@ -78,6 +78,15 @@ def publish_into(stage: Path, folder: Path, marker: str) -> None:
         path.replace(folder / path.name)
 
 
+def link_or_copy(source: Path, target: Path) -> None:
+    """Give `target` the content of a file that will not be changed, in no more space if the file system can."""
+    target.unlink(missing_ok=True)
+    try:
+        target.hardlink_to(source)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
 def file_digest(path: Path) -> str:
     """The file's SHA-256, in hexadecimal."""
     with path.open("rb") as file:

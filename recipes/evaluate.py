@@ -1,23 +1,25 @@
-"""Measure a model's loss on a dataset and, if asked, how far it is from a second model."""
+"""Measure a model's loss on a dataset and, if asked, how often it is right and how far it is from a second model."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 from lowprec import ConfigError, get_device, get_dtype
 from lowprec.config import RecipeConfig, announce, check_output, command_line, open_output
-from lowprec.data import DatasetConfig, Examples, load_examples
-from lowprec.models import ModelSource, load_model, open_model
+from lowprec.data import DatasetConfig, Examples, inherit_settings, load_examples
+from lowprec.models import ModelSource, load_for_decoding, load_model, open_model
 from lowprec.notices import notice
-from lowprec.training import evaluate
+from lowprec.scoring import Scorer, ScoringConfig
+from lowprec.training import evaluate, write_scores
 
 
 @dataclass
-class Config(RecipeConfig):
+class Config(ScoringConfig, RecipeConfig):
     dataset: DatasetConfig = field(default_factory=lambda: DatasetConfig("sample_val"))
     reference: str | None = None
+    as_trained: bool = True
 
 
-def prepare(cfg: Config) -> tuple[list[ModelSource], Examples]:
+def prepare(cfg: Config) -> tuple[list[ModelSource], Examples, Scorer | None]:
     """Make every check that needs no weights. The sources are the model and then any reference."""
     check_output(cfg)
     sources = [source := open_model(cfg.model, cfg.adapter, cfg.trust_remote_code)]
@@ -28,16 +30,22 @@ def prepare(cfg: Config) -> tuple[list[ModelSource], Examples]:
                 f"reference={cfg.reference} has another vocabulary than the model. Compare like with like."
             )
     context = min((each.context_length for each in sources if each.context_length), default=None)
-    examples = load_examples(cfg.dataset, source.tokenizer, context)
+    dataset, scoring = cfg.dataset, ScoringConfig(metric=cfg.metric, generation=cfg.generation)
+    if cfg.as_trained:
+        dataset, scoring = inherit_settings(dataset, source.remembered.section()), cfg.or_remembered(source.remembered)
+    examples = load_examples(dataset, source.tokenizer, context, keep_cases=bool(scoring.metric))
+    if not cfg.metric and scoring.metric and None in examples.cases():
+        notice("This data is plain text, so it has no answers to score.")
+        scoring = ScoringConfig()
     source.check_tokens((example.input_ids for example in examples), "The data")
-    return sources, examples
+    return sources, examples, scoring.scorer(source, examples, cfg.seed)
 
 
 def check(cfg: Config) -> dict[str, Any]:
     dtype = get_dtype(cfg.dtype, get_device(cfg.device))
-    sources, examples = prepare(cfg)
+    sources, examples, scorer = prepare(cfg)
     others = sum(each.parameter_count * dtype.itemsize for each in sources[1:])
-    memory = sources[0].inference_bytes(dtype, int(examples.lengths.max())) + others
+    memory = sources[0].inference_bytes(dtype, scorer.cached_tokens if scorer else int(examples.lengths.max())) + others
     return {"parameters": sources[0].parameter_count, "peak_memory_bytes": memory}
 
 
@@ -45,15 +53,25 @@ def main(cfg: Config) -> dict[str, Any]:
     device = get_device(cfg.device)
     dtype = get_dtype(cfg.dtype, device)
     announce(device, dtype)
-    sources, examples = prepare(cfg)
+    sources, examples, scorer = prepare(cfg)
 
-    with open_output(cfg, "evaluate", optional=True, models=sources) as output:
+    with open_output(cfg, "evaluate", optional=scorer is None, models=sources) as output:
+        scores = [scorer.score(load_for_decoding(source, device, dtype)) for source in sources] if scorer else []
         model, *reference = (load_model(source, device, dtype) for source in sources)
-        report = evaluate(model, examples, *reference)
+        measured = evaluate(model, examples, *reference)
+        report = dict(measured)
+        for prefix, each in zip(("", "reference_"), scores, strict=False):
+            report |= {prefix + key: value for key, value in each.summary().items()}
+        if scores:
+            write_scores(output, report, scores[0])
         output.write_report(report)
 
-    for name, value in report.items():
+    for name, value in measured.items():
         print(f"{name}: {value:.6g}" if isinstance(value, float) else f"{name}: {value}")
+    for title, each in zip(("score", "reference's score"), scores, strict=False):
+        print(f"{title}: {each}")
+    if scores:
+        notice(f"Each label and the wrong answers: {output.path / 'report.html'}")
     notice(
         f"Next: {command_line('generate', f'model={cfg.model}', *([f'adapter={cfg.adapter}'] if cfg.adapter else []))}"
     )

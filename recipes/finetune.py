@@ -1,5 +1,6 @@
 """Fine-tune a causal language model: all of it, a LoRA adapter, or through a quantization grid."""
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,11 +8,14 @@ import torch
 
 from lowprec import ConfigError, get_device, get_dtype
 from lowprec.config import announce, check_output, command_line
-from lowprec.data import DatasetConfig, inherit_settings, load_examples
+from lowprec.data import DatasetConfig, Remembered, inherit_settings, load_examples
 from lowprec.models import open_model
 from lowprec.models.gguf import ollama_command
 from lowprec.notices import is_main_process, notice
+from lowprec.scoring import shown
 from lowprec.training import Run, TrainingConfig, first_day, save_results, train
+
+USUAL_VAL_FRACTION = 0.1
 
 
 @dataclass
@@ -20,7 +24,7 @@ class Config(TrainingConfig):
 
     dataset: DatasetConfig = field(default_factory=DatasetConfig)
     dataset_val: DatasetConfig | None = None
-    val_fraction: float = 0.0
+    val_fraction: float | None = 0.0  # None: a tenth, unless there is a dataset_val
 
 
 def prepare(cfg: Config, device: torch.device, dtype: torch.dtype) -> Run:
@@ -30,16 +34,18 @@ def prepare(cfg: Config, device: torch.device, dtype: torch.dtype) -> Run:
         raise ConfigError("dataset_val and val_fraction are both set. Choose one.")
     if cfg.dataset_val and cfg.dataset_val.source == DatasetConfig.source != cfg.dataset.source:
         raise ConfigError("dataset_val has no source of its own. Set dataset_val.source, or use val_fraction.")
+    fraction = cfg.val_fraction if cfg.val_fraction is not None else 0.0 if cfg.dataset_val else USUAL_VAL_FRACTION
     source = open_model(cfg.model, cfg.adapter, cfg.trust_remote_code)
     day = first_day(cfg, source)
-    examples = load_examples(cfg.dataset, source.tokenizer, source.context_length, day=day)
-    validation = None
-    if cfg.dataset_val:
-        held_out = inherit_settings(cfg.dataset_val, cfg.dataset)
-        validation = load_examples(held_out, source.tokenizer, source.context_length, keep_template=True, day=day)
-    elif cfg.val_fraction:
-        examples, validation = examples.split(cfg.val_fraction, cfg.seed)
-    return Run(cfg, source, examples, validation, device, dtype, cfg.dataset.system)
+    load = functools.partial(load_examples, tokenizer=source.tokenizer, context_length=source.context_length, day=day)
+    examples = load(cfg.dataset, keep_cases=bool(cfg.metric and fraction))
+    held_out, validation = cfg.dataset_val and inherit_settings(cfg.dataset_val, cfg.dataset), None
+    if held_out:
+        validation = load(held_out, keep_template=True, keep_cases=bool(cfg.metric))
+    elif fraction:
+        examples, validation = examples.split(fraction, cfg.seed)
+    remembered = Remembered.of(cfg.dataset, held_out, fraction, cfg.seed)
+    return Run(cfg, source, examples, validation, device, dtype, cfg.dataset.system, remembered=remembered)
 
 
 def check(cfg: Config) -> dict[str, Any]:
@@ -63,11 +69,14 @@ def main(cfg: Config) -> dict[str, Any]:
     held_out = f", validation loss {report['val_loss']:.4f}" if "val_loss" in report else ""
     if is_main_process():
         print(f"{output.path}: {report['steps']:,} steps at {report['tokens_per_second']:,.0f} tokens/s{held_out}")
+        if history.scores:
+            print(f"Held out: {history.scores}")
+        for name, score in report.get("initial_scores", {}).items():
+            print(f"Before training: {name} {shown(score)}")
     notice(f"Curves and answers: {output.path / 'report.html'}")
     if cfg.qat:
         notice(f"For Ollama: {ollama_command(output.path)}")
     words = ["generate" if cfg.qat else "quantize", f"model={output.path}"]
-    words += [f"system={cfg.dataset.system}"] if cfg.dataset.system else []
     words += ["trust_remote_code=true"] if cfg.trust_remote_code else []
     notice(f"Next: {command_line(*words)}")
     return report

@@ -10,7 +10,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from lowprec.compression.texts import MEASURING_TEXT, OPENINGS, QUESTIONS
-from lowprec.data import DatasetConfig, load_examples, prompt_ids
+from lowprec.data import DatasetConfig, Examples, load_examples, prompt_ids
 from lowprec.data.chat import leading_ids, with_bos
 from lowprec.decoding import Decoder, Sampling
 from lowprec.decoding.backends import load_for_decoding
@@ -45,11 +45,21 @@ def _from_dataset(source: ModelSource, dataset: DatasetConfig, tokens: int) -> T
     return _cut(source, (examples[index].input_ids.tolist() for index in range(min(count, len(examples)))), length)
 
 
-def calibration_windows(source: ModelSource, dataset: DatasetConfig | None) -> Tensor | None:
+def _drawn(source: ModelSource, examples: Examples, tokens: int) -> Tensor:
+    """Windows of about `tokens` in all, from all over `examples`, which may be sorted by their answers."""
+    order = np.random.default_rng(0).permutation(len(examples))
+    count = int(np.searchsorted(examples.lengths[order].cumsum(), tokens)) + 1
+    return _cut(source, (examples[index].input_ids.tolist() for index in order[:count]))
+
+
+def calibration_windows(source: ModelSource, dataset: DatasetConfig | Examples | None) -> Tensor | None:
     """Token ids [windows, length] from `dataset`; None without one."""
     if dataset is None:
         return None
-    windows = _from_dataset(source, dataset, CALIBRATION_TOKENS)
+    if isinstance(dataset, Examples):
+        windows = _drawn(source, dataset, CALIBRATION_TOKENS)
+    else:
+        windows = _from_dataset(source, dataset, CALIBRATION_TOKENS)
     if windows.numel() < CALIBRATION_TOKENS // 4:
         notice(f"Only {windows.numel():,} calibration tokens; gptq may overfit. {CALIBRATION_TOKENS:,} is usual.")
     return windows

@@ -52,7 +52,8 @@ class CaseFile:
 class AnswerTally:
     """What a dataset's answers are like."""
 
-    def __init__(self) -> None:
+    def __init__(self, template_args: dict[str, Any] | None = None) -> None:
+        self.template_args = template_args or {}  # with which they were asked for
         self.calls_tools = False
         self._count = 0
         self._distinct: set[str] | None = set()  # None once they cannot be labels

@@ -8,6 +8,7 @@ import weakref
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,8 +30,8 @@ class Example:
 class TokenFile:
     """Examples end to end, as int32. An untrained token is stored as `~id`, so its sign is its label."""
 
-    def __init__(self, keep_cases: bool = False) -> None:
-        self.answers, self.cases = AnswerTally(), CaseFile() if keep_cases else None
+    def __init__(self, keep_cases: bool = False, template_args: dict[str, Any] | None = None) -> None:
+        self.answers, self.cases = AnswerTally(template_args), CaseFile() if keep_cases else None
         self._file = tempfile.TemporaryFile(prefix="lowprec-tokens-", buffering=0)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._lock = threading.Lock()

@@ -160,7 +160,7 @@ def _tokenize(texts: _Texts, tokenizer: Any, max_length: int | None, keep_cases:
     cfg = texts.cfg
     window = min(cfg.max_seq_len or DEFAULT_WINDOW, max_length or DEFAULT_WINDOW)
     encoded = Encoder(tokenizer, max_length, window, texts.summary.tally).encode(texts, cfg.max_examples)
-    tokens = TokenFile(keep_cases)
+    tokens = TokenFile(keep_cases, cfg.template_args)
     for ids, trained, case in _with_progress(itertools.islice(encoded, cfg.max_examples), cfg):
         tokens.append(ids, trained, case)
     return tokens

@@ -77,7 +77,7 @@ class StoredData(Reading):
         """None for a hub dataset."""
         paths = [path.absolute() for path in list_files(cfg.source, cfg.split).files if path.is_file()]
         files = [StoredFile(str(path), size, file_digest(path)) for path in paths if (size := path.stat().st_size)]
-        limits = {"max_seq_len": cfg.max_seq_len, "max_examples": cfg.max_examples}
+        limits: dict[str, Any] = {"max_seq_len": cfg.max_seq_len, "max_examples": cfg.max_examples}
         return cls(**cls.keys_of(cfg), files=files, sheet=cfg.name, **limits) if files else None
 
     def dataset(self) -> DatasetConfig:
@@ -98,6 +98,12 @@ class Remembered(Reading):
     validation_data: StoredData | None = None
     val_fraction: float = 0.0
     seed: int = 0
+
+    @classmethod
+    def of(cls, dataset: DatasetConfig, held_out: DatasetConfig | None, val_fraction: float, seed: int) -> "Remembered":
+        """Of a run on these sections. `Run` adds what it knows."""
+        data = {"training_data": StoredData.of(dataset), "validation_data": held_out and StoredData.of(held_out)}
+        return cls(**cls.keys_of(dataset), **data, val_fraction=val_fraction, seed=seed)  # type: ignore[arg-type]
 
     def without_paths(self) -> "Remembered":
         return dataclasses.replace(self, training_data=None, validation_data=None, val_fraction=0.0, seed=0)

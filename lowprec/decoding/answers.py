@@ -61,7 +61,7 @@ class AnswerForm:
                 list(prompt.ids),
                 sampling,
                 random_stream(sampling.seed, index),
-                self.grammar and self.grammar.mask(),
+                self.grammar.mask() if self.grammar else None,
                 AnswerText(self._speller, self.stop, shown, calls.mark if calls else None, self.grammar is not None),
             )
             for index in range(self.n)

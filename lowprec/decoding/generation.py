@@ -82,13 +82,16 @@ class Generation:
         ):
             raise ConfigError(f"{constraints[0]} says what the whole answer is, so {others[0]} cannot be set with it.")
         ends, grammar = stop_tokens(source.tokenizer, source.generation_config), None
-        if self.choices is not None:
-            grammar = Grammar.of_choices(self._choices(source.remembered.labels or labels), source.tokenizer, ends)
+        if choices := self.choice_list(source.remembered.labels or labels):
+            grammar = Grammar.of_choices(choices, source.tokenizer, ends)
         elif (schema := self.schema()) is not None:
             grammar = Grammar.of_schema(schema, source.tokenizer, ends)
         return AnswerForm(source.tokenizer, ends, stop, self.n, grammar)
 
-    def _choices(self, labels: Sequence[str] | None) -> list[str]:
+    def choice_list(self, labels: Sequence[str] | None) -> list[str] | None:
+        """`choices`, or `labels` if it asks for those."""
+        if self.choices is None:
+            return None
         choices = [choice.strip() for choice in _texts("choices", self.choices)]
         if choices == ["labels"] and not labels:
             raise ConfigError(

@@ -63,7 +63,8 @@ class CallForm:
         """What an answer says beside its calls, and the calls. One that is malformed or cut short stays text."""
         tail = f"({_ANY_NAME}){_loose(self.middle) if self.middle else ''}"
         first, later = (re.compile(_loose(before) + tail) for before in (self.opening, self.between))
-        said, calls, place = "", [], 0
+        calls: list[Call] = []
+        said, place = "", 0
         while found := (calls and later.match(text, place)) or first.search(text, place):
             try:
                 arguments, end = self.read_arguments(text, found.end(), _text_keys(tools, found[1]))

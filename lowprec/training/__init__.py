@@ -5,6 +5,7 @@ from lowprec.training.evaluation import evaluate
 from lowprec.training.identity import first_day
 from lowprec.training.loop import train
 from lowprec.training.objectives.base import Objective, Selection, Setup
+from lowprec.training.page import write_scores
 from lowprec.training.results import save_results
 from lowprec.training.run import Run
 from lowprec.training.settings import TrainingConfig
@@ -20,4 +21,5 @@ __all__ = [
     "first_day",
     "save_results",
     "train",
+    "write_scores",
 ]

@@ -18,13 +18,14 @@ from lowprec.models.save import lend_weights, own_weights, save_adapter, save_fo
 from lowprec.models.wrapper import Wrapper
 from lowprec.notices import notice
 from lowprec.optim.shards import is_sharded
-from lowprec.storage import file_digest, publish, remove, staging, writing
+from lowprec.storage import file_digest, link_or_copy, publish, remove, staging, writing
 from lowprec.training.optimizer_state import own_state, restore_state, state_file
 from lowprec.training.updater import Updater
 
 FORMAT_VERSION = 1
 _STATE = "state/state.json"
 _OBJECTIVE_STATE = "state/objective.safetensors"
+_BEST_WEIGHTS = "state/best.safetensors"
 
 
 class DamagedCheckpoint(ConfigError):
@@ -60,6 +61,11 @@ class Checkpoint:
         restore_state(updater, paths, self.state["optimizer"], wrapper.whole_name if wrapper else str)
         if updater.scaler:
             updater.scaler.load_state_dict(self.state["loss_scaler"])
+
+    @property
+    def best_weights(self) -> Path:
+        """Of a run with `keep_best`: the trained tensors at its best validation so far."""
+        return self.path / _BEST_WEIGHTS
 
     def objective_state(self) -> dict[str, torch.Tensor]:
         """What the objective asked to keep."""
@@ -121,6 +127,7 @@ def save_checkpoint(
     objective_state: dict[str, torch.Tensor],
     keep: int,
     world: World,
+    best_weights: Path | None = None,
 ) -> None:
     """Write `folder/step-N`, then remove all but the last `keep` up to it. Every rank calls it."""
     target, what = folder / f"step-{state['step']:06}", f"the checkpoint of step {state['step']}"
@@ -148,6 +155,8 @@ def save_checkpoint(
         save_file(tensors, stage / state_file(0))
         if objective_state:
             save_file({name: kept.contiguous() for name, kept in objective_state.items()}, stage / _OBJECTIVE_STATE)
+        if best_weights:
+            link_or_copy(best_weights, stage / _BEST_WEIGHTS)
         writers.barrier()
         state = {"shards": writers.size, **state}
         files = {path.relative_to(stage).as_posix(): file_digest(path) for path in stage.rglob("*") if path.is_file()}

@@ -13,6 +13,7 @@ from lowprec.data.chat import writes_date
 from lowprec.errors import ConfigError
 from lowprec.models import ModelSource
 from lowprec.precision import dtype_name
+from lowprec.scoring import Scorer
 from lowprec.training.checkpoints import find_checkpoint
 from lowprec.training.objectives.base import Objective
 from lowprec.training.settings import TrainingConfig
@@ -26,6 +27,7 @@ GIVEN_OBJECTIVE = "objective"  # the key of an objective that is given to `train
 _CONTENT = {
     "model": "The model (its weights, config or adapter)",
     "dataset": "The training data (its examples, their tokens or the validation split)",
+    "dataset_val": "The held-out data by which keep_best chooses",
 }
 # These say how the tokens came about. Only the tokens themselves must be the same.
 _DATA_VERSION, _DATA_NOTES = 2, ("data_version", "data_day")
@@ -60,6 +62,12 @@ def identify_objective(key: str, objective: Objective) -> dict[str, Any]:
     """The objective's part of the identity, under its section's `key` or `GIVEN_OBJECTIVE`."""
     kind = type(objective).__name__ if key == GIVEN_OBJECTIVE else "on"
     return _as_stored({key: kind} | _dotted(key, objective.identity()))
+
+
+def identify_best(validation: Examples, scorer: Scorer | None) -> dict[str, Any]:
+    """With `keep_best`, later validations are compared with earlier ones, so they must measure the same."""
+    scoring = {"metric": scorer.metrics[0].name} | _dotted("generation", scorer.generation_keys) if scorer else {}
+    return _as_stored({"keep_best": True, "dataset_val": validation.fingerprint} | scoring)
 
 
 def _dotted(section: str, values: dict[str, Any]) -> dict[str, Any]:

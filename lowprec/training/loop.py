@@ -19,16 +19,17 @@ from lowprec.kernels.random import make_key
 from lowprec.models.assemble import stored_tensors
 from lowprec.models.causal_lm import CausalLM
 from lowprec.notices import notice
+from lowprec.scoring import Scores
 from lowprec.training import samples
 from lowprec.training.checkpoints import save_checkpoint, set_aside_later
-from lowprec.training.evaluation import means
 from lowprec.training.interrupts import offer_resume, stop_requests
-from lowprec.training.metrics import Line, Metrics, open_metrics
+from lowprec.training.metrics import Line, open_metrics
 from lowprec.training.objectives.base import Objective
 from lowprec.training.optimizers import own_embedding
 from lowprec.training.passes import Groups, Pass, over_ranks, pass_sums
 from lowprec.training.run import Run
 from lowprec.training.updater import Updater, not_finite
+from lowprec.training.validation import Validation
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,9 @@ class History:
 
     metrics: list[Line]
     samples: list[dict[str, str]]  # held-out prompts, with the answers before and after
+    best_step: int | None = None  # of a run with `keep_best` or `patience`
+    scores: Scores | None = None  # of the model to save
+    initial_scores: dict[str, Any] | None = None  # the summary of the untuned model's
 
 
 def train(model: CausalLM, run: Run, output: Output | None, objective: Objective | None = None) -> History:
@@ -88,28 +92,35 @@ def _train(model: CausalLM, updater: Updater, run: Run, output: Output | None) -
 
     signals = stop_requests() if output else contextlib.nullcontext(threading.Event())
     with open_metrics(cfg, output, earlier, done, last) as metrics, signals as stop:
-        if done in (0, last):
-            _validate(model, run, metrics, done)
-        saved_at = time.monotonic()
-        for step in range(done + 1, last + 1):
-            metrics.record(step, **train_step(model, updater, run, step))
-            minutes_unsaved = (time.monotonic() - saved_at) / 60
-            stopping, overdue = run.world.any(stop.is_set(), minutes_unsaved >= (cfg.save_every_n_minutes or math.inf))
-            if _is_due(cfg.run_val_every_n_steps, step, last) and not stopping:
-                _validate(model, run, metrics, step)
-            scheduled = cfg.keep_last_n_checkpoints > 0 and (overdue or _is_due(cfg.save_every_n_steps, step, last))
-            if stopping or scheduled or step == last:
-                updater.check_weights()
-            if output and (stopping or scheduled):
-                _save(model, updater, run, output, {"step": step, "metrics": metrics.lines, "samples": before})
-                saved_at = time.monotonic()
-            if stopping:
-                raise KeyboardInterrupt
-    return History(metrics.lines, samples.after_training(model, run, before))
-
-
-def _is_due(every: int | None, step: int, last: int) -> bool:
-    return step == last or (every is not None and step % every == 0)
+        validation, step = Validation(model, updater.parameters, run, metrics, output), done
+        with contextlib.closing(validation):
+            if validation.is_due(step):  # also one that an interrupt left out
+                validation.validate(step)
+            saved_at = time.monotonic()
+            while step < last and not validation.is_out_of_patience:
+                step += 1
+                metrics.record(step, **train_step(model, updater, run, step))
+                is_overdue = (time.monotonic() - saved_at) / 60 >= (cfg.save_every_n_minutes or math.inf)
+                stopping, is_overdue = run.world.any(stop.is_set(), is_overdue)
+                is_last = step == last
+                if validation.is_due(step) and not stopping:
+                    validation.validate(step)
+                    is_last = is_last or validation.is_out_of_patience
+                is_due = is_last or is_overdue or step % (cfg.save_every_n_steps or math.inf) == 0
+                saves = stopping or (is_due and cfg.keep_last_n_checkpoints > 0)
+                if saves or is_last:
+                    updater.check_weights()
+                if output and saves:
+                    state = {"step": step, "metrics": metrics.lines, "samples": before}
+                    _save(model, updater, run, output, state, validation)
+                    saved_at = time.monotonic()
+                if stopping:
+                    raise KeyboardInterrupt
+            if step < last:
+                notice(f"Stopping at step {step}: patience={cfg.patience}, and step {validation.best_step} was better.")
+            scores = validation.conclude(step)
+    best_step = validation.best_step if cfg.keep_best or cfg.patience else None
+    return History(metrics.lines, samples.after_training(model, run, before), best_step, scores, validation.initial)
 
 
 def train_step(model: CausalLM, updater: Updater, run: Run, step: int) -> dict[str, Any]:
@@ -161,18 +172,14 @@ def _passes(model: CausalLM, run: Run, groups: Groups) -> list[Pass]:
     return passes
 
 
-def _validate(model: CausalLM, run: Run, metrics: Metrics, step: int) -> None:
-    if run.validation is None or metrics.ends_with_validation(step):
-        return
-    measured = means(model, run.objective, run.validation, run.budget, run.world)
-    if not math.isfinite(measured["loss"]):
-        raise not_finite("validation loss", step, run.dtype)
-    metrics.record(step, **{f"val_{name}": value for name, value in measured.items()})
-    notice(f"Validation loss at step {step}: {measured['loss']:.4f}")
-
-
-def _save(model: CausalLM, updater: Updater, run: Run, output: Output, state: dict[str, Any]) -> None:
+def _save(
+    model: CausalLM, updater: Updater, run: Run, output: Output, state: dict[str, Any], validation: Validation
+) -> None:
     state = state | {"identity": run.identity, "examples_per_step": run.plan.examples_per_step}
+    state |= {"initial_scores": validation.initial} if validation.initial else {}
     folder, keep = output.path / "checkpoints", run.cfg.keep_last_n_checkpoints
-    save_checkpoint(folder, model, run.blueprint, updater, run.dtype, state, run.objective.state(), keep, run.world)
+    kept = run.objective.state()
+    save_checkpoint(
+        folder, model, run.blueprint, updater, run.dtype, state, kept, keep, run.world, validation.best_weights
+    )
     run.world.barrier()  # torchrun ends every rank once one has stopped

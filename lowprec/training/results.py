@@ -41,9 +41,16 @@ def _summary(run: Run, history: History) -> dict[str, Any]:
     if run.strategy:
         report |= {"ranks": run.world.size, "strategy": run.strategy}
     if held_out := [line for line in history.metrics if "val_loss" in line]:
-        report["val_loss"] = held_out[-1]["val_loss"]
+        kept = history.best_step if run.cfg.keep_best else held_out[-1]["step"]
+        report["val_loss"] = next(line["val_loss"] for line in held_out if line["step"] == kept)
         if held_out[0]["step"] == 0:
             report["initial_val_loss"] = held_out[0]["val_loss"]
+    if history.best_step is not None:
+        report["best_step"] = history.best_step
+    if history.scores:
+        report |= history.scores.summary()
+    if history.scores and (initial := history.initial_scores):
+        report |= {"initial_scores": initial["scores"], "initial_intervals": initial["intervals"]}
     return report
 
 
@@ -81,7 +88,12 @@ def _check_merge(model: CausalLM, run: Run) -> None:
 
 def _retire_earlier_result(output: Output, writes_gguf: bool) -> None:
     """Loaders prefer one file to shards, and a GGUF to both, so none may outlive the result that it belongs to."""
-    for path in (output.path / "report.json", output.path / _MARKER, *output.weight_files()):
+    for path in (
+        output.path / "report.json",
+        output.path / "predictions.jsonl",
+        output.path / _MARKER,
+        *output.weight_files(),
+    ):
         path.unlink(missing_ok=True)
     if not writes_gguf and (gguf := output.path / "model.gguf").exists():
         notice(f"{gguf} is of earlier weights, and is now in {output.set_aside([gguf])}.")
@@ -109,6 +121,8 @@ def _write(model: CausalLM, run: Run, history: History, output: Output) -> dict[
             report["merge_drift"] = merge.drift
     if report["skipped_steps"]:
         notice(f"{report['skipped_steps']} of {report['steps']} steps overflowed fp16 and were skipped.")
-    write_page(output.path / "report.html", report, history.metrics, history.samples, output.config)
+    if history.scores:
+        history.scores.write_predictions(output.path)
+    write_page(output.path / "report.html", report, history.metrics, history.samples, output.config, history.scores)
     output.write_report(report)
     return report

@@ -1,6 +1,7 @@
 """A training run that has passed every check and not yet loaded its weights."""
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 
 from lowprec.config import Output, open_output
-from lowprec.data import Examples
+from lowprec.data import Examples, Remembered
 from lowprec.distributed.fsdp import shard
 from lowprec.distributed.wire import WIRE_DTYPES
 from lowprec.distributed.world import SharedError, World
@@ -23,8 +24,17 @@ from lowprec.models.gguf import check_exportable
 from lowprec.notices import notice
 from lowprec.patching.accelerate import compile_layer
 from lowprec.precision import dtype_name, dtype_support
+from lowprec.scoring import Scorer
+from lowprec.training.answering import Answering
 from lowprec.training.checkpoints import find_checkpoint
-from lowprec.training.identity import GIVEN_OBJECTIVE, identify, identify_objective, require_agreement, require_same
+from lowprec.training.identity import (
+    GIVEN_OBJECTIVE,
+    identify,
+    identify_best,
+    identify_objective,
+    require_agreement,
+    require_same,
+)
 from lowprec.training.loggers import require_logger
 from lowprec.training.objectives.base import Objective, Setup
 from lowprec.training.objectives.sft import Sft
@@ -41,7 +51,8 @@ _SHARE_WORTH_A_NOTICE = 0.01  # of the weights, left unquantized
 class Run:
     """Making one raises ConfigError for anything that would stop the run and can be known without weights.
 
-    `system` is the system prompt for the Modelfile that QAT writes. An `embedded` run is one stage of another recipe,
+    `system` is the system prompt for the Modelfile that QAT writes, and `remembered` what the result is to know of
+    its data. An `embedded` run is one stage of another recipe,
     which has estimated the memory itself: it has one process, and writes nothing.
     """
 
@@ -56,6 +67,7 @@ class Run:
         system: str | None = None,
         *,
         embedded: bool = False,
+        remembered: Remembered | None = None,
     ) -> None:
         self.cfg, self.source, self.examples, self.validation = cfg, source, examples, validation
         self.device, self.dtype, self.system, self._embedded = device, dtype, system, embedded
@@ -68,11 +80,13 @@ class Run:
             source.check_tokens((example.input_ids for example in data), name)
         if cfg.qat:
             check_exportable(source, system)
+        scorer = None if embedded else self._remember(remembered or Remembered(system=system))
         self.blueprint = Blueprint(source, cfg.lora, cfg.qat.format if cfg.qat else None)
         self.checkpoint = find_checkpoint(cfg.resume_from_checkpoint, cfg.output_dir)
         if self.checkpoint and self._may_leave_fp16 and self.checkpoint.state["identity"]["dtype"] != "fp16":
             self.dtype = self._instead_of_fp16()
         self._check_settings()
+        self.answering = scorer and Answering(scorer, self.blueprint, device, self.dtype, self.strategy == "fsdp")
 
         self._identity: dict[str, Any] | None = None
         section = section_that_is_on(cfg)
@@ -81,6 +95,18 @@ class Run:
         if not (self.checkpoint and GIVEN_OBJECTIVE in self.checkpoint.state["identity"] and section is None):
             self._check_checkpoint()
         self.peak_memory = 0 if embedded else self._check_resources()
+
+    def _remember(self, remembered: Remembered) -> Scorer | None:
+        """Replace what the source remembers of an earlier run, and make the scorer, which reads the new labels."""
+        source, answers = self.source, self.examples.answers
+        source.remembered = dataclasses.replace(remembered, labels=answers.labels, calls_tools=answers.calls_tools)
+        scorer = self.cfg.scorer(source, self.validation, self.cfg.seed)
+        if scorer:
+            built_in = [metric.name for metric in scorer.metrics if metric.is_built_in]
+            source.remembered = dataclasses.replace(
+                source.remembered, metric=built_in, generation=scorer.generation_keys
+            )
+        return scorer
 
     @property
     def setup(self) -> Setup:
@@ -93,6 +119,8 @@ class Run:
         """What must be the same for this run to continue a checkpoint, as plain values by dotted key."""
         if self._identity is None:  # it reads every weight, so it is kept
             self._identity = identify(self.cfg, self.source, self.examples, self.dtype)
+            if self.cfg.keep_best and self.validation:
+                self._identity |= identify_best(self.validation, self.answering.scorer if self.answering else None)
             if self._objective_key:
                 self._identity |= identify_objective(self._objective_key, self.objective)
         return self._identity
@@ -193,8 +221,9 @@ class Run:
             )
         if cfg.enable_activation_checkpointing and not self.blueprint.can_recompute:
             raise ConfigError("transformers has no activation checkpointing for this model. Remove that setting.")
-        if cfg.run_val_every_n_steps and self.validation is None:
-            raise ConfigError("run_val_every_n_steps needs held-out data. Set dataset_val.source or val_fraction.")
+        for key in ("run_val_every_n_steps", "keep_best", "patience"):
+            if getattr(cfg, key) and self.validation is None:
+                raise ConfigError(f"{key} needs held-out data. Set dataset_val.source or val_fraction.")
         if theirs and theirs.startswith("torch.") and self.dtype != torch.float32:
             notice(f"{theirs} rounds to nearest, which drops small 16-bit updates; dtype=fp32 keeps them.")
 
@@ -225,7 +254,8 @@ class Run:
         # Groups are dealt to the rank that has least, so none gets more than its even share and one group.
         largest_share = min(largest_step, largest_step // self.world.size + longest_group)
         trained_share = float(self.examples.trained.sum(dtype=np.int64) / lengths.sum(dtype=np.int64))
-        return Workload(longest_group, largest_share, trained_share, self.objective.extra_memory(self.setup))
+        extra = self.objective.extra_memory(self.setup) + (self.answering.memory_bytes if self.answering else 0)
+        return Workload(longest_group, largest_share, trained_share, extra)
 
     def _check_resources(self) -> int:
         cfg, work = self.cfg, self._workload()
@@ -241,7 +271,8 @@ class Run:
             )
         # A new checkpoint is written before an old one goes.
         checkpoints = cfg.keep_last_n_checkpoints and cfg.keep_last_n_checkpoints + 1
-        require_disk(Path(cfg.output_dir or "runs").expanduser(), footprint.disk_bytes(checkpoints))
+        best = footprint.gradients * (checkpoints + 1) if cfg.keep_best else 0
+        require_disk(Path(cfg.output_dir or "runs").expanduser(), footprint.disk_bytes(checkpoints) + best)
         return need
 
     @property
@@ -265,6 +296,7 @@ class Run:
             del model
             self.dtype = self._instead_of_fp16()
             self._identity = None
+            self.answering = self.answering and dataclasses.replace(self.answering, dtype=self.dtype)
             notice(f"This model's forward pass overflows fp16, so dtype=auto trains it in {dtype_name(self.dtype)}.")
             return self.load_model()
         if cfg.enable_activation_checkpointing:

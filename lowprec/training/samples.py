@@ -14,7 +14,8 @@ Sample = dict[str, str]
 
 def _cases(run: Run) -> Iterator[tuple[list[int], list[int]]]:
     """Prompts and expected answers: an example's first answer or, of plain text, what follows its opening."""
-    if run.validation is None or run.strategy == "fsdp":  # sharded, each new token would gather every weight
+    # A run with a metric shows its wrong answers instead. In a sharded one, each token would gather every weight.
+    if run.validation is None or run.answering or run.strategy == "fsdp":
         return
     for example in itertools.islice(run.validation, _COUNT):
         ids, trained = example.input_ids.tolist(), (example.labels >= 0).tolist()

@@ -9,6 +9,7 @@ from lowprec.distributed.wire import WIRE_DTYPES
 from lowprec.errors import ConfigError
 from lowprec.formats import FORMATS, parse_format
 from lowprec.models.transforms import LoraConfig
+from lowprec.scoring import ScoringConfig
 from lowprec.training.objectives.table import ObjectiveSections
 
 
@@ -89,7 +90,7 @@ class DistributedConfig:
 
 
 @dataclass
-class TrainingConfig(ObjectiveSections, RecipeConfig):
+class TrainingConfig(ScoringConfig, ObjectiveSections, RecipeConfig):
     """The keys of a training run, but for its data. docs/finetune.md describes them."""
 
     epochs: int | None = None  # 1, or with max_steps as many as that takes
@@ -117,6 +118,8 @@ class TrainingConfig(ObjectiveSections, RecipeConfig):
     log_every_n_steps: int = 1
     metric_logger: str | None = None
     distributed: DistributedConfig = field(default_factory=DistributedConfig)
+    keep_best: bool = field(default=False, kw_only=True)
+    patience: int | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -150,4 +153,5 @@ class TrainingConfig(ObjectiveSections, RecipeConfig):
 _POSITIVE = (
     *("epochs", "max_steps", "max_steps_per_epoch", "batch_size", "gradient_accumulation_steps", "max_tokens_per_pass"),
     *("clip_grad_norm", "save_every_n_steps", "save_every_n_minutes", "run_val_every_n_steps", "log_every_n_steps"),
+    "patience",
 )

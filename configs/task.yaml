@@ -1,0 +1,23 @@
+# Short answers that can be checked, such as labels or JSON:  tune run finetune --config task dataset.source=my.csv
+recipe: finetune
+
+model: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub name, a model folder or a .gguf file
+device: auto
+dtype: auto
+
+dataset:
+  source: sample_task  # bundled and synthetic; or a file, a folder, a glob or a hub name
+val_fraction: null  # a tenth, unless dataset_val.source is set
+
+metric: exact_match  # or json, number, tool_call, FILE.py:FUNCTION
+keep_best: true
+patience: 2  # validations, one after each epoch
+
+epochs: 4  # at most
+batch_size: 8
+clip_grad_norm: 1.0
+optimizer:
+  lr: 3e-4  # chosen for this model; a larger one may want less
+lr_scheduler:
+  name: linear
+  num_warmup_steps: 10

@@ -1,0 +1,126 @@
+"""Ask a model a dataset's questions, and score its answers."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tqdm import tqdm
+
+from lowprec.data import Examples, Prompter, Remembered
+from lowprec.decoding import Answer, Decoder, Generation, check_prompt
+from lowprec.errors import ConfigError
+from lowprec.models import ModelSource
+from lowprec.notices import is_main_process, notice
+from lowprec.scoring.metrics import METRICS, load_metrics, said
+from lowprec.scoring.scores import Prediction, Scores
+
+_BATCH_SIZE = 16
+_SPARE_TOKENS = 16
+_COMPARED_WHOLE = ("exact_match", "json", "tool_call")  # by these, an answer far longer than the expected one is wrong
+
+
+@dataclass(kw_only=True)
+class ScoredGeneration(Generation):
+    max_new_tokens: int | None = None  # type: ignore[assignment]  # by default, from the expected answers' lengths
+
+
+@dataclass(kw_only=True)
+class ScoringConfig:
+    """The keys `metric` and `generation`, for a recipe's `Config` to inherit. docs/scoring.md describes them."""
+
+    metric: list[str] | None = None
+    generation: ScoredGeneration | None = None
+
+    def or_remembered(self, remembered: Remembered) -> "ScoringConfig":
+        """These keys, and for one that is not set, that of the run that trained the model. `metric=[]` sets none."""
+        metric, generation = self.metric, self.generation
+        built_in = [name for name in remembered.metric if name in METRICS]  # a model never names code to run
+        if metric is None and built_in:
+            metric = built_in
+            notice(f"Scoring by {', '.join(metric)}, as the run that trained the model did. 'metric=[]' would not.")
+        keys = {key: value for key, value in remembered.generation.items() if key in Generation.names()}
+        if metric and generation is None and keys:
+            generation = ScoredGeneration(**keys)
+            notice(f"Generating with that run's {', '.join(keys)}.")
+        return ScoringConfig(metric=metric, generation=generation)
+
+    def scorer(self, source: ModelSource, examples: Examples | None, seed: int) -> "Scorer | None":
+        """None without a metric. `examples` must have been loaded with `keep_cases`."""
+        if self.generation and not self.metric:
+            raise ConfigError("generation is for the answers that are scored. Set a metric, such as exact_match.")
+        if self.metric and examples is None:
+            raise ConfigError("metric needs held-out data. Set dataset_val.source or, to fine-tune, val_fraction.")
+        return Scorer(self, source, examples, seed) if self.metric and examples else None
+
+
+class Scorer:
+    """Scores any model that has the tokenizer of `source`. Making one makes every check, and needs no weights."""
+
+    def __init__(self, cfg: ScoringConfig, source: ModelSource, examples: Examples, seed: int = 0) -> None:
+        self.metrics, self._given = load_metrics(cfg.metric or ()), cfg.generation or ScoredGeneration()
+        self._cases = [case for case in examples.cases() if case]
+        if len(self._cases) < len(examples):
+            raise ConfigError(
+                "metric needs questions and their answers, and this data was read as plain text. Say which columns "
+                "they are, as in dataset.column_map.input=text dataset.column_map.output=label."
+            )
+        generation, length = self._given, self._given.max_new_tokens
+        if length is None:
+            length = 2 * int(examples.trained.max()) + _SPARE_TOKENS
+            if not all(metric.is_built_in and metric.name in _COMPARED_WHOLE for metric in self.metrics):
+                length = max(length, Generation.max_new_tokens)
+        generation = dataclasses.replace(generation, max_new_tokens=length)
+        self._sampling, self._form = generation.sampling(seed), generation.form(source, examples.answers.labels)
+        self._labels = self._known_labels(source, examples)
+
+        arguments = examples.answers.template_args | (generation.template_args or {})
+        prompter, self._prompts = Prompter(source.tokenizer, template_args=arguments), []
+        for case in self._cases:
+            for metric in self.metrics:
+                metric.check(case)
+            prompt = prompter.of(case.messages, tools=case.tools)
+            check_prompt(prompt.ids, source.context_length, f"{case.where}: the prompt")
+            self._prompts.append(dataclasses.replace(prompt, may_call=prompt.may_call or examples.answers.calls_tools))
+
+    def _known_labels(self, source: ModelSource, examples: Examples) -> frozenset[str] | None:
+        """The answers that are valid, if the expected ones are labels."""
+        expected = {said(case.expected) for case in self._cases}
+        choices = self._given.choice_list(source.remembered.labels or examples.answers.labels)
+        if choices and (missing := sorted(expected - set(choices))):
+            notice(f"{len(missing):,} expected answer(s), such as {missing[0]!r:.60}, are not among the choices.")
+        trained = source.remembered.labels or []
+        if not (choices or (examples.answers.labels and self.metrics[0].name == "exact_match")):
+            return None
+        return frozenset(choices or [*(examples.answers.labels or ()), *trained])
+
+    @property
+    def generation_keys(self) -> dict[str, Any]:
+        """Those that were set, as plain values that name no file."""
+        given = dataclasses.asdict(self._given) | {"json_schema": self._given.schema()}
+        return {key: value for key, value in given.items() if value != getattr(ScoredGeneration, key)}
+
+    @property
+    def cached_tokens(self) -> int:
+        """The most that a decoder holds at once."""
+        longest = max(len(prompt.ids) for prompt in self._prompts) + self._sampling.max_new_tokens
+        return longest * min(_BATCH_SIZE, len(self._prompts) * self._form.n)
+
+    def answers(self, model: Any, share: slice = slice(None)) -> Iterator[list[Answer]]:
+        """Those of what `load_for_decoding` gave, or of any transformers model, to that share of the cases."""
+        prompts, hidden = self._prompts[share], None if is_main_process() else True  # None: on a terminal only
+        decoder = Decoder(model, self._form.tokenizer, self._sampling, self._form)
+        yield from tqdm(
+            decoder.answers(prompts, _BATCH_SIZE), "Answering", len(prompts), False, delay=1, disable=hidden
+        )
+
+    def judge(self, answers: Iterable[list[Answer]]) -> Scores:
+        """Score the answers to all the cases."""
+        by_case = [
+            [Prediction(case, each, {metric.name: metric(each, case) for metric in self.metrics}) for each in several]
+            for case, several in zip(self._cases, answers, strict=True)
+        ]
+        return Scores(by_case, self._labels)
+
+    def score(self, model: Any) -> Scores:
+        return self.judge(self.answers(model))

@@ -1,0 +1,128 @@
+"""A model's scored answers, and what they add up to."""
+
+import collections
+import json
+import math
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lowprec.data import Case
+from lowprec.decoding import Answer
+from lowprec.scoring.metrics import said
+from lowprec.storage import whole_file
+
+_Z = statistics.NormalDist().inv_cdf(0.975)  # 95% of a normal distribution is within so many deviations
+
+
+def interval(values: list[float]) -> list[float] | None:
+    """A 95% interval of the mean: Wilson's for answers that are right or wrong, else the normal one."""
+    count, mean = len(values), statistics.fmean(values)
+    if set(values) <= {0, 1}:
+        shrink = 1 + _Z**2 / count
+        centre = (mean + _Z**2 / (2 * count)) / shrink
+        reach = _Z * math.sqrt(mean * (1 - mean) / count + (_Z / (2 * count)) ** 2) / shrink
+        return [centre - reach if mean > 0 else 0.0, centre + reach if mean < 1 else 1.0]
+    if count < 2:
+        return None
+    reach = _Z * statistics.stdev(values) / math.sqrt(count)
+    return [mean - reach, mean + reach]
+
+
+def shown(score: float) -> str:
+    """A score for a reader: as a percentage, if it can be a share."""
+    return f"{score:.1%}" if 0 <= score <= 1 else f"{score:.4g}"
+
+
+class Prediction(NamedTuple):
+    case: Case
+    answer: Answer
+    scores: dict[str, float]
+
+    @property
+    def first_score(self) -> float:
+        return next(iter(self.scores.values()))
+
+    def as_line(self) -> dict[str, Any]:
+        """The prompt is the question's text if there is only that and a system prompt, else the messages."""
+        case, answer = self.case, self.answer
+        turns = [message for message in case.messages if message["role"] != "system"]
+        line = {"prompt": turns[0]["content"] if len(turns) == 1 else case.messages}
+        line |= {"expected": case.expected, "completion": answer.text}
+        if case.expected_calls or answer.tool_calls:
+            line |= {"expected_tool_calls": case.expected_calls, "tool_calls": answer.tool_calls}
+        return line | ({"cut_short": True} if answer.cut_short else {}) | self.scores
+
+
+class LabelResult(NamedTuple):
+    label: str
+    answers: int
+    score: float  # by the first metric
+    mistaken_for: str  # the commonest other answer
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Each case's scored answers. `labels` are the known ones, if the expected answers are labels."""
+
+    by_case: list[list[Prediction]]
+    labels: frozenset[str] | None = None
+
+    @property
+    def predictions(self) -> list[Prediction]:
+        return [prediction for several in self.by_case for prediction in several]
+
+    def summary(self) -> dict[str, Any]:
+        """For a report: `scores` and `intervals` by metric, and counts. A case's several answers count as one."""
+        predictions = self.predictions
+        values = {
+            name: [statistics.fmean(each.scores[name] for each in several) for several in self.by_case]
+            for name in predictions[0].scores
+        }
+        summary = {
+            "scores": {name: statistics.fmean(scores) for name, scores in values.items()},
+            "intervals": {name: interval(scores) for name, scores in values.items()},
+            "scored_examples": len(self.by_case),
+            "cut_short": sum(each.answer.cut_short for each in predictions),
+        }
+        if self.labels:
+            summary["invalid_labels"] = sum(said(each.answer.text) not in self.labels for each in predictions)
+        return summary
+
+    def __str__(self) -> str:
+        summary, parts = self.summary(), []
+        for name, score in summary["scores"].items():
+            ends = summary["intervals"][name]
+            parts.append(
+                f"{name} {shown(score)}" + (f" (95% interval {shown(ends[0])} to {shown(ends[1])})" if ends else "")
+            )
+        invalid = f"; {count:,} answer(s) are not labels" if (count := summary.get("invalid_labels")) else ""
+        cut = f"; generation.max_new_tokens cut {count:,} short" if (count := summary["cut_short"]) else ""
+        return f"{', '.join(parts)} on {len(self.by_case):,} examples{invalid}{cut}"
+
+    def by_label(self) -> list[LabelResult]:
+        """The weakest first."""
+        groups = collections.defaultdict(list)
+        for prediction in self.predictions if self.labels else ():
+            groups[said(prediction.case.expected)].append(prediction)
+        results = []
+        for label, group in groups.items():
+            others = [answer for each in group if (answer := said(each.answer.text)) != label]
+            score = statistics.fmean(each.first_score for each in group)
+            results.append(LabelResult(label, len(group), score, statistics.mode(others) if others else ""))
+        return sorted(results, key=lambda result: (result.score, result.label))
+
+    def wrong(self) -> list[Prediction]:
+        """Those that fall short by the first metric, the worst first."""
+        predictions = self.predictions
+        full_marks = max(1, *(each.first_score for each in predictions))
+        return sorted(
+            (each for each in predictions if each.first_score < full_marks), key=lambda each: each.first_score
+        )
+
+    def write_predictions(self, folder: Path) -> None:
+        with whole_file(folder / "predictions.jsonl") as file:
+            for prediction in self.predictions:
+                line = json.dumps(prediction.as_line(), ensure_ascii=False, default=str)
+                file.write(line.encode(errors="backslashreplace") + b"\n")

@@ -1,0 +1,46 @@
+import pytest
+
+from lowprec.data import Case
+from lowprec.decoding import Answer
+from lowprec.decoding.tool_calls import as_call
+from lowprec.scoring import load_metrics
+from lowprec.scoring.scores import interval
+
+
+@pytest.mark.parametrize(
+    ("name", "completion", "expected", "score"),
+    [
+        ("exact_match", " yes\n", "yes", 1),
+        ("exact_match", "Yes", "yes", 0),
+        ("exact_match", "<think>\nno\n</think>\n\nyes", "yes", 1),
+        ("json", '{"b":[1.0], "a":null}', '{"a": null, "b": [1]}', 1),
+        ("json", '{"a": true}', '{"a": 1}', 0),
+        ("json", "nul", "null", 0),
+        ("number", "2 + 3, so $1,250.00.", "#### 1250", 1),
+        ("number", "pages 3-5", "5", 1),
+        ("number", "it is -$5", "5", 0),
+        ("number", "1,2,3", "3", 1),
+        ("number", "about .5", "0.50", 1),
+        ("number", "none", "0", 0),
+    ],
+)
+def test_texts(name, completion, expected, score):
+    [metric] = load_metrics([name])
+    assert metric(Answer(completion, completion), Case([], [], expected, [], {}, "row")) == score
+
+
+def test_calls_match_by_name_and_arguments_in_any_order():
+    [metric], (a, b) = load_metrics(["tool_call"]), (as_call("f", {"x": 1}), as_call("f", {"x": "1"}))
+    case = Case([], [], "", [a | {"id": "7"}, b], {}, "row")
+    assert [metric(Answer("", "", calls), case) for calls in ([b, a], [a, a], [a], [a, b, b])] == [1, 0, 0, 0]
+
+
+@pytest.mark.parametrize(("right", "count"), [(81, 263), (1, 29), (7, 8)])
+def test_wilsons_interval_ends_where_the_score_test_just_rejects(right, count):
+    for end in interval([1.0] * right + [0.0] * (count - right)):
+        assert abs(right / count - end) / (end * (1 - end) / count) ** 0.5 == pytest.approx(1.959964)
+
+
+def test_other_scores_get_the_normal_interval():
+    assert interval([1.0, 2.0, 3.0]) == pytest.approx([2 - 1.959964 / 3**0.5, 2 + 1.959964 / 3**0.5])
+    assert interval([0.5]) is None and interval([1.0] * 5)[1] == 1
