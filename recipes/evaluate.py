@@ -17,6 +17,7 @@ class Config(ScoringConfig, RecipeConfig):
     dataset: DatasetConfig = field(default_factory=lambda: DatasetConfig("sample_val"))
     reference: str | None = None
     as_trained: bool = True
+    share_prefixes: bool = True
 
 
 def prepare(cfg: Config) -> tuple[list[ModelSource], Examples, Scorer | None]:
@@ -58,7 +59,7 @@ def main(cfg: Config) -> dict[str, Any]:
     with open_output(cfg, "evaluate", optional=scorer is None, models=sources) as output:
         scores = [scorer.score(load_for_decoding(source, device, dtype)) for source in sources] if scorer else []
         model, *reference = (load_model(source, device, dtype) for source in sources)
-        measured = evaluate(model, examples, *reference)
+        measured = evaluate(model, examples, *reference, share_prefixes=cfg.share_prefixes)
         report = dict(measured)
         for prefix, each in zip(("", "reference_"), scores, strict=False):
             report |= {prefix + key: value for key, value in each.summary().items()}

@@ -1,9 +1,11 @@
 """Attention in which each query sees one interval of the keys, so that hidden pairs are never computed.
 
-Tensors are [tokens, heads, width], with the rows of a batch laid end to end.
+Tensors are [tokens, heads, width], with the rows of a batch laid end to end. Examples that begin alike may be a
+tree of tokens in depth-first order. A query's interval is then of the path from the root to it, counted from the root.
 """
 
 import functools
+import itertools
 from dataclasses import dataclass, field
 
 import torch
@@ -19,11 +21,14 @@ from lowprec.kernels.memory import empty
 class Visibility:
     spans: Tensor  # int32 [queries, 2]: the first key that each query sees, and the end
     segments: Tensor  # int64 [n, 4]: first query, end, first key, end, of runs of queries that share no key
+    depths: Tensor | None = None  # int32 [queries], if each segment is a tree
     _starts: dict[torch.device, Tensor] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @functools.cached_property
     def causal_lengths(self) -> list[int] | None:
         """The segments' lengths, if each query sees just the keys from its segment's start up to itself."""
+        if self.depths is not None:
+            return None
         lengths = self.segments[:, 1] - self.segments[:, 0]
         expected = torch.stack([self.segments[:, 0].repeat_interleave(lengths), torch.arange(len(self.spans)) + 1], 1)
         return lengths.tolist() if torch.equal(self.spans.long(), expected) else None
@@ -50,6 +55,15 @@ class Visibility:
         segments = torch.stack([starts, stops, lowest[starts].minimum(key_ends), key_ends], 1)
         return cls(torch.stack([first, end], 1).int(), segments)
 
+    def along(self, depths: Tensor) -> "Visibility":
+        """For trees of tokens with those depths, each of whose paths is seen as this one causal row is."""
+        rises = depths.diff(prepend=depths.new_tensor([-1]))
+        require(bool(((rises <= 1) & (depths >= 0)).all()), "The depths are not those of a tree in depth-first order")
+        roots = (depths == 0).nonzero().flatten()
+        ends = F.pad(roots[1:], (0, 1), value=len(depths))
+        spans = self.spans[depths] + roots.repeat_interleave(ends - roots)[:, None]
+        return Visibility(spans.int(), torch.stack([roots, ends, roots, ends], 1), depths.int())
+
     @classmethod
     def from_mask(cls, mask: Tensor) -> "Visibility | None":
         """From a boolean mask [batch, queries, keys], or None if some query's keys have a gap."""
@@ -58,6 +72,18 @@ class Visibility:
         count = torch.cat([rows.sum(-1) for rows in flags.split(128, 1)], 1)  # torch widens them to int64 first
         end = (mask.shape[-1] - flags.flip(-1).argmax(-1)).where(count > 0, first)
         return cls.from_intervals(first, end, mask.shape[-1]) if torch.equal(end - first, count) else None
+
+
+def tree_mask(row_mask: Tensor, depths: Tensor) -> Tensor:
+    """The boolean mask [tokens, tokens] under which each path of the trees is seen as one row is under `row_mask`."""
+    mask = row_mask.new_zeros(len(depths), len(depths))
+    forks = ((depths.diff() != 1).nonzero().flatten() + 1).tolist()
+    path = torch.arange(0)
+    for start, stop in itertools.pairwise([0, *forks, len(depths)]):
+        depth = int(depths[start])
+        path = torch.cat([path[:depth], torch.arange(start, stop)])
+        mask[start:stop].index_copy_(1, path, row_mask[depth : len(path), : len(path)])
+    return mask
 
 
 def masked_attention(
@@ -84,6 +110,7 @@ def reference_attention(
     query: Tensor, key: Tensor, value: Tensor, visible: Visibility, scale: float, cap: float, dropout: float
 ) -> Tensor:
     """`masked_attention`, a segment at a time."""
+    require(visible.depths is None, "For a tree, use masked_attention with its tree_mask")
     parts = []
     spans = visible.spans.to(query.device)
     for start, stop, first, end in visible.segments.tolist():
@@ -126,7 +153,14 @@ def causal_attention(
 
 
 def _call(
-    name: str, query: Tensor, key: Tensor, value: Tensor, spans: Tensor, segments: Tensor, *rest: Tensor | float
+    name: str,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    spans: Tensor,
+    segments: Tensor,
+    depths: Tensor | None,
+    *rest: Tensor | float,
 ) -> None:
     require_alike("attention", query, key, value)
     (tokens, heads, width), (keys, key_heads, _) = query.shape, key.shape
@@ -136,26 +170,41 @@ def _call(
     library = library_for(query)
     if library is None:
         raise ValueError(f"No attention kernel for {query.dtype} on {query.device}; use reference_attention")
-    inputs = (query.contiguous(), key.contiguous(), value.contiguous(), spans, segments)
+    inputs = (query.contiguous(), key.contiguous(), value.contiguous(), spans, segments, depths)
     library.call(name, *inputs, len(segments), query.dtype, heads, key_heads, width, *rest)
 
 
 @op(fake=lambda query, *_: query.new_empty(query.shape))
 def attention(
-    query: Tensor, key: Tensor, value: Tensor, spans: Tensor, segments: Tensor, scale: float, cap: float
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    spans: Tensor,
+    segments: Tensor,
+    scale: float,
+    cap: float,
+    depths: Tensor | None = None,
 ) -> Tensor:
-    """The compiled kernel, given the two tensors of a `Visibility`."""
+    """The compiled kernel, given the tensors of a `Visibility`."""
     out = empty(query)
-    _call("attention", query, key, value, spans, segments, out, scale, cap)
+    _call("attention", query, key, value, spans, segments, depths, out, scale, cap)
     return out
 
 
 @op(fake=lambda grad, query, key, *_: tuple(x.new_empty(x.shape) for x in (query, key, key)))
 def attention_backward(
-    grad: Tensor, query: Tensor, key: Tensor, value: Tensor, spans: Tensor, segments: Tensor, scale: float, cap: float
+    grad: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    spans: Tensor,
+    segments: Tensor,
+    scale: float,
+    cap: float,
+    depths: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     require_alike("attention", query, grad)
     require(grad.shape == query.shape, "The gradient must have the query's shape")
     grads = empty(query), empty(key).zero_(), empty(key).zero_()
-    _call("attention_backward", query, key, value, spans, segments, grad.contiguous(), *grads, scale, cap)
+    _call("attention_backward", query, key, value, spans, segments, depths, grad.contiguous(), *grads, scale, cap)
     return grads

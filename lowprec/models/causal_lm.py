@@ -15,11 +15,12 @@ from lowprec.nn.matrix import Matrix
 from lowprec.nn.quantized import QuantizedLayer
 from lowprec.nn.token_rows import TrainedRows
 from lowprec.notices import notice_once
-from lowprec.patching import recurrent
+from lowprec.patching import attention, recurrent
 from lowprec.patching.kinds import is_linear, matrix_of
 from lowprec.patching.trial import differ, keep_what_works, made_up_example
 
 Result = TypeVar("Result")
+_SAME_ARITHMETIC = 1e-3  # the most by which states differ when only their places in the row do
 
 
 class _Shaping(NamedTuple):
@@ -36,6 +37,7 @@ class CausalLM(nn.Module):
         super().__init__()
         self.model, self.device = model, device
         self.packs = False  # whether several examples can share a row
+        self.shares_prefixes = False  # whether they can also share the tokens with which they begin
         self._recomputes = False
         self._shaping: _Shaping | None = None  # None keeps the stock logits
         self._takes_positions = "position_ids" in inspect.signature(model.forward).parameters
@@ -53,11 +55,11 @@ class CausalLM(nn.Module):
         head: Head | StockHead
         if self._shaping is None:
             output = self._run(batch)
-            head, states = StockHead(), output.logits[0, batch.rows]
+            head, states = StockHead(), batch.at_targets(output.logits[0])
         else:
             with self._tied_aliases() as aliases:
                 output, hidden = self._run_without_head(batch)
-            head, states = self._head(self._shaping, aliases), hidden[0].index_select(0, batch.rows)
+            head, states = self._head(self._shaping, aliases), batch.at_targets(hidden[0])
         return Predictions(batch, head, states, self._recomputes and self.training, self._balancing_loss(output))
 
     def _head(self, shaping: _Shaping, aliases: list[Tensor]) -> Head:
@@ -91,7 +93,8 @@ class CausalLM(nn.Module):
         # With a cache or a mask, transformers would let the examples of a row attend to each other.
         positions = {"position_ids": batch.position_ids} if self.packs else {}
         bounds = {recurrent.BOUNDS: batch.bounds} if self.packs and self._takes_bounds else {}
-        return self.model(input_ids=batch.input_ids, use_cache=False, **positions, **bounds)
+        with attention.as_tree(batch.position_ids[0] if batch.branches else None):
+            return self.model(input_ids=batch.input_ids, use_cache=False, **positions, **bounds)
 
     def _run_without_head(self, batch: Batch) -> tuple[Any, Tensor]:
         """The model's output, which has no real logits, and what its output layer was given."""
@@ -139,7 +142,7 @@ class CausalLM(nn.Module):
     def calibrate(self) -> None:
         """Try each shortcut against the stock model, and keep those that give its results."""
         self.eval()
-        self._shaping, self.packs = None, False
+        self._shaping, self.packs, self.shares_prefixes = None, False, False
         name = type(self.model).__name__
         keep_what_works(self.model, lambda: self._trial_states(1))
         self._shaping = self._find_shaping()
@@ -149,6 +152,20 @@ class CausalLM(nn.Module):
             )
         if not (self._takes_positions and self._keep_packing()):
             notice_once(f"{name} cannot keep examples apart in one row, so each runs in a pass of its own.")
+        # A recurrent layer would have to fork its state, and a GPU's fused attention takes no tree.
+        has_tree_kernel = self.device.type == "cpu" and self.model.config._attn_implementation == attention.NAME
+        self.shares_prefixes = self.packs and has_tree_kernel and not self._takes_bounds and self._follows_branches()
+
+    def _follows_branches(self) -> bool:
+        """Whether a branch that is laid out after another has the states that it has straight after their prefix."""
+        prefix, *endings = (made_up_example(self.model, seed) for seed in (1, 2, 3))
+        one, other = (torch.cat([prefix, ending]) for ending in endings)
+        try:
+            first, second = (self._states(row, share_prefixes=True) for row in ([one, other], [other, one]))
+        except (RuntimeError, ValueError, IndexError, TypeError):  # it treats its mask in a way of its own
+            return False
+        differences = (first - second.roll(len(one) - 1, 0)).norm(dim=-1) / first.norm(dim=-1)
+        return float(differences.max()) <= _SAME_ARITHMETIC
 
     def _keep_packing(self) -> bool:
         alone = self._trial_states(1)
@@ -164,8 +181,11 @@ class CausalLM(nn.Module):
     def _trial_states(self, *seeds: int) -> Tensor:
         """Run a made-up example for each seed, all in one row, and give the last one's states."""
         examples = [made_up_example(self.model, seed) for seed in seeds]
-        batch, targets = Batch.pack([(ids, ids) for ids in examples], self.device), len(examples[-1]) - 1
-        return self(batch, lambda predictions: predictions.states[-targets:].to(torch.float32, copy=True))
+        return self._states(examples)[1 - len(examples[-1]) :]
+
+    def _states(self, examples: list[Tensor], share_prefixes: bool = False) -> Tensor:
+        batch = Batch.pack([(ids, ids) for ids in examples], self.device, None, share_prefixes)
+        return self(batch, lambda predictions: predictions.states.to(torch.float32, copy=True))
 
     def _leaks(self) -> bool:
         """Whether an example depends on the one before it. A gradient shows that exactly, free of rounding noise."""

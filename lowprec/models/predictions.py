@@ -3,48 +3,66 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from lowprec.kernels.dispatch import wide
+from lowprec.models.prefixes import TokenTree
 from lowprec.nn.loss import Head, StockHead
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Examples end to end in one row, with no padding.
+    """Examples end to end in one row, with no padding. Tokens with which several of them begin may be there once.
 
     A loss sees only the targets and whose they are, so it does not depend on how the tokens are laid out.
     """
 
     input_ids: Tensor  # [1, tokens]
     position_ids: Tensor  # [1, tokens], from 0 in each example
-    bounds: Tensor  # where each example starts, and where the last ends; on the CPU
+    bounds: Tensor  # where each example or tree starts, and where the last ends; on the CPU
     rows: Tensor  # for each target, the position that predicts it
     targets: Tensor  # the trained tokens, example by example
     owners: Tensor  # for each target, its example's place in `indices`
     indices: tuple[int, ...]  # each example's number in its dataset
+    branches: bool = False  # whether the row is trees of tokens, as `TokenTree` lays them out
 
     @classmethod
     def pack(
-        cls, examples: Sequence[tuple[Tensor, Tensor]], device: torch.device, indices: Sequence[int] | None = None
+        cls,
+        examples: Sequence[tuple[Tensor, Tensor]],
+        device: torch.device,
+        indices: Sequence[int] | None = None,
+        share_prefixes: bool = False,
     ) -> "Batch":
         """From (input_ids, labels) pairs. Labels are unshifted, and negative where not trained."""
-        ids = torch.cat([ids for ids, _ in examples])
-        positions = torch.cat([torch.arange(len(ids)) for ids, _ in examples])
-        next_labels = torch.cat([F.pad(labels[1:], (0, 1), value=-1) for _, labels in examples])
-        rows = (next_labels >= 0).nonzero().flatten()
-        lengths = torch.tensor([len(ids) for ids, _ in examples])
-        owners = torch.repeat_interleave(lengths)
+        tree = TokenTree.of([ids.cpu().numpy() for ids, _ in examples], share_prefixes)
+        next_labels = [labels[1:].cpu().numpy() for _, labels in examples]
+        rows = [path[:-1][labels >= 0] for path, labels in zip(tree.paths, next_labels, strict=True)]
+        roots = np.flatnonzero(tree.depths == 0)
+        forks = np.count_nonzero(np.diff(tree.depths) != 1)
+
+        def placed(values: np.ndarray) -> Tensor:
+            return torch.from_numpy(values).to(device, torch.int64)
+
         return cls(
-            input_ids=ids[None].to(device),
-            position_ids=positions[None].to(device),
-            bounds=F.pad(lengths.cumsum(0), (1, 0)).int(),
-            rows=rows.to(device),
-            targets=next_labels[rows].to(device),
-            owners=owners[rows].to(device),
+            input_ids=placed(tree.tokens[None]),
+            position_ids=placed(tree.depths[None]),
+            bounds=torch.from_numpy(np.append(roots, len(tree.tokens))).int(),
+            rows=placed(np.concatenate(rows)),
+            targets=placed(np.concatenate([labels[labels >= 0] for labels in next_labels])),
+            owners=placed(np.repeat(np.arange(len(examples)), [len(each) for each in rows])),
             indices=tuple(range(len(examples)) if indices is None else indices),
+            branches=bool(forks >= len(roots)),
         )
+
+    def at_targets(self, states: Tensor) -> Tensor:
+        """From a row for each token to a row for each target."""
+        if not self.branches:
+            return states.index_select(0, self.rows)
+        # A shared token may have many targets, whose gradients torch would add up in 16 bits.
+        return wide(states).index_select(0, self.rows).to(states.dtype)
 
 
 @dataclass(frozen=True)

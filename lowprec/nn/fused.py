@@ -70,26 +70,27 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, spans: Tensor, segments: Tensor, scale: float, cap: float
-    ) -> Tensor:
-        ctx.save_for_backward(q, k, v, spans, segments)
-        ctx.scale, ctx.cap = scale, cap
-        return attention_kernels.attention(q, k, v, spans, segments, scale, cap)
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, visible: Visibility, scale: float, cap: float) -> Tensor:
+        ctx.save_for_backward(q, k, v)
+        ctx.settings = visible.spans, visible.segments, scale, cap, visible.depths
+        return attention_kernels.attention(q, k, v, *ctx.settings)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, spans, segments = ctx.saved_tensors
-        return *attention_kernels.attention_backward(grad, q, k, v, spans, segments, ctx.scale, ctx.cap), *[None] * 4
+        return *attention_kernels.attention_backward(grad, *ctx.saved_tensors, *ctx.settings), None, None, None
+
+
+def has_attention_kernel(key: Tensor, value: Tensor, dropout: float) -> bool:
+    return library_for(key) is not None and not dropout and value.shape == key.shape
 
 
 def attention(
     query: Tensor, key: Tensor, value: Tensor, visible: Visibility, scale: float, cap: float = 0.0, dropout: float = 0.0
 ) -> Tensor:
     """Attention on [tokens, heads, width], with grouped key heads and an optional soft cap on the scores."""
-    if library_for(query) and not dropout and value.shape == key.shape:
-        return _Attention.apply(query, key, value, visible.spans, visible.segments, scale, cap)
+    if has_attention_kernel(key, value, dropout):
+        return _Attention.apply(query, key, value, visible, scale, cap)
     if not (query.is_cpu or cap) and len(query) == len(key) and visible.causal_lengths:
         return attention_kernels.causal_attention(query, key, value, visible, scale, dropout)
     return attention_kernels.reference_attention(query, key, value, visible, scale, cap, dropout)

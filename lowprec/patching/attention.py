@@ -1,6 +1,9 @@
 """Our attention and rotary kernels behind transformers' attention modules, whose own code still runs around them."""
 
+import contextlib
+import contextvars
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,7 +12,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from lowprec.kernels.attention import Visibility, masked_attention
+from lowprec.kernels.attention import Visibility, masked_attention, tree_mask
 from lowprec.kernels.dispatch import library_for
 from lowprec.nn import fused
 from lowprec.patching.kinds import Forward
@@ -18,6 +21,17 @@ from lowprec.patching.probe import same, sample
 
 NAME = "lowprec"
 _ROTARY = "apply_rotary_pos_emb"
+_TREE: contextvars.ContextVar[Tensor | None] = contextvars.ContextVar("tree", default=None)
+
+
+@contextlib.contextmanager
+def as_tree(depths: Tensor | None) -> Iterator[None]:
+    """Within this, a model's row is trees of tokens in depth-first order, and it begins with their longest path."""
+    previous = _TREE.set(depths)
+    try:
+        yield
+    finally:
+        _TREE.reset(previous)
 
 
 @functools.lru_cache(maxsize=4)
@@ -40,9 +54,23 @@ def _visibility(mask: Any, batch: int, queries: int, keys: int, causal: bool) ->
 
 def _mask(*args: Any, **kwargs: Any) -> Tensor | None:
     """The boolean mask of SDPA, with its intervals worked out once for all layers."""
+    if torch.compiler.is_compiling():
+        return sdpa_mask(*args, **kwargs)
+    if (depths := _TREE.get()) is not None:
+        return _tree_mask(depths, *args, **kwargs)
     mask = sdpa_mask(*args, **kwargs)
-    if mask is not None and not torch.compiler.is_compiling():
+    if mask is not None:
         mask.visibility = Visibility.from_mask(mask[:, 0])
+    return mask
+
+
+def _tree_mask(depths: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """The model's own mask for the longest path says what a token sees at each depth, whatever its kind of window."""
+    longest = int(depths.max()) + 1
+    row_mask = sdpa_mask(*args, **kwargs | {"q_length": longest, "kv_length": longest, "allow_is_causal_skip": False})
+    mask: Any = tree_mask(row_mask[0, 0], depths)[None, None]
+    row = Visibility.from_mask(row_mask[:, 0].tril())
+    mask.visibility = row and row.along(depths)
     return mask
 
 
@@ -69,7 +97,7 @@ def _attend(
         return sdpa_attention_forward(module, query, key, value, attention_mask, dropout, scaling, is_causal, **kwargs)
     query, key = query.to(value.dtype), key.to(value.dtype)  # autocast leaves them wider
     visible = _visibility(attention_mask, batch, queries, keys, causal)
-    if visible is None:
+    if visible is None or (visible.depths is not None and not fused.has_attention_kernel(key, value, dropout)):
         return masked_attention(query, key, value, attention_mask, scale, cap, dropout).transpose(
             1, 2
         ).contiguous(), None

@@ -19,7 +19,8 @@ from lowprec.notices import is_main_process
 from lowprec.patching.accelerate import accelerate
 from lowprec.training.objectives.base import Objective, Selection
 from lowprec.training.objectives.sft import Sft
-from lowprec.training.passes import Groups, Pass, over_ranks, pack, pass_sums, token_budget
+from lowprec.training.passes import Groups, Pass, token_budget
+from lowprec.training.sums import over_ranks, pass_sums
 
 _COMPARED_ROWS = 128  # targets whose logits exist at once, for each of two models
 _LARGEST_EXPONENT = 700  # exp overflows a float a little above it
@@ -39,28 +40,31 @@ def means(model: CausalLM, objective: Objective, examples: Examples, budget: int
     """The objective's "loss" and other metrics over all of `examples`, which the ranks divide among them."""
     model.eval()
     selection = objective.select(model, examples, np.arange(len(examples)))
-    passes = Groups(selection, objective.group_size).evaluation_passes(budget if model.packs else 1, world)
+    groups = Groups(selection, objective.group_size, model.shares_prefixes)
+    passes = groups.evaluation_passes(budget if model.packs else 1, world)
     own: dict[str, float] = collections.defaultdict(float)
     for indices, counts in _with_progress(passes):
-        for name, value in pass_sums(model, objective, selection.examples, indices, model.device).items():
+        batch = groups.batch(indices, model.device)
+        for name, value in pass_sums(model, objective, selection.examples, batch).items():
             own[name] += float(value) * counts
     weight = objective.weight(selection.examples, selection.indices)
     return {name: total / weight for name, total in over_ranks(own, world).items()} | selection.metrics
 
 
-def _wrapped(model: Any) -> CausalLM:
+def _wrapped(model: Any, share_prefixes: bool) -> CausalLM:
     wrapped = CausalLM(accelerate(model), model.device)
     wrapped.calibrate()
+    wrapped.shares_prefixes &= share_prefixes
     return wrapped
 
 
 def _compared(ours: CausalLM, theirs: CausalLM, examples: Examples) -> dict[str, float]:
     """Our loss, our divergence from `theirs` and our agreement with it, from one pass over both models' logits."""
     budget = token_budget(ours.device) if ours.packs and theirs.packs else 1
-    groups = Groups(Selection(examples, np.arange(len(examples))), group_size=1)
+    groups = Groups(Selection(examples, np.arange(len(examples))), 1, ours.shares_prefixes and theirs.shares_prefixes)
     loss = divergence = agreed = 0.0
     for indices, _ in _with_progress(groups.evaluation_passes(budget, World())):
-        batch = pack(examples, indices, ours.device)
+        batch = groups.batch(indices, ours.device)
         our_logits, their_logits = (model.predict(batch).logits(_COMPARED_ROWS) for model in (ours, theirs))
         for logits, expected, targets in zip(
             our_logits, their_logits, batch.targets.split(_COMPARED_ROWS), strict=True
@@ -73,16 +77,16 @@ def _compared(ours: CausalLM, theirs: CausalLM, examples: Examples) -> dict[str,
 
 
 @torch.no_grad()
-def evaluate(model: Any, examples: Examples, reference: Any = None) -> dict[str, Any]:
+def evaluate(model: Any, examples: Examples, reference: Any = None, share_prefixes: bool = True) -> dict[str, Any]:
     """`loss`, `perplexity` and `tokens` of a transformers model, over the trained tokens of `examples`.
 
     With a `reference` model, also `kl_divergence` from it and `top1_agreement` with it.
     """
-    ours = _wrapped(model)
+    ours = _wrapped(model, share_prefixes)
     if reference is None:
         measured = means(ours, Sft(), examples, token_budget(ours.device), World())
     else:
-        measured = _compared(ours, _wrapped(reference), examples)
+        measured = _compared(ours, _wrapped(reference, share_prefixes), examples)
     loss = measured["loss"]
     if not math.isfinite(loss):
         raise RunError(f"The loss is {loss}: the model's weights are damaged, or overflow this dtype. Try dtype=fp32.")

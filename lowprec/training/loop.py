@@ -26,8 +26,9 @@ from lowprec.training.interrupts import offer_resume, stop_requests
 from lowprec.training.metrics import Line, open_metrics
 from lowprec.training.objectives.base import Objective
 from lowprec.training.optimizers import own_embedding
-from lowprec.training.passes import Groups, Pass, over_ranks, pass_sums
+from lowprec.training.passes import Groups, Pass
 from lowprec.training.run import Run
+from lowprec.training.sums import over_ranks, pass_sums
 from lowprec.training.updater import Updater, not_finite
 from lowprec.training.validation import Validation
 
@@ -51,6 +52,7 @@ def train(model: CausalLM, run: Run, output: Output | None, objective: Objective
     """
     with run.world.connected(run.device):
         run.settle_objective(objective)
+        model.shares_prefixes &= run.cfg.share_prefixes
         try:
             saved = run.checkpoint.objective_state() if run.checkpoint else {}
             run.objective.start(model, run.setup, saved)
@@ -130,7 +132,7 @@ def train_step(model: CausalLM, updater: Updater, run: Run, step: int) -> dict[s
     torch.manual_seed(make_key(cfg.seed, step, run.world.rank))
     selection = objective.select(model, run.examples, run.plan.indices(step))
     weight = objective.weight(selection.examples, selection.indices)
-    groups = Groups(selection, objective.group_size)
+    groups = Groups(selection, objective.group_size, model.shares_prefixes)
     passes = _passes(model, run, groups)
 
     lr_factor = cfg.lr_scheduler.factor(step, run.plan.steps)
@@ -143,7 +145,9 @@ def train_step(model: CausalLM, updater: Updater, run: Run, step: int) -> dict[s
     for number, (indices, counts) in enumerate(passes, 1):
         last = number == len(passes)
         forward = functools.partial(updater.forward, model, last=last)
-        sums = pass_sums(forward, objective, selection.examples, indices, model.device)
+        batch = groups.batch(indices, model.device)
+        logged["computed_tokens"] += batch.input_ids.numel() * counts
+        sums = pass_sums(forward, objective, selection.examples, batch)
         shares = {name: value * counts / weight for name, value in sums.items()}
         for name, share in shares.items():
             logged[name] += share.item()
@@ -155,8 +159,9 @@ def train_step(model: CausalLM, updater: Updater, run: Run, step: int) -> dict[s
     norm = updater.finish()
     model.weights_changed()
 
+    tokens = {"tokens": groups.tokens, "computed_tokens": int(logged.pop("computed_tokens"))}
     line = logged | selection.metrics | {"lr": cfg.optimizer.lr * lr_factor, "grad_norm": norm}
-    return line | {"tokens": groups.tokens, "seconds": time.perf_counter() - began}
+    return line | tokens | {"seconds": time.perf_counter() - began}
 
 
 def _passes(model: CausalLM, run: Run, groups: Groups) -> list[Pass]:

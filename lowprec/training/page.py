@@ -14,7 +14,7 @@ from lowprec.config import Output
 from lowprec.scoring import Scores
 from lowprec.scoring.scores import Prediction, shown
 from lowprec.training.metrics import Line
-from lowprec.training.passes import LOGGED_BY_THE_LOOP
+from lowprec.training.sums import LOGGED_BY_THE_LOOP
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 58, 468, 10, 196  # of the plot, in page.html's 480 x 236 view box
 _MOST_POINTS = 400

@@ -1,24 +1,22 @@
-"""Divide examples among ranks and passes, and run one pass through an objective."""
+"""Divide examples among ranks and passes."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from lowprec.data import Examples
 from lowprec.distributed.world import World
-from lowprec.errors import ConfigError
-from lowprec.models.predictions import Batch, Predictions
-from lowprec.training.objectives.base import Objective, Selection
+from lowprec.models.predictions import Batch
+from lowprec.models.prefixes import common_opening, depth_first
+from lowprec.training.objectives.base import Selection
 
 _CPU_PASS_TOKENS = 576  # more costs memory, and buys a CPU almost no speed
 _GPU_PASS_TOKENS = 4096
-LOGGED_BY_THE_LOOP = ("step", "lr", "grad_norm", "tokens", "seconds")
-
-Sums = dict[str, Tensor]
+_WORTH_A_PASS_TOGETHER = 32  # shared tokens; for fewer, passes of even sizes matter more
+_SORTED_AT_ONCE = 4096  # groups of a validation, whose tokens are then in memory
 
 
 class Pass(NamedTuple):
@@ -29,8 +27,13 @@ class Pass(NamedTuple):
 
 
 def token_budget(device: torch.device, asked: int | None = None) -> int:
-    """The most tokens in one pass."""
+    """The most tokens that one pass computes."""
     return asked or (_CPU_PASS_TOKENS if device.type == "cpu" else _GPU_PASS_TOKENS)
+
+
+def room_with_prefix(budget: int, prefix: int) -> int:
+    """The budget of a pass whose examples all begin with `prefix` tokens, which must leave room for the rest."""
+    return max(budget, prefix + min(prefix, budget))
 
 
 def split_passes(indices: Sequence[int], lengths: np.ndarray, budget: int) -> list[list[int]]:
@@ -63,22 +66,19 @@ def _deal(lengths: np.ndarray, ranks: int) -> list[list[int]]:
     return shares
 
 
-def _in_order(lengths: np.ndarray, budget: int) -> Iterator[list[int]]:
-    indices: list[int] = []
-    size = 0
-    for index, length in enumerate(lengths.tolist()):
-        if indices and size + length > budget:
-            yield indices
-            indices, size = [], 0
-        indices.append(index)
-        size += length
-    yield indices
+class _Bundle(NamedTuple):
+    """Groups that go into one pass."""
+
+    groups: list[int]
+    size: int  # the tokens to compute, at most
+    prefix: int  # with how many tokens all begin
 
 
 class Groups:
     """A selection's examples in the groups that stay together, which are what ranks and passes divide."""
 
-    def __init__(self, selection: Selection, group_size: int) -> None:
+    def __init__(self, selection: Selection, group_size: int, share_prefixes: bool = False) -> None:
+        self._examples, self._shares = selection.examples, share_prefixes
         self._members = np.reshape(selection.indices, (-1, group_size))
         self._lengths = selection.examples.lengths[self._members].sum(1)
         self.tokens = int(self._lengths.sum())
@@ -86,12 +86,41 @@ class Groups:
     def training_passes(self, budget: int, world: World) -> list[Pass]:
         """This rank's passes, evened out, since every rank waits for the slowest at each step."""
         shares = _deal(self._lengths, world.size)
-        return self._in_lockstep([split_passes(share, self._lengths, budget) for share in shares], world.rank)
+        return self._in_lockstep([self._evened(share, budget) for share in shares], world.rank)
 
     def evaluation_passes(self, budget: int, world: World) -> list[Pass]:
-        """This rank's passes, filled in the examples' order."""
-        passes = list(_in_order(self._lengths, budget))
+        """This rank's passes, each filled in turn: with examples that begin alike, or else in their order."""
+        groups = range(len(self._members))
+        parts = (groups[start : start + _SORTED_AT_ONCE] for start in groups[::_SORTED_AT_ONCE])
+        passes = [bundle.groups for part in parts for bundle in _bundled(self._in_order(part), budget, 0)]
         return self._in_lockstep([passes[rank :: world.size] for rank in range(world.size)], world.rank)
+
+    def batch(self, indices: Sequence[int], device: torch.device) -> Batch:
+        return pack(self._examples, indices, device, self._shares)
+
+    def _evened(self, groups: list[int], budget: int) -> list[list[int]]:
+        if not self._shares or len(groups) < 2:
+            return split_passes(groups, self._lengths, budget)
+        ordered = self._in_order(groups)
+        prefix = min(shared for _, shared in ordered[1:])
+        bundles = list(_bundled(ordered, budget, prefix + _WORTH_A_PASS_TOGETHER))
+        # Every pass computes the common prefix once. A bundle that is nothing else still needs a pass.
+        sizes = np.array([max(1, bundle.size - prefix) for bundle in bundles])
+        passes = split_passes(range(len(bundles)), sizes, room_with_prefix(budget, prefix) - prefix)
+        return [[group for place in places for group in bundles[place].groups] for places in passes]
+
+    def _in_order(self, groups: Sequence[int]) -> list[tuple[_Bundle, int]]:
+        """Each group by itself, next to those that begin like it, with the tokens that it shares with the last."""
+        if not self._shares:
+            return [(_Bundle([group], int(self._lengths[group]), 0), 0) for group in groups]
+        bundles, openings = [], []
+        for group in groups:
+            members = [self._examples[index].input_ids.numpy() for index in self._members[group]]
+            openings.append(common_opening(members))
+            bundles.append(
+                _Bundle([group], int(self._lengths[group]) - sum(depth_first(members)[1]), len(openings[-1]))
+            )
+        return [(bundles[place], shared) for place, shared in zip(*depth_first(openings), strict=True)]
 
     def _in_lockstep(self, passes_by_rank: list[list[list[int]]], rank: int) -> list[Pass]:
         """All ranks must run as many passes, so one with too few first runs the shortest group for nothing."""
@@ -101,38 +130,20 @@ class Groups:
         return [spare] * missing + own
 
 
-def pack(examples: Examples, indices: Sequence[int], device: torch.device) -> Batch:
+def _bundled(ordered: list[tuple[_Bundle, int]], budget: int, least_shared: int) -> Iterator[_Bundle]:
+    """Join neighbours that share at least that many tokens, for as long as they fit a pass."""
+    current, _ = ordered[0]
+    for following, shared in ordered[1:]:
+        size, prefix = current.size + following.size - shared, min(current.prefix, shared)
+        if shared >= least_shared and size <= room_with_prefix(budget, prefix):
+            current = _Bundle(current.groups + following.groups, size, prefix)
+        else:
+            yield current
+            current = following
+    yield current
+
+
+def pack(examples: Examples, indices: Sequence[int], device: torch.device, share_prefixes: bool = False) -> Batch:
     """Those of `examples`, as one row."""
     chosen = (examples[index] for index in indices)
-    return Batch.pack([(example.input_ids, example.labels) for example in chosen], device, indices)
-
-
-def pass_sums(
-    forward: Callable[..., Sums], objective: Objective, examples: Examples, indices: list[int], device: torch.device
-) -> Sums:
-    """The objective's "loss" and other sums over one pass. `forward` is the model, or what synchronises it."""
-
-    def read(predictions: Predictions) -> Sums:
-        sums = _checked(objective, objective.loss(predictions))
-        if predictions.balancing_loss is not None:  # a mean, which counts for as much as the pass does
-            sums["loss"] = sums["loss"] + predictions.balancing_loss * objective.weight(examples, np.array(indices))
-        return sums
-
-    return forward(pack(examples, indices, device), read)
-
-
-def _checked(objective: Objective, result: Tensor | Sums) -> Sums:
-    sums = dict(result) if isinstance(result, dict) else {"loss": result}
-    method = f"{type(objective).__name__}.loss"
-    if "loss" not in sums or not all(isinstance(value, Tensor) and value.ndim == 0 for value in sums.values()):
-        raise ConfigError(f'{method} must return a sum, as a tensor of one number, or a dict of such with a "loss".')
-    if taken := [name for name in sums if name in LOGGED_BY_THE_LOOP or name.startswith("val_")]:
-        raise ConfigError(f"{method} gives {taken[0]!r}, a name that the loop logs itself. Choose another.")
-    return sums
-
-
-def over_ranks(values: dict[str, float], world: World) -> dict[str, float]:
-    """Each value's sum over the ranks."""
-    names = sorted(values)
-    totals = dict(zip(names, world.sum(*(values[name] for name in names)), strict=True))
-    return {name: totals[name] for name in values}
+    return Batch.pack([(example.input_ids, example.labels) for example in chosen], device, indices, share_prefixes)

@@ -16,7 +16,7 @@ from lowprec.models.save import shard_bytes
 from lowprec.models.transforms import LoraConfig
 from lowprec.nn.loss import logit_budgets
 from lowprec.training.optimizers import own_embedding, state_bytes_per_weight
-from lowprec.training.passes import token_budget
+from lowprec.training.passes import room_with_prefix, token_budget
 from lowprec.training.settings import TrainingConfig
 
 
@@ -26,6 +26,7 @@ class Workload:
     largest_step: int  # in tokens
     trained_share: float
     objective_bytes: int = 0
+    shared_prefix: int = 0  # in tokens
 
 
 class Footprint:
@@ -45,7 +46,8 @@ class Footprint:
     def peak_memory(self, work: Workload) -> int:
         """The most that the process holds on a CPU, or its tensors take on a GPU."""
         cfg, size, text = self.cfg, self._dtype.itemsize, self._blueprint.source.config.get_text_config()
-        budget = max(token_budget(self._device, cfg.max_tokens_per_pass), work.longest_example)
+        budget = room_with_prefix(token_budget(self._device, cfg.max_tokens_per_pass), work.shared_prefix)
+        budget = max(budget, work.longest_example)
         tokens = work.largest_step if cfg.optimizer_in_bwd else min(budget, work.largest_step)
         on_cpu, (chunk, part) = self._device.type == "cpu", logit_budgets(self._device)
         model = self._blueprint.source.size

@@ -21,6 +21,7 @@ from lowprec.models import ModelSource
 from lowprec.models.assemble import Blueprint, decoder_layers
 from lowprec.models.causal_lm import CausalLM
 from lowprec.models.gguf import check_exportable
+from lowprec.models.prefixes import common_opening
 from lowprec.notices import notice
 from lowprec.patching.accelerate import compile_layer
 from lowprec.precision import dtype_name, dtype_support
@@ -185,6 +186,7 @@ class Run:
             if self.strategy:
                 shared = {"steps": self.plan.steps, "checkpoint": self.checkpoint and self.checkpoint.state["step"]}
                 shared |= {"distributed": self.cfg.distributed, "max_tokens_per_pass": self.budget}
+                shared |= {"share_prefixes": self.cfg.share_prefixes}
                 # Replicas keep the same bits only if they update with the same kernels.
                 shared |= {"kernels": kernel_set(self.device)} if self.strategy == "ddp" else {}
                 require_agreement(world.gather(identity | shared))
@@ -253,9 +255,17 @@ class Run:
         largest_step = max(int(step.sum()) for step in steps)
         # Groups are dealt to the rank that has least, so none gets more than its even share and one group.
         largest_share = min(largest_step, largest_step // self.world.size + longest_group)
-        trained_share = float(self.examples.trained.sum(dtype=np.int64) / lengths.sum(dtype=np.int64))
+        prefix = self._usual_prefix()
+        computed = lengths.sum(dtype=np.int64) - prefix * (len(lengths) - len(lengths) / len(steps[0]))
+        trained_share = float(self.examples.trained.sum(dtype=np.int64) / max(1, computed))
         extra = self.objective.extra_memory(self.setup) + (self.answering.memory_bytes if self.answering else 0)
-        return Workload(longest_group, largest_share, trained_share, extra)
+        return Workload(longest_group, largest_share, trained_share, extra, prefix)
+
+    def _usual_prefix(self) -> int:
+        """The tokens that the examples of a step share, going by the first step."""
+        first = [self.examples[index].input_ids.numpy() for index in self.plan.indices(1)]
+        shares = self.cfg.share_prefixes and self.device.type == "cpu" and len(first) > 1
+        return min(len(common_opening(first)), int(self.examples.lengths.min())) if shares else 0
 
     def _check_resources(self) -> int:
         cfg, work = self.cfg, self._workload()

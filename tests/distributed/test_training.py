@@ -117,6 +117,16 @@ def test_ranks_follow_one_process_and_see_each_example_once(spread, data, size, 
     torch.testing.assert_close(weights(folder), weights(alone), atol=1e-3, rtol=0)
 
 
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_ranks_that_share_prefixes_follow_one_process_that_does_not(spread, strategy):
+    run = ["dtype=fp32", "dataset.system=" + "answer in few words. " * 8, "val_fraction=0.3"]
+    alone, _ = spread(1, "alone", *run, "share_prefixes=false")
+    folder, _ = spread(2, "out", *run, f"distributed.strategy={strategy}")
+    for key in ("loss", "grad_norm", "val_loss", "tokens"):
+        assert metrics(folder, key) == pytest.approx(metrics(alone, key), rel=1e-4)
+    assert metrics(folder, "computed_tokens")[0] < 0.7 * metrics(folder, "tokens")[0]
+
+
 KINDS = {
     "lora": ["lora.rank=2", "enable_activation_checkpointing=true"],  # fewer rows than ranks
     "qlora": ["lora.base_format=q4_0", "max_tokens_per_pass=90"],

@@ -59,6 +59,7 @@ class Distillation(Objective):
     def start(self, model: CausalLM, setup: Setup, saved: dict[str, Tensor]) -> None:
         self._teacher = Blueprint(self._source).build(setup.device, setup.dtype)
         model.packs &= self._teacher.packs  # both run the same rows
+        model.shares_prefixes &= self._teacher.shares_prefixes
 
     def loss(self, predictions: Predictions) -> dict[str, Tensor]:
         with torch.no_grad():

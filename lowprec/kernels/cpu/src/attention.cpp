@@ -1,5 +1,8 @@
 // Attention in which each query sees one interval of the keys. That covers causal masks, sliding windows, padding
 // and examples packed into one row, and only the visible part is computed.
+//
+// Examples that begin alike are a tree of tokens, in depth-first order. A key then takes the slot of its depth, so
+// the slots always hold the path from the root to the current query, and the query sees an interval of the slots.
 #include "activations.h"
 #include "runtime.h"
 
@@ -30,6 +33,7 @@ struct Problem {
   const void *query, *key, *value;
   const int32_t* spans;  // for each query, {first key, end}
   const i64* segments;
+  const int32_t* depths;  // of each token, if the segments are trees; else null
   i64 type, segment_count, heads, key_heads, width;
   float scale, cap;
 
@@ -62,44 +66,61 @@ struct Problem {
   }
 };
 
+// Queries [begin, end), and the keys that come with them, which take the slots from `slot` on.
+struct Branch {
+  i64 begin, end, key_begin, key_end, slot;
+  i64 slots() const { return slot + key_end - key_begin; }
+};
+
 // One head of one segment, a block of queries at a time.
 struct Head {
   const Problem& p;
   const i64 *segment, head, width, stride, keys;
   float* free;
   float *key, *key_columns, *value, *query, *weights, *result;
+  float *value_columns = nullptr, *upstream = nullptr, *scores = nullptr, *slopes = nullptr;  // for the gradients
   i64 rows = 0, first = 0, columns = 0;  // the current block's queries, and the keys that any of them sees
 
   static i64 floats(const Problem& p, i64 stride) {
-    return p.padded_width() * (4 * stride + 3 * QUERY_BLOCK) + 3 * QUERY_BLOCK * stride;
+    return p.padded_width() * ((p.depths ? 6 : 4) * stride + 3 * QUERY_BLOCK) + (3 * QUERY_BLOCK + 1) * stride;
   }
   float* take(i64 count) { return (free += count) - count; }
 
   Head(const Problem& p, i64 task, i64 stride, float* memory)
       : p(p), segment(p.segments + task / p.heads * 4), head(task % p.heads), width(p.padded_width()), stride(stride),
         keys(round_up(segment[3] - segment[2], PANEL)), free(memory) {
-    key = read_keys(p.key), value = read_keys(p.value), key_columns = transposed(key);
+    key = take(keys * width), value = take(keys * width), key_columns = take(width * stride);
     query = take(QUERY_BLOCK * width), result = take(QUERY_BLOCK * width), weights = take(QUERY_BLOCK * stride);
   }
-  float* read_keys(const void* tensor) {
-    float* out = take(keys * width);
-    p.read(tensor, p.key_heads, head / (p.heads / p.key_heads), segment[2], segment[3], keys, out);
-    return out;
+
+  // The branch that starts at query `begin`. Outside a tree, that is the whole segment.
+  Branch branch_at(i64 begin) const {
+    if (!p.depths) return {begin, segment[1], segment[2], segment[3], 0};
+    i64 end = begin + 1;
+    while (end < segment[1] && p.depths[end] == p.depths[end - 1] + 1) end++;
+    return {begin, end, begin, end, p.depths[begin]};
   }
-  float* transposed(const float* in) {
-    float* out = take(width * stride);
-    for (i64 k = 0; k < keys; k += W)
+
+  void read_keys(const Branch& branch) {
+    const i64 key_head = head / (p.heads / p.key_heads), filled = round_up(branch.slots(), PANEL);
+    const i64 count = filled - branch.slot, offset = branch.slot * width;
+    p.read(p.key, p.key_heads, key_head, branch.key_begin, branch.key_end, count, key + offset);
+    p.read(p.value, p.key_heads, key_head, branch.key_begin, branch.key_end, count, value + offset);
+    transpose_slots(key, branch.slot, filled, key_columns);
+    if (value_columns) transpose_slots(value, branch.slot, filled, value_columns);
+  }
+  void transpose_slots(const float* in, i64 begin, i64 end, float* out) const {
+    for (i64 k = begin / W * W; k < end; k += W)
       for (i64 d = 0; d < width; d += W) {
         F square[W];
         UNROLL for (i64 i = 0; i < W; i++) square[i] = load(in + (k + i) * width + d);
         transpose(square);
         UNROLL for (i64 i = 0; i < W; i++) store(out + (d + i) * stride + k, square[i]);
       }
-    return out;
   }
 
-  // Fills `weights` with the softmax for queries [begin, end), and `slopes`, if given, with the cap's derivative.
-  void attend(i64 begin, i64 end, float* slopes) {
+  // Fills `weights` with the softmax for queries [begin, end), and any `slopes` with the cap's derivative.
+  void attend(i64 begin, i64 end) {
     i64 low = keys, high = 0;
     for (const int32_t* span = p.spans + 2 * begin; span < p.spans + 2 * end; span += 2)
       if (span[0] < span[1]) low = lesser(low, span[0] - segment[2]), high = greater(high, span[1] - segment[2]);
@@ -116,21 +137,52 @@ struct Head {
   }
 
   void forward(void* out) {
-    for (i64 begin = segment[0]; begin < segment[1]; begin += QUERY_BLOCK) {
-      const i64 end = lesser(segment[1], begin + QUERY_BLOCK);
-      attend(begin, end, nullptr);
-      product<false>(weights, stride, 1, value + first * width, width, result, width, rows, width, columns);
-      p.write(result, head, begin, end, out);
+    for (i64 next = segment[0]; next < segment[1];) {
+      const Branch branch = branch_at(next);
+      read_keys(branch);
+      for (i64 begin = branch.begin; begin < branch.end; begin += QUERY_BLOCK) {
+        const i64 end = lesser(branch.end, begin + QUERY_BLOCK);
+        attend(begin, end);
+        product<false>(weights, stride, 1, value + first * width, width, result, width, rows, width, columns);
+        p.write(result, head, begin, end, out);
+      }
+      next = branch.end;
     }
   }
 
   // key_grad and value_grad are this head's own, segment-long and zeroed.
   void backward(const void* grad, void* query_grad, float* key_grad, float* value_grad) {
-    float *value_columns = transposed(value), *upstream = take(QUERY_BLOCK * width);
-    float *scores = take(QUERY_BLOCK * stride), *slopes = p.cap > 0 ? take(QUERY_BLOCK * stride) : nullptr;
-    for (i64 begin = segment[0]; begin < segment[1]; begin += QUERY_BLOCK) {
-      const i64 end = lesser(segment[1], begin + QUERY_BLOCK);
-      attend(begin, end, slopes);
+    value_columns = take(width * stride), upstream = take(QUERY_BLOCK * width);
+    scores = take(QUERY_BLOCK * stride), slopes = p.cap > 0 ? take(QUERY_BLOCK * stride) : nullptr;
+    if (!p.depths) return add_gradients(branch_at(segment[0]), grad, query_grad, key_grad, value_grad);
+
+    // A slot's sums are whole once another token takes the slot. They then move to the row of the token that had it.
+    float *key_sums = take(keys * width), *value_sums = take(keys * width);
+    int32_t* holders = (int32_t*)take(stride);
+    memset(key_sums, 0, 8 * keys * width);
+    i64 held = 0;
+    auto release_from = [&](i64 slot) {
+      for (; held > slot; held--) {
+        const i64 from = (held - 1) * width, to = holders[held - 1] * width;
+        memcpy(key_grad + to, key_sums + from, 4 * width), memset(key_sums + from, 0, 4 * width);
+        memcpy(value_grad + to, value_sums + from, 4 * width), memset(value_sums + from, 0, 4 * width);
+      }
+    };
+    for (i64 next = segment[0]; next < segment[1];) {
+      const Branch branch = branch_at(next);
+      release_from(branch.slot);
+      for (; next < branch.end; next++) holders[held++] = next - segment[0];
+      add_gradients(branch, grad, query_grad, key_sums, value_sums);
+    }
+    release_from(0);
+  }
+
+  // key_grad and value_grad have a row for each slot.
+  void add_gradients(const Branch& branch, const void* grad, void* query_grad, float* key_grad, float* value_grad) {
+    read_keys(branch);
+    for (i64 begin = branch.begin; begin < branch.end; begin += QUERY_BLOCK) {
+      const i64 end = lesser(branch.end, begin + QUERY_BLOCK);
+      attend(begin, end);
       p.read(grad, p.heads, head, begin, end, rows, upstream);
       product<false>(upstream, width, 1, value_columns + first, stride, scores, stride, rows, columns, p.width);
       for (i64 row = 0; row < rows * stride; row += stride) {
@@ -152,9 +204,9 @@ struct Head {
 }  // namespace
 
 EXPORT int lowprec_attention(const void* query, const void* key, const void* value, const int32_t* spans,
-                             const i64* segments, i64 segment_count, i64 type, i64 heads, i64 key_heads, i64 width,
-                             void* out, double scale, double cap) {
-  const Problem p{query, key, value, spans, segments, type, segment_count, heads, key_heads, width,
+                             const i64* segments, const int32_t* depths, i64 segment_count, i64 type, i64 heads,
+                             i64 key_heads, i64 width, void* out, double scale, double cap) {
+  const Problem p{query, key, value, spans, segments, depths, type, segment_count, heads, key_heads, width,
                   (float)scale, (float)cap};
   const i64 stride = p.key_stride(), floats = Head::floats(p, stride);
   float* memory = (float*)scratch(4 * floats * thread_count());
@@ -167,10 +219,11 @@ EXPORT int lowprec_attention(const void* query, const void* key, const void* val
 
 // key_grad and value_grad start at zero, for the keys that no segment holds.
 EXPORT int lowprec_attention_backward(const void* query, const void* key, const void* value, const int32_t* spans,
-                                      const i64* segments, i64 segment_count, i64 type, i64 heads, i64 key_heads,
-                                      i64 width, const void* grad, void* query_grad, void* key_grad, void* value_grad,
-                                      double scale, double cap) {
-  Problem p{query, key, value, spans, segments, type, segment_count, heads, key_heads, width, (float)scale, (float)cap};
+                                      const i64* segments, const int32_t* depths, i64 segment_count, i64 type,
+                                      i64 heads, i64 key_heads, i64 width, const void* grad, void* query_grad,
+                                      void* key_grad, void* value_grad, double scale, double cap) {
+  const Problem p{query, key, value, spans, segments, depths, type, segment_count, heads, key_heads, width,
+                  (float)scale, (float)cap};
   const i64 stride = p.key_stride(), floats = Head::floats(p, stride), group = heads / key_heads;
   const i64 threads = thread_count(), plane = stride * p.padded_width();
   float* memory = (float*)scratch(4 * (floats * threads + 2 * heads * plane));
