@@ -45,7 +45,17 @@ def onednn_is_faster() -> bool:
     return fast_hardware and onednn_has_bf16()
 
 
-def _shape(b: Tensor, format: str | None) -> tuple[int, int]:
+def goes_to_onednn(rows: int, *dtypes: torch.dtype) -> bool:
+    """It gives only bf16 from bf16: it would round an fp32 result, and need blocks decoded whole and rounded."""
+    return onednn_is_faster() and rows > 4 and all(dtype == torch.bfloat16 for dtype in dtypes)
+
+
+def is_exact(dtype: torch.dtype) -> bool:
+    """Whether products of this dtype keep off the integer method."""
+    return dtype != torch.bfloat16 or exact_requested()
+
+
+def stored_shape(b: Tensor, format: str | None) -> tuple[int, int]:
     """Rows and depth of the matrix that `b` stores. Blocks lie along whichever axis is contiguous."""
     rows, depth = b.shape
     if format is None:
@@ -54,7 +64,8 @@ def _shape(b: Tensor, format: str | None) -> tuple[int, int]:
     return (rows, width(depth)) if b.stride(1) == 1 else (width(rows), depth)
 
 
-def _operand(x: Tensor, format: str | None) -> tuple[Argument, ...]:
+def operand(x: Tensor, format: str | None) -> tuple[Argument, ...]:
+    """A matrix as the kernels take one: its address, type and stride in bytes, and whether it is transposed."""
     if 1 not in x.stride():
         x = x.contiguous()
     transposed = x.stride(1) != 1
@@ -70,7 +81,7 @@ def _fake(
     dtype: torch.dtype | None = None,
     alpha: float = 1.0,
 ) -> Tensor:
-    return a.new_empty(a.shape[0], _shape(b, format)[0], dtype=dtype)
+    return a.new_empty(a.shape[0], stored_shape(b, format)[0], dtype=dtype)
 
 
 @op(fake=_fake)
@@ -95,15 +106,12 @@ def matmul(
         matvec(out, a, b, None if bias is None else bias.contiguous(), format, alpha)
         return out
     library = library_for(a)
-    # oneDNN gives only bf16 from bf16: it would round an fp32 result, and need blocks decoded whole and rounded.
-    all_bf16 = a.dtype == b.dtype == dtype == torch.bfloat16
-    by_hardware = not a.is_cpu or (all_bf16 and onednn_is_faster() and len(a) > 4)
+    by_hardware = not a.is_cpu or goes_to_onednn(len(a), a.dtype, b.dtype, dtype)
     if library and dtype in DTYPE_CODES and not by_hardware and (format or a.dtype != torch.float32):
-        out = empty(a, (len(a), _shape(b, format)[0]), dtype)
-        exact = a.dtype != torch.bfloat16 or exact_requested()
+        out = empty(a, (len(a), stored_shape(b, format)[0]), dtype)
         addend = (None, 0) if bias is None else (bias.to(dtype).contiguous(), out.shape[1] * (bias.ndim - 1))
-        operands = (*_operand(a, None), *_operand(b, format))
-        library.call("matmul", *operands, *out.shape, a.shape[1], out, dtype, *addend, exact, alpha)
+        operands = (*operand(a, None), *operand(b, format))
+        library.call("matmul", *operands, *out.shape, a.shape[1], out, dtype, *addend, is_exact(a.dtype), alpha)
         return out
     if not by_hardware:
         a = wide(a)
@@ -134,15 +142,22 @@ def _unrounded(a: Tensor, b: Tensor) -> Tensor:
     return torch.mm(a, b, out_dtype=torch.float32) if _sums_into_fp32(a.device, a.dtype) else a.float() @ b.float()
 
 
-def _check(a: Tensor, b: Tensor, bias: Tensor | None, format: str | None) -> None:
-    require(a.ndim == b.ndim == 2, "matmul takes two matrices")
+def check_operands(a: Tensor, b: Tensor, format: str | None) -> None:
     if b.dtype != (torch.uint8 if format else a.dtype) or a.device != b.device:
         raise ValueError(f"Cannot multiply {a.dtype} on {a.device} by {b.dtype} on {b.device}")
     if format:
         whole = 1 in b.stride() and b.shape[int(b.stride(1) == 1)] % block_format(format).block_bytes == 0
         require(whole, "The rows of a quantized matrix must be contiguous, whole blocks")
-    rows, depth = _shape(b, format)
-    if depth != a.shape[1]:
-        raise ValueError(f"Cannot multiply an input of width {a.shape[1]} by a weight of shape {(rows, depth)}")
-    fits = bias is None or (bias.shape in ((rows,), (len(a), rows)) and bias.device == a.device)
-    require(fits, "The bias needs a value for each output")
+    if (shape := stored_shape(b, format))[1] != a.shape[-1]:
+        raise ValueError(f"Cannot multiply an input of width {a.shape[-1]} by a weight of shape {shape}")
+
+
+def _check(a: Tensor, b: Tensor, bias: Tensor | None, format: str | None) -> None:
+    require(a.ndim == b.ndim == 2, "matmul takes two matrices")
+    check_operands(a, b, format)
+    if bias is not None:
+        rows = stored_shape(b, format)[0]
+        require(
+            bias.shape in ((rows,), (len(a), rows)) and bias.device == a.device,
+            "The bias needs a value for each output",
+        )

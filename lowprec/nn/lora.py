@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 
+from lowprec.kernels import low_rank
 from lowprec.kernels.blocks import decode
 from lowprec.nn.matrix import Matrix
 
@@ -15,10 +17,38 @@ def adapted(
     base: Matrix, down: Matrix, up: Matrix, x: Tensor, bias: Tensor | None = None, *, scale: float, dropout: float
 ) -> Tensor:
     """`x @ base.T + bias + scale * dropout(x) @ down.T @ up.T`"""
+    is_frozen = not any(part is not None and part.requires_grad for part in (base.trained, bias))
+    if is_frozen and not dropout and low_rank.has_kernel(x, down.data):
+        return _Adapted.apply(x, down.data, up.data, base.data, base.format, bias, scale)
     dropped = torch.nn.functional.dropout(x, dropout) if dropout else x
     update = up.project(down.project(dropped) * scale, bias)
     # Joined inside the matmul: added to a rounded output, a young adapter's update would be lost.
     return base.project(x, update)
+
+
+class _Adapted(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        down: Tensor,
+        up: Tensor,
+        weight: Tensor,
+        format: str | None,
+        bias: Tensor | None,
+        scale: float,
+    ) -> Tensor:
+        out, low = low_rank.adapted_matmul(x, weight, format, down, up, bias, scale)
+        ctx.save_for_backward(x, weight if ctx.needs_input_grad[0] else None, down, up, low)
+        ctx.format, ctx.scale = format, scale
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, *factors = ctx.saved_tensors
+        for_x, for_down, for_up = low_rank.adapted_matmul_backward(grad, x, weight, ctx.format, *factors, ctx.scale)
+        return None if weight is None else for_x, for_down, for_up, None, None, None, None
 
 
 class LoraLinear(nn.Module):

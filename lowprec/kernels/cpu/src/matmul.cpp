@@ -1,4 +1,5 @@
 // out = alpha * a @ b.T + bias, summed in fp32. docs/kernels.md gives the integer method and its error.
+#include "low_rank.h"
 #include "matmul_pack.h"
 #include "runtime.h"
 
@@ -8,12 +9,33 @@ constexpr i64 SLAB_CELLS = 4 << 20;    // of a, packed once and shared by all th
 constexpr i64 CHUNK_CELLS = 48 << 10;  // of b, packed by the thread that uses it, to stay in its L2
 constexpr i64 FEW_ROWS = 4;            // up to here, packing b costs more than multiplying by it
 
+// low @ lines, which joins the totals before they are rounded. A rank of 0 is none.
+struct Update {
+  const float *low, *lines;
+  i64 rank, low_stride, line_stride;
+
+  void add(F* totals, i64 row, i64 rows, i64 column) const {
+    constexpr i64 LINES = 2;  // held in registers together; an odd rank's last one has a line of zeros beside it
+    for (i64 line = 0; line < rank; line += LINES) {
+      F values[LINES][PANEL_VECTORS];
+      UNROLL for (i64 j = 0; j < LINES; j++)
+        UNROLL for (i64 v = 0; v < PANEL_VECTORS; v++) values[j][v] = load(lines + (line + j) * line_stride + column + v * W);
+      const float* weights = low + row * low_stride + line;
+      for (F* total = totals; total < totals + rows * PANEL_VECTORS; total += PANEL_VECTORS, weights += low_stride) {
+        const F first = splat(weights[0]), second = splat(weights[1]);
+        UNROLL for (i64 v = 0; v < PANEL_VECTORS; v++) total[v] = fmadd(second, values[1][v], fmadd(first, values[0][v], total[v]));
+      }
+    }
+  }
+};
+
 struct Output {
   void* data;
   i64 type, columns;
   const void* bias;  // of the result's type; a stride of 0 gives every row the same one
   i64 bias_stride;
   float alpha;
+  Update update = {};
 
   void prefetch(i64 row, i64 rows, i64 column) const {
     const i64 size = type == FP32 ? 4 : 2;
@@ -25,7 +47,8 @@ struct Output {
   }
 
   // Writes a group's totals at (row, column), as far as the result reaches.
-  void write(const F* totals, i64 row, i64 rows, i64 column) const {
+  void write(F* totals, i64 row, i64 rows, i64 column) const {
+    update.add(totals, row, rows, column);
     with_type(type, [&](auto t) {
       for_vectors(column, lesser(columns, column + PANEL_COLUMNS), VECTOR_BODY(c, count) {
         const F *total = totals + (c - column) / W, factor = splat(alpha);
@@ -131,8 +154,8 @@ Outcome multiply_packed(const Operand& a, const Operand& b, const Output& out, b
           F totals[PANEL_VECTORS * GROUP_ROWS];
           out.prefetch(row, height, column);
           multiply_group(left, group, height, mine, (column - begin) / PANEL_COLUMNS, columns, totals);
-          out.write(totals, row, height, column);
           if (integer) tally(worker)->result += sum_of_squares(totals, height, columns);
+          out.write(totals, row, height, column);
         }
       }
     });
@@ -145,7 +168,7 @@ template <class T> void multiply_few(const float* a, i64 rows, const Operand& b,
   const i64 padded = round_up(b.depth, W);
   parallel_ranges(b.rows, round_up(row_grain(b.depth), PANEL_COLUMNS), [&](i64 begin, i64 end) {
     for (i64 column = begin; column < end; column += PANEL_COLUMNS) {
-      F totals[PANEL_VECTORS * FEW_ROWS];
+      F totals[PANEL_VECTORS * FEW_ROWS] = {};
       for (i64 c = 0; c < lesser(PANEL_COLUMNS, end - column); c += 4) {
         const T* lines[4];
         UNROLL for (i64 j = 0; j < 4; j++) lines[j] = (const T*)(b.data + lesser(column + c + j, b.rows - 1) * b.stride);
@@ -176,19 +199,45 @@ Status multiply_unpacked(const Operand& a, const Operand& b, const Output& out) 
   return with_storage(b.type, [&](auto t) { multiply_few<decltype(t)>(wide, a.rows, b, out); }) ? OK : UNKNOWN_KIND;
 }
 
+Status multiply(const Operand& a, const Operand& b, const Output& out, bool exact) {
+  if (!with_storage(a.type, [](auto) {}) || !with_storage(b.type, [](auto) {})) return UNKNOWN_KIND;
+  if (a.rows == 0 || b.rows == 0) return OK;
+  if (a.rows <= FEW_ROWS && !a.transposed && !b.transposed) return multiply_unpacked(a, b, out);
+  Outcome outcome = NEEDS_FLOATS;
+  if (INTEGERS && !exact) outcome = multiply_packed(a, b, out, true);
+  if (outcome == NEEDS_FLOATS) outcome = multiply_packed(a, b, out, false);
+  return outcome == DONE ? OK : OUT_OF_MEMORY;
+}
+
+void write_without_product(i64 rows, const Output& out) {
+  parallel_ranges(rows, GROUP_ROWS, [&](i64 begin, i64 end) {
+    for (i64 column = 0; column < out.columns; column += PANEL_COLUMNS) {
+      F totals[PANEL_VECTORS * GROUP_ROWS] = {};
+      out.write(totals, begin, end - begin, column);
+    }
+  });
+}
+
 }  // namespace
 
 EXPORT int lowprec_matmul(const char* a_data, i64 a_type, i64 a_stride, i64 a_transposed, const char* b_data,
                           i64 b_type, i64 b_stride, i64 b_transposed, i64 rows, i64 columns, i64 depth, void* result,
                           i64 result_type, const void* bias, i64 bias_stride, i64 exact, double alpha) {
-  if (!with_storage(a_type, [](auto) {}) || !with_storage(b_type, [](auto) {})) return UNKNOWN_KIND;
-  if (rows == 0 || columns == 0) return OK;
   const Operand a{a_data, a_type, rows, depth, a_stride, a_transposed != 0};
   const Operand b{b_data, b_type, columns, depth, b_stride, b_transposed != 0};
-  const Output out{result, result_type, columns, bias, bias_stride, (float)alpha};
-  if (rows <= FEW_ROWS && !a.transposed && !b.transposed) return multiply_unpacked(a, b, out);
-  Outcome outcome = NEEDS_FLOATS;
-  if (INTEGERS && !exact) outcome = multiply_packed(a, b, out, true);
-  if (outcome == NEEDS_FLOATS) outcome = multiply_packed(a, b, out, false);
-  return outcome == DONE ? OK : OUT_OF_MEMORY;
+  return multiply(a, b, Output{result, result_type, columns, bias, bias_stride, (float)alpha}, exact);
+}
+
+// result = a @ b.T + low @ factor + bias, for a contiguous a, and `low` as lowprec_narrow writes it. A null b gives the rest.
+EXPORT int lowprec_updated_matmul(const char* a_data, i64 type, i64 rows, i64 depth, const char* b_data, i64 b_type,
+                                  i64 b_stride, i64 b_transposed, i64 columns, void* result, const void* bias, i64 exact,
+                                  void* factor, i64 rank, i64 line_stride, i64 stride, const float* low, i64 low_stride) {
+  const i64 padded = round_up(columns, PANEL_COLUMNS);
+  float* lines = (float*)scratch(4 * low_stride * padded, OUTER);
+  if (!lines) return OUT_OF_MEMORY;
+  Factor{factor, type, rank, columns, line_stride, stride}.widen(lines, low_stride, padded);
+  const Output out{result, type, columns, bias, 0, 1.0f, Update{low, lines, rank, low_stride, padded}};
+  if (!b_data) return write_without_product(rows, out), OK;
+  const Operand a{a_data, type, rows, depth, depth * (type == FP32 ? 4 : 2), false};
+  return multiply(a, Operand{b_data, b_type, columns, depth, b_stride, b_transposed != 0}, out, exact);
 }
