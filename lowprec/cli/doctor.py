@@ -7,6 +7,7 @@ import torch
 
 import lowprec
 from lowprec.kernels import kernel_set
+from lowprec.kernels.threads import usable_threads
 from lowprec.precision.device import device_count
 from lowprec.precision.facts import device_facts
 
@@ -16,7 +17,7 @@ def doctor() -> None:
     print(f"torch {torch.__version__}, transformers {metadata.version('transformers')}")
     accelerators = [f"{kind}:{index}" for kind in ("cuda", "mps") for index in range(device_count(kind))]
     for device in map(lowprec.get_device, ["cpu", *accelerators]):
-        threads = f", {torch.get_num_threads()} thread(s)" if device.type == "cpu" else ""
+        threads = f", {usable_threads()} thread(s)" if device.type == "cpu" else ""
         print(f"\n{device}: {device_facts(device).name}{threads}")
         print(f"  kernels  {kernel_set(device)}")
         for dtype in ("bf16", "fp16", "fp32"):

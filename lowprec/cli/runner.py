@@ -15,7 +15,7 @@ from typing import Any
 from lowprec.cli import torchtune
 from lowprec.cli.catalog import RECIPES, config_path, unknown
 from lowprec.cli.streams import plain_log
-from lowprec.config import command_line
+from lowprec.config import RecipeConfig, command_line
 from lowprec.config.parse import as_override, escaped, merge, parse_config, to_yaml
 from lowprec.config.schema import Key, Tree, keys, to_tree
 from lowprec.config.yaml_text import read_yaml
@@ -39,8 +39,11 @@ class Job:
         return (self.module.check(self.cfg) or {}) if hasattr(self.module, "check") else {}
 
     def run(self) -> dict[str, Any]:
+        from lowprec.kernels.threads import thread_count
+
         self._check_ranks()
-        with _TURN, plain_log(), _callers_settings_kept():
+        threads = self.cfg.threads if isinstance(self.cfg, RecipeConfig) else None
+        with _TURN, plain_log(), _callers_settings_kept(), thread_count(threads):
             try:
                 return self.module.main(self.cfg) or {}
             except OpenAgain:

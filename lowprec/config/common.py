@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from lowprec.config.interpolation import escape
@@ -12,6 +12,7 @@ from lowprec.notices import notice
 if TYPE_CHECKING:
     import torch
 
+_MOST_THREADS = 1024
 _PATH_KEY = re.compile(r"model|adapter|reference|resume_from_checkpoint|.*(_dir|_file|\.source|\.teacher)")
 
 
@@ -28,10 +29,13 @@ class RecipeConfig:
     output_dir: str | None = None
     overwrite: bool = False
     trust_remote_code: bool = False
+    threads: int | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if not 0 <= self.seed < 2**63:
             raise ConfigError(f"seed must be from 0 to 2^63 - 1, not {self.seed}.")
+        if self.threads is not None and not 1 <= self.threads <= _MOST_THREADS:
+            raise ConfigError(f"threads must be from 1 to {_MOST_THREADS:,}, not {self.threads}.")
 
 
 def announce(device: "torch.device", dtype: "torch.dtype") -> None:

@@ -16,6 +16,7 @@ from lowprec.distributed.ddp import replicate
 from lowprec.distributed.world import SharedError
 from lowprec.kernels.memory import reusing
 from lowprec.kernels.random import make_key
+from lowprec.kernels.threads import following_load
 from lowprec.models.assemble import stored_tensors
 from lowprec.models.causal_lm import CausalLM
 from lowprec.notices import notice
@@ -56,7 +57,7 @@ def train(model: CausalLM, run: Run, output: Output | None, objective: Objective
         try:
             saved = run.checkpoint.objective_state() if run.checkpoint else {}
             run.objective.start(model, run.setup, saved)
-            with torch.enable_grad(), reusing(), contextlib.ExitStack() as stack:
+            with torch.enable_grad(), reusing(), following_load(run.device, run.dtype), contextlib.ExitStack() as stack:
                 stack.callback(run.objective.finish)
                 updater = stack.enter_context(contextlib.closing(_make_updater(model, run)))
                 return _train(model, updater, run, output)

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowprec.kernels.threads import load
+
 
 class Addresses:
     """Tensors that pass as an array of pointers."""
@@ -43,17 +45,17 @@ class Library:
         self._entries: dict[str, Any] = {}
         self.call("init", _torch_function("torch_parallel_for"), _torch_function("torch_get_num_threads"), vnni)
 
-    def call(self, function: str, *arguments: Argument) -> None:
-        """A tensor passes its address, None a null pointer, an int an i64 and a float a double.
-
-        The first call fixes which arguments are doubles. Nothing else is checked.
-        """
-        entry = self._entries.get(function)
-        if entry is None:
+    def entry(self, function: str, arguments: Sequence[Argument]) -> Any:
+        """The first call fixes which arguments are doubles."""
+        if function not in self._entries:
             kinds = [ctypes.c_double if type(x) is float else ctypes.c_int64 for x in arguments]
-            entry = self._entries[function] = ctypes.CFUNCTYPE(ctypes.c_int, *kinds)(
-                (f"lowprec_{function}", self._handle)
-            )
+            self._entries[function] = ctypes.CFUNCTYPE(ctypes.c_int, *kinds)((f"lowprec_{function}", self._handle))
+        return self._entries[function]
+
+    def call(self, function: str, *arguments: Argument) -> None:
+        """A tensor passes its address, None a null pointer, an int an i64 and a float a double. Nothing is checked."""
+        load.adjust()
+        entry = self.entry(function, arguments)
         given: Any = arguments
         status = entry(*[x if type(x) in _NUMBERS else _CODES[x] if type(x) in _CODED else x.data_ptr() for x in given])
         if status == _OUT_OF_MEMORY:
