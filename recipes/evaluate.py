@@ -17,7 +17,7 @@ class Config(ScoringConfig, RecipeConfig):
     dataset: DatasetConfig = field(default_factory=lambda: DatasetConfig("sample_val"))
     reference: str | None = None
     as_trained: bool = True
-    share_prefixes: bool = True
+    share_prefixes: bool = field(default=True, kw_only=True)
 
 
 def prepare(cfg: Config) -> tuple[list[ModelSource], Examples, Scorer | None]:

@@ -99,7 +99,7 @@ class TrainingConfig(ScoringConfig, ObjectiveSections, RecipeConfig):
     batch_size: int = 4
     gradient_accumulation_steps: int = 1
     max_tokens_per_pass: int | None = None
-    share_prefixes: bool = True
+    share_prefixes: bool = field(default=True, kw_only=True)
     shuffle: bool = True
     clip_grad_norm: float | None = None
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
