@@ -140,6 +140,10 @@ def _sentencepiece(arch: str) -> Tokenizer:
     return backend
 
 
+# Changes that make most rows whole blocks of 256.
+WIDE = {"hidden_size": 256, "intermediate_size": 256, "initializer_range": 0.07}
+
+
 def tokenizer_for(arch: str) -> PreTrainedTokenizerFast:
     pieces = arch in ("mistral", "phi3") or arch.startswith("gemma")
     backend = _sentencepiece(arch) if pieces else _byte_level(arch)

@@ -168,6 +168,10 @@ class Architecture:
             return tensor.float() + (-self.norm_offset if back else self.norm_offset)
         return tensor
 
+    def columns_moved(self, key: str, values: Values) -> int:
+        """If `in_file_order` moves the columns of `key`, how many stay together; else 0. A block must not be split."""
+        return 0
+
     def in_file_order(self, key: str, rows: Tensor, values: Values, *, back: bool = False) -> Tensor:
         """The rows of GGUF tensor `key` in the file's order, or `back` in transformers'. They may be bytes."""
         if not self.interleaves_rope or not re.search(r"\.attn_[qk]\.", key):

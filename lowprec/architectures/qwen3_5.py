@@ -84,6 +84,10 @@ class Qwen35(Architecture):
             return (-tensor.float()).log() if back else -tensor.float().exp()
         return tensor if ".ssm_norm." in key else super().as_used(key, tensor, back=back)
 
+    def columns_moved(self, key: str, values: Values) -> int:
+        rule = _delta_rule(values)
+        return rule.value_width if ".ssm_out." in key and rule.value_heads != rule.key_heads else 0
+
     def in_file_order(self, key: str, rows: Tensor, values: Values, *, back: bool = False) -> Tensor:
         """A key head's value heads are neighbours in transformers. llama.cpp takes one of each key head in turn."""
         rule, module = _delta_rule(values), key.split(".")[2] if key.startswith("blk.") else ""

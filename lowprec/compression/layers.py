@@ -1,6 +1,6 @@
 """Take GPTQ through a model, with one layer in memory at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -8,21 +8,34 @@ from tqdm import tqdm
 
 from lowprec.compression.experts import RoutedInputs
 from lowprec.formats.plan import only_blocks
-from lowprec.models.layerwise import Layerwise
+from lowprec.kernels.close_products import CloseProducts
+from lowprec.models.layerwise import Layerwise, float_rows
 from lowprec.models.source import ModelSource
+from lowprec.models.weights import weight_reader
 from lowprec.nn.experts import STACKS
 from lowprec.quant import Blocks
-from lowprec.quant.gptq import gptq
+from lowprec.quant.gptq import Compensation
 from lowprec.quant.hessian import Hessian
 
 Rounded = Iterator[tuple[str, Blocks]]
 
 
 def round_layers(source: ModelSource, formats: dict[str, str], calibration: Tensor, device: torch.device) -> Rounded:
-    """The layers' matrices to which `formats` gives a block format."""
+    """The layers' matrices to which `formats` gives a block format, and the head if it has fewer than 8 bits."""
     model = Layerwise(source, calibration, device)
     for index in tqdm(range(len(model)), "Quantizing", unit="layer", leave=False, mininterval=5):
         yield from _gptq_layer(source, model, index, only_blocks(formats))
+    if (format := only_blocks(formats).get(model.head, "q8_0")) != "q8_0":
+        compensation = Compensation(hessian_of(model.finish().split(calibration.shape[1])))
+        head = weight_reader(source)(model.head)
+        yield model.head, compensation.round(float_rows(head, slice(None)), format)
+
+
+def hessian_of(windows: Sequence[Tensor]) -> Tensor:
+    hessian = Hessian(windows[0])
+    for inputs in windows[1:]:
+        hessian.add(inputs)
+    return hessian.total()
 
 
 def _gptq_layer(source: ModelSource, model: Layerwise, index: int, formats: dict[str, str]) -> Rounded:
@@ -32,20 +45,23 @@ def _gptq_layer(source: ModelSource, model: Layerwise, index: int, formats: dict
             name: {each: formats[f"{name}.{each}"] for each in STACKS if f"{name}.{each}" in formats}
             for name in modules
         }
-        inputs, routed = _Inputs(matrices), {name: RoutedInputs(modules[name]) for name in modules if stacks[name]}
-        model.advance(index)
+        inputs, routed = Inputs(matrices), {name: RoutedInputs(modules[name]) for name in modules if stacks[name]}
+        with CloseProducts():
+            model.advance(index)
         for name, experts in routed.items():
             yield from ((f"{name}.{stack}", blocks) for stack, blocks in experts.rounded(stacks[name]))
         for sharing, hessian in inputs.groups():
+            compensation = Compensation(hessian)
+            del hessian
             for format in dict.fromkeys(formats[name] for name in sharing):  # those of one format go as one matrix
                 names = [name for name in sharing if formats[name] == format]
                 weights = [source.layout.by_output(name, matrices[name].get_parameter("weight")) for name in names]
-                blocks = gptq(torch.cat(weights).detach(), hessian, format)
+                blocks = compensation.round(torch.cat(weights).detach(), format)
                 for name, data in zip(names, blocks.data.split([len(weight) for weight in weights]), strict=True):
                     yield name, Blocks(format, data)
 
 
-class _Inputs:
+class Inputs:
     """Sums XᵀX over the inputs of linear modules, once for those that share theirs, as Q, K and V do."""
 
     def __init__(self, modules: dict[str, nn.Module]) -> None:
@@ -60,9 +76,9 @@ class _Inputs:
         if args[0] is not self._last[0]:
             self._last = args[0], name
             if name in self._hessians:
-                self._hessians[name].add(args[0].flatten(0, -2))
+                self._hessians[name].add(args[0].detach().flatten(0, -2))
             else:
-                self._hessians[name] = Hessian(args[0].flatten(0, -2))
+                self._hessians[name] = Hessian(args[0].detach().flatten(0, -2))
         self._leaders[name] = self._last[1]
 
     def groups(self) -> Iterator[tuple[list[str], Tensor]]:

@@ -12,7 +12,7 @@ from lowprec.compression.distill import distill, distill_bytes
 from lowprec.compression.layers import round_layers
 from lowprec.compression.windows import CALIBRATION_TOKENS, WINDOW, written_windows
 from lowprec.errors import ConfigError
-from lowprec.formats import FORMATS
+from lowprec.formats import FLOATS, MIXES
 from lowprec.models.memory import PROCESS_BYTES
 from lowprec.models.source import ModelSource
 from lowprec.models.weights import read_weights, weight_reader
@@ -36,16 +36,16 @@ class QuantizerConfig:
         self.method = self.method and self.method.strip().lower()
         if self.method not in (None, "rtn", "gptq", "distill"):
             raise ConfigError(f"Unsupported quantizer.method {self.method!r}. Use rtn, gptq or distill.")
-        if self.chosen_method != "rtn" and self.format not in FORMATS:
+        if self.chosen_method != "rtn" and self.format in FLOATS:
             raise ConfigError(
-                f"{self.method} rounds onto {', '.join(FORMATS)}. For {self.format}, use quantizer.method=rtn."
+                f"{self.method} rounds onto blocks, such as q4_0's. For {self.format}, use quantizer.method=rtn."
             )
         if not WINDOW <= self.distill_tokens <= 2**30:
             raise ConfigError(f"quantizer.distill_tokens must be from {WINDOW} to 2^30, not {self.distill_tokens}.")
 
     @property
     def chosen_method(self) -> str:
-        below_a_byte = self.format in FORMATS and FORMATS[self.format].bits_per_weight < 8
+        below_a_byte = self.format not in FLOATS and self.format != "q8_0"
         return self.method or ("gptq" if below_a_byte else "rtn")
 
     def check(self, source: ModelSource) -> None:
@@ -55,9 +55,12 @@ class QuantizerConfig:
                 f"{source.name} is quantized already ({', '.join(formats)}), and runs as it is. Quantizing it again "
                 "regains nothing, and the report compares with that file."
             )
-        if source.trained_on_format != self.format or (self.format, self.chosen_method) == ("q8_0", "rtn"):
+        if source.trained_on_format != MIXES.get(self.format, self.format) or (self.format, self.chosen_method) == (
+            "q8_0",
+            "rtn",
+        ):
             return
-        remedy = f"Use quantizer.format={' or '.join(name for name in reversed(FORMATS) if name != self.format)}."
+        remedy = f"Use quantizer.format=q8_0 or {'q5_k_m' if self.format == 'q6_k' else 'q6_k'}."
         if self.format == "q8_0":
             remedy = "quantizer.method=rtn keeps it."
         problem = f"This model was fine-tuned on a {self.format} base, and rounding to the same format"

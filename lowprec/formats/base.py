@@ -4,6 +4,7 @@ A block is a run of a matrix row. It is made of groups, and a value is `level(co
 and offset of its group. Values and codes are shaped [..., groups, group], and scales and offsets [..., groups, 1].
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -46,11 +47,35 @@ class Field:
         blocks[..., self.span(count)] = packed.flatten(-2)
 
 
+def read_fields(fields: Sequence[Field], blocks: Tensor, count: int) -> Tensor:
+    """The `count` int8 numbers of each block, whose bits lie in `fields` from the lowest up."""
+    lowest, *higher = fields
+    numbers, shift = lowest.read(blocks, count), lowest.bits
+    for field in higher:
+        numbers = numbers | (field.read(blocks, count) << shift)
+        shift += field.bits
+    return numbers.view(torch.int8)
+
+
+def write_fields(fields: Sequence[Field], blocks: Tensor, numbers: Tensor) -> None:
+    """The reverse of `read_fields`."""
+    remaining = numbers.view(torch.uint8)
+    for field in fields:
+        field.write(blocks, remaining)
+        remaining = remaining >> field.bits if field is not fields[-1] else remaining
+
+
 class Fit(NamedTuple):
     """Each group's scale and, in a format that has them, its offset: fp32 values that the format can store."""
 
     scales: Tensor
     offsets: Tensor | None = None
+    factors: Tensor | None = None  # in a nested format, what those are whole multiples of: [..., blocks, 1 or 2]
+
+    @property
+    def parts(self) -> list[Tensor]:
+        """The scales, and any offsets."""
+        return [self.scales] if self.offsets is None else [self.scales, self.offsets]
 
     def values(self, levels: Tensor) -> Tensor:
         """What fp32 `levels` stand for. They are overwritten."""
@@ -68,6 +93,8 @@ class Format:
     block = 32  # values
     group = 32  # values that share a scale
     factors = slice(0, 2)  # the bytes, at either end of a block, of the fp16 numbers that multiply all else in it
+    has_offset = False
+    narrower: str | None = None  # the format that llama.cpp takes instead for rows that are not whole blocks
     zero = 0  # the code whose level is 0
     code_range: tuple[int, int]
     table: tuple[int, ...] | None = None  # each code's level, where they are not evenly spaced
@@ -102,7 +129,7 @@ class Format:
 
     def fit(self, values: Tensor, importance: Tensor | None = None) -> Fit:
         """The candidate with the least squared error in each group. `importance` weights it, and widens the search."""
-        candidates = self.candidates(values, thorough=importance is not None)
+        candidates = self.candidates(values, importance)
         if not all(part.isfinite().all() for fit in candidates for part in fit if part is not None):
             raise RunError(
                 f"A weight is NaN, infinite or too large for {self.name}. Check the model that it came from."
@@ -116,11 +143,16 @@ class Format:
         best = torch.stack(errors, dim=-1).argmin(-1, keepdim=True)
         scales = torch.cat([fit.scales for fit in candidates], dim=-1).gather(-1, best)
         offsets = [fit.offsets for fit in candidates if fit.offsets is not None]
-        return Fit(scales, torch.cat(offsets, dim=-1).gather(-1, best) if offsets else None)
+        return Fit(scales, torch.cat(offsets, dim=-1).gather(-1, best) if offsets else None, candidates[0].factors)
 
-    def candidates(self, values: Tensor, thorough: bool) -> list[Fit]:
+    def candidates(self, values: Tensor, importance: Tensor | None) -> list[Fit]:
+        """Fits that the format can store. Those of a nested format share their factors."""
         largest = self.largest(values)
-        return [Fit(to_fp16(largest / peak)) for peak in (self.more_peaks if thorough else self.peaks)]
+        return [Fit(to_fp16(largest / peak)) for peak in (self.peaks if importance is None else self.more_peaks)]
+
+    def storable(self, wanted: Tensor, factor: Tensor | None) -> Tensor:
+        """The scale or offset nearest to `wanted`, in a block that has this `factor` for them."""
+        return wanted.half().float()
 
     def largest(self, values: Tensor) -> Tensor:
         """Each group's value farthest from zero. Its sign goes into the scale, so it can take the longer side."""
@@ -144,28 +176,21 @@ class Format:
         return Fit(*self.read_factors(data).float().split(1, dim=-1))
 
     def write_fit(self, data: Tensor, fit: Fit) -> None:
-        self.write_factors(data, torch.cat([part for part in fit if part is not None], dim=-1))
+        self.write_factors(data, torch.cat(fit.parts, dim=-1))
 
     def pack(self, fit: Fit, codes: Tensor) -> Tensor:
         """The bytes [rows, row_bytes] of a matrix."""
         rows, width = len(codes), codes.shape[1] * self.group
         data = codes.new_empty(rows, self.row_bytes(width), dtype=torch.uint8)
-        remaining = codes.view(torch.uint8).reshape(rows, width // self.block, self.block)
-        for field in self.fields:
-            field.write(self.split(data), remaining)
-            remaining = remaining >> field.bits if field is not self.fields[-1] else remaining
+        write_fields(self.fields, self.split(data), codes.reshape(rows, width // self.block, self.block))
         self.write_fit(data, fit)
         return data
 
     def unpack(self, data: Tensor) -> tuple[Fit, Tensor]:
         """The fit and the int8 codes of uint8 [..., row_bytes]."""
-        blocks, (lowest, *higher) = self.split(data), self.fields
-        codes, shift = lowest.read(blocks, self.block), lowest.bits
-        for field in higher:
-            codes = codes | (field.read(blocks, self.block) << shift)
-            shift += field.bits
+        codes = read_fields(self.fields, self.split(data), self.block)
         groups = self.width(data.shape[-1]) // self.group
-        return self.read_fit(data), codes.view(torch.int8).reshape(*data.shape[:-1], groups, self.group)
+        return self.read_fit(data), codes.reshape(*data.shape[:-1], groups, self.group)
 
     def decode(self, data: Tensor) -> Tensor:
         """The fp32 values [..., width] of uint8 [..., row_bytes]."""

@@ -68,7 +68,17 @@ class GgufModel:
     def format_of(self, key: str) -> str | None:
         """The block format in which our kernels can multiply by a matrix as it is, if there is one."""
         formats = {self.formats[piece.key] if len(self.shapes[piece.key]) > 1 else None for piece in self._pieces[key]}
-        return formats.pop() if len(formats) == 1 and formats <= FORMATS.keys() else None
+        format = formats.pop()
+        if formats or format is None or format not in FORMATS:
+            return None
+        return None if self.family.columns_moved(key, self.values) % FORMATS[format].block else format
+
+    def is_expanded(self, key: str) -> bool:
+        """Whether the file has a tensor in blocks that our kernels cannot use as they are."""
+        return not self.format_of(key) and any(self.formats[piece.key] not in FLOATS for piece in self._pieces[key])
+
+    def types_of(self, key: str) -> set[str]:
+        return {self.formats[piece.key].upper() for piece in self._pieces[key]}
 
     def read(self, key: str, blocks: bool) -> Tensor | Blocks:
         """A tensor with its rows in transformers' order. With `blocks`, one that has a `format_of` stays undecoded."""

@@ -26,10 +26,12 @@ ISAS = {
     "neon": {"neon"},
     "portable": set(),
 }
+# The feature with which a set multiplies and adds integers in one instruction.
+_DOT_PRODUCTS = {"avx512": "avx512_vnni", "avx2": "avx_vnni", "neon": "dot"}
 
 
 def _load(isa: str) -> Library:
-    return Library(isa, LIBRARIES / library_name(isa), vnni="avx512_vnni" in cpu_features())
+    return Library(isa, LIBRARIES / library_name(isa), vnni=_DOT_PRODUCTS.get(isa) in cpu_features())
 
 
 def available_isas() -> list[str]:

@@ -42,6 +42,7 @@ class Panels:
         traits = block_format(format)
         halves = traits.split(stack).view(torch.int16)
         first, end = traits.factors.start // 2, traits.factors.stop // 2
+        end += (halves.shape[-1] - (end - first)) % 2  # two bytes that would not fill a cell go with the factors
         body = halves[..., end:] if first == 0 else halves[..., :first]
         cells, factors = (
             _interleave(body, height, torch.int32),

@@ -14,7 +14,7 @@ from lowprec.architectures import SUPPORTED
 from lowprec.architectures.base import Architecture, Inexpressible, Values
 from lowprec.data.remembered import GGUF_KEY, Remembered
 from lowprec.errors import ConfigError, RunError
-from lowprec.formats import FLOATS, parse_format
+from lowprec.formats import FLOATS, MIXES, parse_format
 from lowprec.gguf import modelfile
 from lowprec.gguf.joined import halves_of
 from lowprec.gguf.metadata import describe_model
@@ -31,6 +31,7 @@ from lowprec.storage import whole_file
 __all__ = ["check_exportable", "ollama_command", "write_gguf", "write_modelfile"]
 
 Weights = Iterable[tuple[str, Tensor | Blocks]]
+_MIX_NAMES = {format: mix for mix, format in MIXES.items()}
 
 
 def check_exportable(source: ModelSource, system: str | None = None) -> None:
@@ -47,7 +48,7 @@ def write_gguf(path: str | os.PathLike[str], source: ModelSource, weights: Weigh
     """
     path, format, export = Path(path), parse_format(format), _Export(source)
     metadata = export.metadata | {
-        "general.file_type": int(LlamaFileType[f"MOSTLY_{format.upper()}"]),
+        "general.file_type": int(LlamaFileType[f"MOSTLY_{_MIX_NAMES.get(format, format).upper()}"]),
         "general.quantization_version": GGML_QUANT_VERSION,
     }
     if (remembered := source.remembered.without_paths()) != Remembered():

@@ -1,5 +1,6 @@
 """A GGUF file as transformers would have the model: its config, its tokenizer, and its tensors by their stock names."""
 
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -7,13 +8,15 @@ from typing import Any
 from torch import Tensor
 from transformers import AutoConfig, GenerationConfig
 
-from lowprec.formats import FLOATS, FORMATS
+from lowprec.formats import FLOATS
 from lowprec.gguf.read import GgufModel
 from lowprec.gguf.vocabulary import read_stop_tokens, read_tokenizer
 from lowprec.models.folder import reading
 from lowprec.models.skeleton import Layout
 from lowprec.notices import notice
 from lowprec.quant import Blocks
+
+_EXPANDED_BYTES = 2
 
 
 def describe_gguf(name: str, file: GgufModel) -> tuple[Any, Any, Any]:
@@ -39,8 +42,13 @@ class GgufWeights:
         formats = {name: file.format_of(key) for name, key in self._keys.items() if layout.is_quantizable(name)}
         self.formats = {name: format for name, format in formats.items() if format}
         self.block_formats = sorted(set(file.formats.values()) - FLOATS.keys())
-        if others := [format.upper() for format in self.block_formats if format not in FORMATS]:
-            notice(f"{file.path} holds {', '.join(others)} blocks, which are expanded to floating point as they load.")
+        if expanded := [name for name, key in self._keys.items() if file.is_expanded(key) and name in formats]:
+            types = sorted({type for name in expanded for type in file.types_of(self._keys[name])})
+            size = _EXPANDED_BYTES * sum(math.prod(layout.shapes[name]) for name in expanded)
+            notice(
+                f"{len(expanded)} of the matrices in {file.path} are {', '.join(types)} blocks that lowprec cannot "
+                f"multiply as they are. They are expanded as they load, to {size / 1e6:,.0f} MB in 16 bits."
+            )
 
     def files(self) -> list[Path]:
         return [self._file.path]

@@ -65,9 +65,17 @@ class Layerwise:
     def __len__(self) -> int:
         return len(self._layers)
 
-    def _stored(self, module: nn.Module) -> Tensor | Blocks:
+    @property
+    def head(self) -> str:
+        """The name of the head's weight, which is the embedding's if they are tied."""
+        return self._weight_of(self._head)
+
+    def _weight_of(self, module: nn.Module) -> str:
         alias = f"{self._names[module]}.weight"
-        return self._read(next(name for name, aliases in self._source.layout.aliases.items() if alias in aliases))
+        return next(name for name, aliases in self._source.layout.aliases.items() if alias in aliases)
+
+    def _stored(self, module: nn.Module) -> Tensor | Blocks:
+        return self._read(self._weight_of(module))
 
     def _load(self, module: nn.Module) -> None:
         names = {key: f"{self._names[module]}.{key}" for key in module.state_dict()}

@@ -1,6 +1,8 @@
 """A model's modules without its weights."""
 
+import contextlib
 import copy
+import dataclasses
 import functools
 import re
 import threading
@@ -11,7 +13,9 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AutoModelForCausalLM
 
-from lowprec.formats.plan import Quantizable, plan_formats
+from lowprec.architectures.base import Inexpressible
+from lowprec.formats.plan import Outline, Quantizable, plan_formats
+from lowprec.models.family import family_of, values_of
 from lowprec.nn.experts import STACKS
 from lowprec.patching.experts import is_experts
 from lowprec.patching.kinds import embedding_scale, is_linear, is_transposed, matrix_of
@@ -68,7 +72,8 @@ class Layout:
             self.aliases.setdefault(name, []).append(alias)
         # Matrices that are stored [inputs, outputs], as GPT-2's are.
         self.transposed = {f"{name}.weight" for name, module in model.named_modules() if is_transposed(module)}
-        self._quantizable = _quantizable(model, self.aliases)
+        self.matrices = _as_in_gguf(_quantizable(model, self.aliases), model.config)
+        self._outline = _outline(model)
         embedding = model.get_input_embeddings()
         self.embedding = next((f"{name}.weight" for name, module in model.named_modules() if module is embedding), "")
         self.parameter_count = sum(parameter.numel() for parameter in model.parameters())
@@ -91,11 +96,11 @@ class Layout:
         return (shape[0], shape[2]) if len(shape) == 3 and shape[1] == 1 else shape
 
     def is_quantizable(self, name: str) -> bool:
-        return name in self._quantizable
+        return name in self.matrices
 
     def plan(self, format: str) -> dict[str, str]:
         """The format that each tensor takes in a model of `format`."""
-        return plan_formats(self.shapes, self._quantizable, format)
+        return plan_formats(self.shapes, self.matrices, format, self._outline)
 
 
 def token_tables(model: Any) -> list[nn.Module]:
@@ -116,6 +121,31 @@ def _quantizable(model: Any, aliases: dict[str, list[str]]) -> dict[str, Quantiz
             readers[f"{name}.weight"] = Quantizable(matrix_of(module).data.shape[1], module in tables or module is head)
     # Every layer that shares a tied weight must read blocks.
     return {name: readers[name] for name, users in aliases.items() if all(user in readers for user in users)}
+
+
+def _as_in_gguf(matrices: dict[str, Quantizable], config: Any) -> dict[str, Quantizable]:
+    """`matrices` with their places in a GGUF file, if the model can be one."""
+    if family := family_of(config):
+        with contextlib.suppress(Inexpressible):
+            values, keys = values_of(family, config), {name: family.tensor_name(name) for name in matrices}
+            return {
+                name: dataclasses.replace(matrices[name], key=key, moved=family.columns_moved(key, values))
+                for name, key in keys.items()
+            }
+    return matrices
+
+
+def _outline(model: Any) -> Outline:
+    if family_of(model.config) is None:
+        return Outline()
+    values = model.config.to_dict()
+    heads = values.get("num_attention_heads")
+    return Outline(
+        layers=model.config.num_hidden_layers,
+        experts=next((len(getattr(module, STACKS[0])) for module in model.modules() if is_experts(module)), 0),
+        shares_keys=values.get("num_key_value_heads", heads) != heads,
+        is_tied=model.get_output_embeddings().weight is model.get_input_embeddings().weight,
+    )
 
 
 def is_delicate(module: str) -> bool:

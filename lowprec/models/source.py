@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import math
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -14,6 +15,7 @@ from lowprec.architectures.rotary import stretched_context
 from lowprec.architectures.spec import ModelSpec
 from lowprec.data.remembered import Remembered
 from lowprec.errors import ConfigError
+from lowprec.formats import block_format
 from lowprec.models.adapter import Adapter, read_sidecar
 from lowprec.models.family import spec_of
 from lowprec.models.folder import reading
@@ -141,7 +143,10 @@ class ModelSource:
 
     def inference_bytes(self, dtype: torch.dtype, tokens: int) -> int:
         """About how much memory a process needs to hold the model in `dtype` with `tokens` in its cache."""
-        return PROCESS_BYTES + dtype.itemsize * (self.parameter_count + tokens * self.size.kept_for_decoding)
+        counts = {name: math.prod(self.layout.shapes[name]) for name in self.stored_formats}
+        in_blocks = sum(block_format(format).row_bytes(counts[name]) for name, format in self.stored_formats.items())
+        values = self.parameter_count - sum(counts.values()) + tokens * self.size.kept_for_decoding
+        return PROCESS_BYTES + in_blocks + dtype.itemsize * values
 
 
 def context_length(config: Any) -> int | None:

@@ -1,83 +1,109 @@
-"""Error-compensated rounding to a block format, after GPTQ (Frantar et al., 2022)."""
+"""Error-compensated rounding to a block format, after GPTQ (Frantar et al., 2022).
+
+With the Hessian factored as H = R Rᵀ, R being upper triangular, a row's errors e cost |e R|². Entry k of e R depends
+only on the first k columns, so each column in turn is rounded to make its entry least. This needs no inverse of H.
+"""
 
 import torch
 from torch import Tensor
 
 from lowprec.errors import RunError
 from lowprec.formats import Fit, Format, block_format
+from lowprec.kernels.close_products import close_product
 from lowprec.quant.blocks import Blocks, row_chunks
 
 # The diagonal grows by these shares of itself and of its median, to guard against directions that the calibration text
 # missed. Not of its mean: a few inputs can be a million times the rest, and would swamp them.
 DAMPING, FLOOR = 0.25, 0.03
-_PANEL = 64  # columns rounded before their errors reach the rest in one matmul
+# Columns that learn of all earlier errors in one large product; and of those within their panel in a small one.
+_PANEL, _STRIP = 512, 32
+_VALUES_AT_ONCE = 1 << 25  # which bounds the memory that a head takes
 
 
-@torch.no_grad()
+class Compensation:
+    """What GPTQ makes of `hessian` = XᵀX, for every matrix whose inputs are X."""
+
+    @torch.no_grad()
+    def __init__(self, hessian: Tensor) -> None:
+        diagonal = hessian.diagonal()
+        if not diagonal.isfinite().all():
+            raise RunError("The model's activations are NaN or infinite on the calibration text. Check its weights.")
+        excited = diagonal[diagonal > 0]
+        self.hessian = hessian.float() / (excited.median() if len(excited) else 1)
+        self.hessian.diagonal().mul_(1 + DAMPING).add_(FLOOR)
+        # The busiest inputs go first, while the most columns remain to absorb their errors.
+        self.order = self.hessian.diagonal().argsort(descending=True, stable=True)
+        # Cholesky's factor is lower triangular, so it is taken in reverse order. With the damping, fp32 is enough.
+        reverse = self.order.flip(0)
+        reordered = self.hessian.index_select(0, reverse).index_select(1, reverse)
+        factor = torch.linalg.cholesky(reordered if hessian.is_cuda else reordered.cpu()).T.flip(0, 1)
+        factor, pivots = factor.to(hessian.device), factor.diagonal().to(hessian.device, copy=True)
+        self.importance = pivots.square()[self.order.argsort()]  # what an error in each column costs
+        self.shares = factor.div_(pivots[:, None]).contiguous()  # [k, j]: how much of error j column k makes up for
+
+    @torch.no_grad()
+    def round(self, weight: Tensor, format: str) -> Blocks:
+        """Round `weight` [outputs, inputs] so as to keep its outputs."""
+        chunks = row_chunks(weight.shape, torch.device("cpu"), _VALUES_AT_ONCE)
+        parts = [self._round(weight[rows].to(self.hessian).contiguous(), block_format(format)) for rows in chunks]
+        return Blocks(format, torch.cat(parts))
+
+    def _round(self, weight: Tensor, format: Format) -> Tensor:
+        fit = _fit(weight, self.importance, format)
+        codes = self._round_columns(weight, fit, format).unflatten(1, (-1, format.group))
+        _refit(weight, format.levels(codes), fit, self.hessian, format)
+        return format.pack(fit, codes)
+
+    def _round_columns(self, weight: Tensor, fit: Fit, format: Format) -> Tensor:
+        """Round a column at a time, each to its own values plus its shares of the errors so far."""
+        columns, shares = weight.T.contiguous()[self.order], self.shares  # a column becomes its error once rounded
+        by_group = [Fit(*its) for its in zip(*(part[..., 0].T.contiguous() for part in fit.parts), strict=True)]
+        codes, places = torch.empty_like(columns, dtype=torch.int8), self.order.tolist()
+        for top in range(0, len(columns), _PANEL):
+            bottom = min(top + _PANEL, len(columns))
+            panel = close_product(shares[top:bottom, :top], columns[:top], columns[top:bottom])
+            for start in range(top, bottom, _STRIP):
+                end = start + _STRIP
+                strip = panel[start - top : end - top].addmm_(shares[start:end, top:start], columns[top:start])
+                for index, target in enumerate(strip, start):
+                    its = by_group[places[index] // format.group]
+                    target.addmv_(columns[start:index].T, shares[index, start:index])
+                    codes[places[index]] = code = format.nearest(target, its)
+                    columns[index].sub_(its.values(format.levels(code)))
+        return codes.T.contiguous()
+
+
 def gptq(weight: Tensor, hessian: Tensor, format: str) -> Blocks:
     """Round `weight` [outputs, inputs] so as to keep its outputs on inputs X with `hessian` = XᵀX."""
-    if not hessian.isfinite().all():
-        raise RunError("The model's activations are NaN or infinite on the calibration text. Check its weights.")
-    excited = hessian.diagonal()[hessian.diagonal() > 0]
-    hessian = hessian.float() / (excited.median() if len(excited) else 1)
-    hessian.diagonal().mul_(1 + DAMPING).add_(FLOOR)
-    # The busiest inputs go first, while the most columns remain to absorb their errors.
-    order = hessian.diagonal().argsort(descending=True, stable=True)
-    spread = _inverse_factor(hessian[order][:, order])
-    traits = block_format(format)
-    importance = (spread.diagonal() ** -2)[order.argsort()]  # what an error in each column costs
-    weight = weight.float().contiguous()
-    fit = _fit(weight, importance, traits)
-    codes = _round_columns(weight, fit, order, spread, traits).unflatten(1, (-1, traits.group))
-    data = traits.pack(fit, codes)
-    if traits.group == traits.block:  # otherwise a group's scale is not free to move alone
-        traits.write_fit(data, _refit(weight, traits.levels(codes), fit, hessian))
-    return Blocks(format, data)
+    return Compensation(hessian).round(weight, format)
 
 
 def _fit(weight: Tensor, importance: Tensor, format: Format) -> Fit:
     groups, importance = weight.unflatten(1, (-1, format.group)), importance.view(-1, format.group)
-    fits = [format.fit(groups[rows], importance) for rows in row_chunks(weight.shape, weight.device)]
-    offsets = [fit.offsets for fit in fits if fit.offsets is not None]
-    return Fit(torch.cat([fit.scales for fit in fits]), torch.cat(offsets) if offsets else None)
+    fits = [format.fit(groups[rows], importance) for rows in row_chunks(weight.shape, weight.device, 1 << 17)]
+    joined = [None if parts[0] is None else torch.cat(parts) for parts in zip(*fits, strict=True)]
+    return Fit._make(joined)
 
 
-def _inverse_factor(hessian: Tensor) -> Tensor:
-    """The upper triangular U with UᵀU = H⁻¹, from one factorization: reversing H's order turns lower into upper."""
-    lower = torch.linalg.cholesky(hessian.flip(0, 1).cpu().double()).float().to(hessian.device)
-    identity = torch.eye(len(hessian), device=hessian.device)
-    return torch.linalg.solve_triangular(lower.flip(0, 1), identity, upper=True).contiguous()
-
-
-def _round_columns(weight: Tensor, fit: Fit, order: Tensor, spread: Tensor, format: Format) -> Tensor:
-    """Round a column at a time, moving each one's error onto the columns still to come."""
-    columns = weight.T[order].contiguous()
-    parts = [part[..., 0].T.contiguous() for part in fit if part is not None]
-    by_group = [Fit(*its) for its in zip(*parts, strict=True)]
-    codes = torch.empty(columns.shape, dtype=torch.int8, device=weight.device)
-    shares, places = spread / spread.diagonal()[:, None], order.tolist()
-    for start in range(0, len(columns), _PANEL):
-        end = min(start + _PANEL, len(columns))
-        for index in range(start, end):
-            its = by_group[places[index] // format.group]
-            codes[places[index]] = code = format.nearest(columns[index], its)
-            error = columns[index].addcmul_(format.levels(code), its.scales, value=-1)
-            if its.offsets is not None:
-                error.sub_(its.offsets)
-            columns[index + 1 : end].addr_(shares[index, index + 1 : end], error, alpha=-1)
-        columns[end:].addmm_(shares[start:end, end:].T, columns[start:end], alpha=-1)
-    return codes.T.contiguous()
-
-
-def _refit(weight: Tensor, levels: Tensor, fit: Fit, hessian: Tensor) -> Fit:
-    """With the codes settled, move each group's scale in turn to where the outputs' error is least."""
-    scales, width = fit.scales.clone(), levels.shape[-1]
-    slope = (weight - fit.values(levels.clone()).flatten(1)) @ hessian
-    for group in range(scales.shape[1]):
-        span, values = slice(group * width, (group + 1) * width), levels[:, group]
-        curvature = (values @ hessian[span, span] * values).sum(1, keepdim=True)
-        step = (values * slope[:, span]).sum(1, keepdim=True) / curvature.clamp(min=1e-12)
-        moved = (scales[:, group] + step).half().float()
-        slope.addmm_(values * (moved - scales[:, group]), hessian[span], alpha=-1)
-        scales[:, group] = moved
-    return Fit(scales, fit.offsets)
+def _refit(weight: Tensor, levels: Tensor, fit: Fit, hessian: Tensor, format: Format) -> None:
+    """With the codes settled, move each group's scale and offset in turn to where the outputs' error is least."""
+    error = fit.values(levels.clone()).flatten(1).neg_().add_(weight)
+    for left in range(0, error.shape[1], _PANEL):
+        right = min(left + _PANEL, error.shape[1])
+        slopes = close_product(error, hessian[left:right].T)
+        for start in range(left, right, format.group):
+            group, span = start // format.group, slice(start, start + format.group)
+            slope = slopes[:, start - left :][:, : format.group].clone()
+            change = torch.zeros_like(slope)
+            for kind, part in enumerate(fit.parts):
+                direction = torch.ones_like(slope) if kind else levels[:, group].contiguous()
+                bent = direction @ hessian[span, span]
+                step = (direction * slope).sum(1) / (direction * bent).sum(1).clamp(min=1e-12)
+                factor = None if fit.factors is None else fit.factors[:, start // format.block, kind]
+                moved = format.storable(part[:, group, 0] + step, factor)
+                step = (moved - part[:, group, 0])[:, None]
+                part[:, group, 0] = moved
+                slope.addcmul_(bent, step, value=-1)
+                change.addcmul_(direction, step)
+            error[:, span] -= change
+            slopes[:, span.stop - left :].addmm_(change, hessian[span, span.stop : right], alpha=-1)

@@ -1,9 +1,13 @@
 """What GPTQ knows of a matrix's inputs X: their products XᵀX."""
 
+import torch
 from torch import Tensor
 
+from lowprec.kernels.close_products import close_product
+
 _HUGE = 3  # times the median norm of a token's inputs
-_BAND = 256  # rows of the sum that one product adds to
+_BAND = 512  # rows of the sum that one product adds to
+_BATCH = 2048  # tokens that are added at once, so that the sum passes through memory less often
 
 
 def tamed(inputs: Tensor) -> Tensor:
@@ -19,13 +23,25 @@ def tamed(inputs: Tensor) -> Tensor:
 class Hessian:
     def __init__(self, inputs: Tensor) -> None:
         self._upper = inputs.new_zeros(inputs.shape[1], inputs.shape[1])
+        self._waiting: list[Tensor] = []
         self.add(inputs)
 
     def add(self, inputs: Tensor) -> None:
-        rows = tamed(inputs)
+        self._waiting.append(tamed(inputs))
+        if sum(map(len, self._waiting)) >= _BATCH:
+            self._add_waiting()
+
+    def _add_waiting(self) -> None:
+        rows, self._waiting = torch.cat(self._waiting), []
         for start in range(0, rows.shape[1], _BAND):  # the upper triangle only, which halves the work
-            self._upper[start : start + _BAND, start:].addmm_(rows[:, start : start + _BAND].T, rows[:, start:])
+            band = slice(start, start + _BAND)
+            self._upper[band, start:] += close_product(rows[:, start:].T, rows[:, band]).T
 
     def total(self) -> Tensor:
-        upper = self._upper.triu_()
-        return upper + upper.triu(1).T
+        """The sum, after which nothing more can be added."""
+        if self._waiting:
+            self._add_waiting()
+        for start in range(0, len(self._upper), _BAND):
+            end = start + _BAND
+            self._upper[end:, start:end] = self._upper[start:end, end:].T
+        return self._upper

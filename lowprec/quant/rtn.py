@@ -9,7 +9,10 @@ from lowprec.quant.blocks import Blocks, row_chunks
 
 @torch.no_grad()
 def quantize(weight: Tensor, format: str) -> Blocks:
-    """Round `weight` [outputs, inputs] to `format`. Quantizing the dequantized result changes no value."""
+    """Round `weight` [outputs, inputs] to `format`.
+
+    In a format with one scale a block and no offset, quantizing the dequantized result changes no value.
+    """
     return _round(weight, FORMATS[parse_format(format, FORMATS)], None)
 
 

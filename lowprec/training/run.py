@@ -333,6 +333,7 @@ class Run:
         shapes = self.source.layout.shapes
         left = sum(math.prod(shape) for name, shape in shapes.items() if name not in self.blueprint.formats)
         if (share := left / self.source.parameter_count) >= _SHARE_WORTH_A_NOTICE:
-            notice(
-                f"{share:.0%} of the weights are outside linear layers or not whole blocks wide, and stay unquantized."
-            )
+            reason = "outside linear layers or not whole blocks wide"
+            if self.source.block_formats:
+                reason = "not in blocks that lowprec multiplies as they are"
+            notice(f"{share:.0%} of the weights are {reason}, and stay unquantized.")

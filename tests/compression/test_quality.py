@@ -58,13 +58,14 @@ def test_distilling_moves_only_scales_and_loses_less_than_gptq(arch, format, tmp
 @pytest.mark.parametrize("format", FORMATS)
 def test_the_divergence_and_its_gradient_by_the_scales_equal_float64(format, kernels):
     generator = torch.Generator().manual_seed(0)
-    x, weight, head, wanted = (torch.randn(rows, 64, generator=generator) for rows in (9, 64, 50, 9))
-    blocks = quantize(weight / 8, format)
+    x, weight, head, wanted = (torch.randn(rows, 256, generator=generator) for rows in (9, 256, 50, 9))
+    head /= 2
+    blocks = quantize(weight / 16, format)
     layer = RescaledLinear(QuantizedLinear(torch.nn.Parameter(blocks.data, False), None, format, False), x.dtype)
     capped = Head(Matrix(head), cap=5.0)
     (loss := capped.divergences(layer(x), lambda rows: capped.logits(wanted[rows])).sum()).backward()
-    gain = torch.zeros(64, 2, dtype=torch.float64, requires_grad=True)
-    states = x.double() @ (dequantize(blocks).double() * gain.exp().repeat_interleave(32, 1)).T
+    gain = torch.zeros(256, 256 // FORMATS[format].block, dtype=torch.float64, requires_grad=True)
+    states = x.double() @ (dequantize(blocks).double() * gain.exp().repeat_interleave(FORMATS[format].block, 1)).T
     ours, theirs = ((h.double() @ head.double().T / 5).tanh().mul(5).log_softmax(-1) for h in (states, wanted))
     (exact := (theirs.exp() * (theirs - ours)).sum()).backward()
     assert loss.item() == pytest.approx(exact.item(), rel=1e-5)

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import gguf
 import pytest
 import torch
 from hypothesis import given
@@ -11,13 +12,14 @@ from lowprec import RunError
 from lowprec.decoding import Chat, Decoder, Sampling
 from lowprec.decoding.backends.cpu import CpuBackend
 from lowprec.decoding.backends.lowering import Lowered
-from lowprec.formats import FORMATS
+from lowprec.formats import FORMATS, MIXES
 from lowprec.kernels import dispatch
 from lowprec.kernels.panels import Panels
 from lowprec.kernels.program import Cache, Program, Token
 from lowprec.models import load_for_decoding, load_model, open_model
 from lowprec.models.gguf import write_gguf
 from lowprec.models.weights import WeightsByRole, read_weights, weight_reader
+from lowprec.precision.facts import cpu_features
 from lowprec.quant import dequantize, quantize
 from tests import tiny_models
 
@@ -76,10 +78,10 @@ def takes_bytes(format):
     return format in FORMATS and FORMATS[format].code_range[1] < 127 and not FORMATS[format].table
 
 
-@pytest.mark.parametrize("format", [*FORMATS, "bf16"])
+@pytest.mark.parametrize("format", ["q4_0", "iq4_nl", "q8_0", "q4_k_m", "bf16"])
 def test_each_format_decodes_from_its_file(format, kernels, tmp_path):
-    bound = 0.04 if takes_bytes(format) else 0.01
-    source = source_of("qwen2", tmp_path, format)
+    bound = 0.04 if takes_bytes(MIXES.get(format, format)) else 0.01
+    source = source_of("qwen2", tmp_path, format, **(tiny_models.WIDE if format in MIXES else {}))
     model = load_for_decoding(source, CPU, torch.bfloat16)
     assert isinstance(model, CpuBackend) == (kernels != "reference")
     if kernels != "reference":
@@ -90,24 +92,66 @@ def test_each_format_decodes_from_its_file(format, kernels, tmp_path):
 @given(st.integers(1, 70), st.integers(1, 4), st.integers(1, 19), st.sampled_from([1e-20, 1.0, 1e20]), st.booleans())
 def test_products_are_within_the_inputs_rounding_of_float64(format, rows, blocks, tokens, size, extreme):
     generator = torch.Generator().manual_seed(rows)
-    weight, x = (torch.randn(count, 32 * blocks, generator=generator) for count in (rows, tokens))
+    row = FORMATS[format]
+    weight, x = (torch.randn(count, row.block * blocks, generator=generator) for count in (rows, tokens))
     if extreme:  # every product at its largest and of one sign, which is where an integer sum would overflow
         weight, x = -weight.abs().sign(), x.abs().sign()
     data = quantize(weight, format)
-    if extreme and not FORMATS[format].table:
-        data.data.view(rows, blocks, -1)[..., FORMATS[format].factors.stop :] = 255 if takes_bytes(format) else 128
+    if extreme and not row.table:
+        fit, codes = row.unpack(data.data)
+        data.data.copy_(row.pack(fit, codes.fill_(row.code_range[1] if takes_bytes(format) else -128)))
     program = Program(library := dispatch.active_library())
-    inputs, outputs = program.columns(32 * blocks), program.columns(rows)
+    inputs, outputs = program.columns(row.block * blocks), program.columns(rows)
     program.project(inputs, outputs, Panels.pack(library, data.data, format))
     work = torch.zeros(tokens, program.width)
     work[:, : len(inputs)] = x * size
     program.run(work)
     values = dequantize(data).double()
-    half_step = x.unflatten(1, (-1, 32)).abs().amax(-1).repeat_interleave(32, 1) / (
+    half_step = x.unflatten(1, (-1, row.group)).abs().amax(-1).repeat_interleave(row.group, 1) / (
         254 if takes_bytes(format) else 4094
     )
     difference = work[:, outputs.start : outputs.stop].double() / size - x.double() @ values.T
     assert (difference.abs() <= half_step.double() @ values.abs().T * (0.01 if extreme else 1.01)).all()
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_any_bytes_multiply_and_look_up_as_the_gguf_package_decodes_them(format, kernels):
+    """Inputs that are whole numbers, with the largest in every group, lose nothing to rounding."""
+    if not (library := dispatch.active_library()):
+        return
+    row, generator = FORMATS[format], torch.Generator().manual_seed(0)
+    data = torch.randint(256, (37, 2 * row.block_bytes), generator=generator).byte()
+    row.write_factors(data, torch.randn(row.read_factors(data).shape, generator=generator))
+    values = torch.from_numpy(gguf.dequantize(data.numpy(), gguf.GGMLQuantizationType[format.upper()]))
+    top = 127 if takes_bytes(format) else 2047
+    x = torch.randint(-top, top, (15, 2 * row.block), generator=generator).float()
+    x[:, ::16] = top
+    program, matrix = Program(library), Panels.pack(library, data, format)
+    inputs, found, outputs = (program.columns(width) for width in (x.shape[1], x.shape[1], 37))
+    program.project(inputs, outputs, matrix)
+    program.lookup(matrix, found)
+    work = torch.zeros(15, program.width)
+    work[:, inputs] = x
+    program.run(work, [Token(22 + index, 0, 0) for index in range(15)])
+    assert torch.equal(work[:, found], values[22:])
+    assert ((work[:, outputs] - x.double() @ values.double().T).abs() <= 1e-6 * x.abs() @ values.abs().T).all()
+
+
+@pytest.mark.parametrize("name", ["avx512", "avx2", pytest.param("neon-on-qemu", marks=pytest.mark.slow)])
+def test_dot_product_instructions_change_no_bit(name, use_kernels):
+    if name in dispatch.ISAS and dispatch._DOT_PRODUCTS[name] not in cpu_features():
+        pytest.skip(f"needs {dispatch._DOT_PRODUCTS[name]}")
+    use_kernels(name)
+    program, generator = Program(library := dispatch.active_library()), torch.Generator().manual_seed(0)
+    inputs = program.columns(512)
+    for format in FORMATS:
+        blocks = quantize(torch.randn(37, 512, generator=generator), format)
+        program.project(inputs, program.columns(37), Panels.pack(library, blocks.data, format))
+    results = torch.randn(15, program.width, generator=generator).repeat(2, 1, 1)
+    for work, dots in zip(results, (True, False), strict=True):
+        library.call("init", None, None, dots)
+        program.run(work)
+    assert torch.equal(*results)
 
 
 @pytest.mark.parametrize("arch", ["llama", "gemma2", "gemma4", "qwen3_5_moe", "lfm2_moe"])

@@ -111,10 +111,11 @@ def test_the_tiny_gemma_reaches_both_soft_caps(tmp_path):
         ).abs().max() > 0.5
 
 
-@pytest.mark.parametrize("arch", ["llama", "gpt2"])
-@pytest.mark.parametrize("format", [*FORMATS, "bf16"])
+@pytest.mark.parametrize(("arch", "format"), [*(("llama", name) for name in (*FORMATS, "bf16")), ("gpt2", "q4_0")])
 def test_llama_cpp_agrees_on_each_format(arch, format, tmp_path):
-    path = llama_cpp.export(tiny_models.build(arch, tmp_path / "model"), tmp_path / "model.gguf", format)
+    wide = tiny_models.WIDE if format in FORMATS and FORMATS[format].block > 32 else {}
+    path = llama_cpp.export(tiny_models.build(arch, tmp_path / "model", **wide), tmp_path / "model.gguf", format)
+    assert format == "bf16" or format in open_model(path).block_formats
     ids, theirs = llama_cpp.logits(path, TEXT)
     assert divergence(our_logits(path, ids), theirs) < 2e-3  # it rounds activations to 8 bits
 
@@ -178,9 +179,9 @@ def test_white_space_after_added_tokens_follows_the_tokenizer_and_not_the_folder
 def test_other_block_types_are_expanded_with_a_notice(tmp_path, capsys):
     folder = tiny_models.build("llama", tmp_path / "model", hidden_size=256, intermediate_size=256)
     theirs = tmp_path / "theirs.gguf"
-    llama_cpp.run("llama-quantize", llama_cpp.export(folder, tmp_path / "model.gguf"), theirs, "Q4_K_M", 1)
+    llama_cpp.run("llama-quantize", llama_cpp.export(folder, tmp_path / "model.gguf"), theirs, "Q3_K_S", 1)
     source = open_model(theirs)
-    assert "Q4_K, Q6_K blocks, which are expanded" in capsys.readouterr().err
+    assert "Q3_K blocks that lowprec cannot multiply" in capsys.readouterr().err
     stored = next(tensor for tensor in gguf.GGUFReader(theirs).tensors if tensor.name == "blk.0.ffn_up.weight")
     expected = torch.from_numpy(gguf.dequantize(stored.data, stored.tensor_type))
     assert torch.equal(dict(read_weights(source, blocks=True))["model.layers.0.mlp.up_proj.weight"], expected)

@@ -93,16 +93,17 @@ def blocks_and_values(format, rows, columns):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("format", FORMATS)
 def test_blocks_decode_as_gguf_does(device, dtype, format):
-    data, values = blocks_and_values(format, 23, 96)
+    data, values = blocks_and_values(format, 23, width := 3 * FORMATS[format].block)
     assert same_bits(decode(data.to(device), format, dtype).cpu(), values.to(dtype))
-    assert decode(data[:0].to(device), format, dtype).shape == (0, 96)
+    assert decode(data[:0].to(device), format, dtype).shape == (0, width)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("bias_shape", [None, (21,), (3, 21)])
 def test_a_few_tokens_multiply_straight_from_blocks(device, dtype, format, bias_shape):
-    (data, values), x = blocks_and_values(format, 21, 17 * 32), randn(3, 17 * 32, dtype=dtype)
+    width = 512 + FORMATS[format].block
+    (data, values), x = blocks_and_values(format, 21, width), randn(3, width, dtype=dtype)
     bias = bias_shape and randn(*bias_shape, dtype=dtype)
     ours = matmul(x.to(device), data.to(device), bias if bias is None else bias.to(device), format, None, 0.5)
     assert_rounded_once(ours.cpu(), x.double() @ values.double().T * 0.5 + (0 if bias is None else bias.double()))

@@ -121,20 +121,25 @@ def test_bf16_hardware_does_not_round_an_fp32_result(monkeypatch):
     assert error(matmul(a, b, bias, None, torch.float32, 0.3), 0.3 * exact(a, b) + bias) < 3e-4
 
 
+def several_blocks(format):
+    return max(224, 2 * FORMATS[format].block)
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_bf16_hardware_does_not_round_the_values_of_blocks(monkeypatch, format):
     monkeypatch.setattr(module, "onednn_is_faster", lambda: True)
-    x, blocks = randn(50, 224, dtype=BF16), quantize(randn(75, 224), format)
+    width = several_blocks(format)
+    x, blocks = randn(50, width, dtype=BF16), quantize(randn(75, width), format)
     assert_rounded_once(matmul(x, blocks.data, None, format), exact(x, dequantize(blocks)))
 
 
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("rows", [1, 50])
 def test_block_formats_forward_and_transposed(kernels, format, rows):
-    blocks = quantize(randn(75, 224), format)
+    blocks = quantize(randn(75, width := several_blocks(format)), format)
     values = dequantize(blocks)
     for dtype in (BF16, torch.float32):
-        x, grad = randn(rows, 224, dtype=dtype), randn(rows, 75, dtype=dtype)
+        x, grad = randn(rows, width, dtype=dtype), randn(rows, 75, dtype=dtype)
         assert_rounded_once(matmul(x, blocks.data, None, format), exact(x, values), slack=1.15)
         assert_rounded_once(matmul(grad, blocks.data.T, None, format), exact(grad, values.T), slack=1.15)
 

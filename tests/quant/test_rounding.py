@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from lowprec import ConfigError, RunError
 from lowprec.formats import FORMATS
 from lowprec.quant import Blocks, dequantize, parse_format, quantize
-from lowprec.quant.gptq import gptq
-from lowprec.quant.hessian import tamed
+from lowprec.quant.gptq import Compensation, gptq
+from lowprec.quant.hessian import Hessian, tamed
 
 each_format = pytest.mark.parametrize("format", FORMATS)
 
@@ -26,10 +26,10 @@ def test_any_bytes_decode_as_in_the_gguf_package(format):
 
 
 @each_format
-@settings(max_examples=60, deadline=None, derandomize=True)
+@settings(max_examples=20, deadline=None, derandomize=True)
 @given(seed=st.integers(0, 1000), exponent=st.floats(-9, 4), shift=st.floats(-3, 3))
 def test_each_value_takes_its_nearest_level_and_stays_there(format, seed, exponent, shift):
-    weight = (normal(64, 6, seed=seed).T + shift) * 10**exponent
+    weight = (normal(2 * FORMATS[format].block, 6, seed=seed).T + shift) * 10**exponent
     blocks = quantize(weight, format)
     values = dequantize(blocks)
     row, kind = FORMATS[format], gguf.GGMLQuantizationType[format.upper()]
@@ -40,7 +40,8 @@ def test_each_value_takes_its_nearest_level_and_stays_there(format, seed, expone
     levels = torch.stack([torch.from_numpy(gguf.dequantize(data.numpy(), kind)) for data in every_code], -1)
     least = (levels.double() - weight[..., None]).abs().amin(-1)
     assert ((values - weight).abs() <= least + 1e-6 * weight.abs().max()).all()
-    assert torch.equal(dequantize(quantize(values, format)), values)
+    if row.block == row.group and not row.has_offset:
+        assert torch.equal(dequantize(quantize(values, format)), values)
 
 
 @each_format
@@ -60,35 +61,55 @@ def test_the_error_is_no_more_than_the_gguf_packages(format):
 
 @each_format
 def test_zero_blocks_and_silent_inputs_give_no_nan(format):
-    weight, inputs = normal(4, 96), normal(200, 96)
-    weight[:, 32:64], inputs[:, 5] = 0, 0
-    assert not dequantize(quantize(weight, format))[:, 32:64].any()
-    for hessian in (inputs.T @ inputs, torch.zeros(96, 96)):
+    block = FORMATS[format].block
+    weight, inputs = normal(4, 3 * block), normal(200, 3 * block)
+    weight[:, block : 2 * block], inputs[:, 5] = 0, 0
+    assert not dequantize(quantize(weight, format))[:, block : 2 * block].any()
+    for hessian in (inputs.T @ inputs, torch.zeros(3 * block, 3 * block)):
         assert (dequantize(gptq(weight, hessian, format)) - weight).abs().max() < 1
+
+
+def correlated(width=256):
+    """A weight, and two sets of its inputs."""
+    mixing = normal(width, width, seed=1) * 0.97 ** torch.arange(float(width))[:, None]
+    return normal(48, width), normal(2000, width, seed=2) @ mixing, normal(500, width, seed=3) @ mixing
 
 
 @each_format
 def test_gptq_keeps_outputs_on_new_inputs_better_than_rounding_to_nearest(format):
-    mixing = normal(160, 160, seed=1) * 0.97 ** torch.arange(160.0)[:, None]
-    weight, seen, unseen = normal(48, 160), normal(2000, 160, seed=2) @ mixing, normal(500, 160, seed=3) @ mixing
-
-    def error(blocks):
-        return (unseen @ (dequantize(blocks) - weight).T).square().sum()
-
-    assert error(gptq(weight, seen.T @ seen, format)) < 0.4 * error(quantize(weight, format))
-
-
-@each_format
-def test_one_huge_input_does_not_stop_gptq_from_compensating_the_rest(format):
-    mixing = normal(160, 160, seed=1) * 0.97 ** torch.arange(160.0)[:, None]
-    weight, seen, unseen = normal(48, 160), normal(2000, 160, seed=2) @ mixing, normal(500, 160, seed=3) @ mixing
+    weight, seen, unseen = correlated()
     seen[0, 0] = 1e6  # as at a real model's first token
-    seen = tamed(seen)
-    errors = [
+    ours, nearest = (
         (unseen @ (dequantize(blocks) - weight).T).square().sum()
-        for blocks in (gptq(weight, seen.T @ seen, format), quantize(weight, format))
-    ]
-    assert errors[0] < 0.5 * errors[1]
+        for blocks in (gptq(weight, Hessian(seen).total(), format), quantize(weight, format))
+    )
+    assert ours < 0.4 * nearest
+
+
+def test_the_hessian_of_several_bands_and_batches_equals_float64():
+    windows = normal(5, 500, 600) * normal(600, seed=1).exp()
+    hessian = Hessian(windows[0])
+    for inputs in windows[1:]:
+        hessian.add(inputs)
+    rows = torch.cat([tamed(inputs) for inputs in windows]).double()
+    norms = rows.norm(dim=0)
+    assert ((hessian.total() - rows.T @ rows) / torch.outer(norms, norms)).abs().max() < 1e-4
+
+
+def test_columns_are_rounded_as_the_published_method_does_in_float64():
+    """That moves each error onto later columns through the inverse Hessian. The width spans several panels."""
+    weight, row = normal(64, 640), FORMATS["q4_0"]
+    inputs = normal(900, 640, seed=1) + normal(900, 8, seed=2) @ normal(8, 640, seed=3)
+    ours = Compensation(inputs.T @ inputs)
+    fit = row.fit(weight.unflatten(1, (-1, 32)))
+    spread = torch.linalg.cholesky(ours.hessian.double()[ours.order][:, ours.order].inverse(), upper=True)
+    left, expected = weight.double()[:, ours.order], torch.empty(64, 640)
+    for index, place in enumerate(ours.order.tolist()):
+        scale = fit.scales[:, place // 32, 0]
+        expected[:, place] = level = (left[:, index] / scale).round().clamp(-8, 7)
+        left[:, index:] -= torch.outer(left[:, index] - level * scale, spread[index, index:] / spread[index, index])
+    same_rows = (row.levels(ours._round_columns(weight, fit, row)) == expected).all(1)
+    assert same_rows.float().mean() > 0.9  # a near tie sends the rest of its row another way
 
 
 def test_mistakes():

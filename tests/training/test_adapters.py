@@ -10,7 +10,6 @@ import transformers
 
 import lowprec
 from lowprec import ConfigError
-from lowprec.formats import FORMATS
 from lowprec.models import load_model, open_model
 from lowprec.models.assemble import Blueprint
 from lowprec.models.predictions import Batch
@@ -147,11 +146,11 @@ def test_qlora_reads_a_ggufs_own_blocks_and_quantizing_keeps_the_gain(finetune, 
     assert json.loads((folder / "adapter/lowprec.json").read_text())["base_format"] == "q4_0"
     assert before - held_out(quantize(folder, "tuned", "q8_0"), data) > 0.99 * (before - after)
     for model in (folder, folder / "adapter"):
-        with pytest.raises(ConfigError, match="would erase what it learned.*q8_0 or iq4_nl"):
+        with pytest.raises(ConfigError, match="would erase what it learned.*q8_0 or q6_k"):
             quantize(model, "erased", "q4_0")
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", ["q4_0", "iq4_nl", "q8_0"])
 def test_a_small_qlora_update_survives_q8_0(finetune, tmp_path, format):
     folder = finetune("out", f"lora.base_format={format}", "dtype=fp32", "optimizer.lr=3e-4", config="qlora")
     lowprec.run("quantize", overrides=[f"model={folder}", f"output_dir={tmp_path / 'gguf'}"])

@@ -2,6 +2,7 @@
 
 import functools
 import struct
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,15 +11,22 @@ import triton.language as tl
 from torch import Tensor
 
 from lowprec.formats import Format, block_format
+from lowprec.formats.base import Field
+from lowprec.formats.nested import Nested
+from lowprec.formats.q4_k import Q4_K
 from lowprec.kernels.gpu.dtypes import narrow, run, widen
 
-_BLOCK = 32
+_RUN = 32  # values that the kernels take together, in two halves that each lie within a group
+_PLAIN, _IN_FIELDS, _AS_IN_Q4_K = (tl.constexpr(kind) for kind in range(3))  # how a group's scale is stored
 
 
 class _Description(NamedTuple):
     """What `_values` is told of a format."""
 
     block_bytes: int
+    runs: int  # in a block
+    group: int
+    factors_at: int
     has_offset: bool
     zero: int
     has_table: bool
@@ -31,21 +39,40 @@ class _Description(NamedTuple):
     start: int
     bits: int
     run: int
-    high_start: int = 0
-    high_bits: int = 0
-    high_run: int = 0
+    high_start: int
+    high_bits: int
+    high_run: int
+    # The same for a group's multiple, in a nested format.
+    scales: int
+    multiple_zero: int
+    multiple_start: int
+    multiple_bits: int
+    multiple_run: int
+    multiple_high_start: int
+    multiple_high_bits: int
+    multiple_high_run: int
 
 
 @functools.cache
 def _description(format: str) -> _Description:
     row = block_format(format)
-    plain_fit = type(row).read_fit is Format.read_fit and row.factors.start == 0
-    if not (row.block == row.group == _BLOCK and plain_fit and len(row.fields) <= 2):
+    if isinstance(row, Q4_K):
+        scales = [_AS_IN_Q4_K.value, 0, *_two(())]
+    elif isinstance(row, Nested):
+        scales = [_IN_FIELDS.value, row.multiple_zero, *_two(row.multiple_fields)]
+    elif type(row).read_fit is Format.read_fit:
+        scales = [_PLAIN.value, 0, *_two(())]
+    else:
         raise ValueError(f"No Triton kernel knows the block format {format!r}")
     words = struct.unpack("<4i", struct.pack("16b", *row.table)) if row.table else (0,) * 4
-    fields = [number for field in row.fields for number in (field.start, field.bits, field.run)]
-    has_offset = row.factors.stop == 4
-    return _Description(row.block_bytes, has_offset, row.zero, bool(row.table), *words, *fields)
+    sizes = row.block_bytes, row.block // _RUN, row.group, row.factors.start
+    return _Description(*sizes, row.has_offset, row.zero, bool(row.table), *words, *_two(row.fields), *scales)
+
+
+def _two(fields: Sequence[Field]) -> list[int]:
+    """The numbers of two fields. One that is missing has no bits."""
+    both = [*fields, *[Field(0, 0, 0)] * (2 - len(fields))]
+    return [number for field in both for number in (field.start, field.bits, field.run)]
 
 
 @triton.jit
@@ -58,9 +85,31 @@ def _field(block, index, live, START: tl.constexpr, BITS: tl.constexpr, RUN: tl.
 
 
 @triton.jit
-def _values(data, number, index, live, FORMAT: tl.constexpr):  # type: ignore[no-untyped-def]
-    """The values at `index` of each block `number`, whose last axis has length 1."""
-    block = data + number * FORMAT.block_bytes
+def _multiple(block, group, live, FORMAT: tl.constexpr):  # type: ignore[no-untyped-def]
+    """As `Nested.read_multiples`."""
+    stored = _field(block, group, live, FORMAT.multiple_start, FORMAT.multiple_bits, FORMAT.multiple_run)
+    if FORMAT.multiple_high_bits > 0:
+        top = _field(
+            block, group, live, FORMAT.multiple_high_start, FORMAT.multiple_high_bits, FORMAT.multiple_high_run
+        )
+        stored |= top << FORMAT.multiple_bits
+    return (stored - FORMAT.multiple_zero).to(tl.float32)
+
+
+@triton.jit
+def _q4_k_multiple(block, group, live, PART: tl.constexpr):  # type: ignore[no-untyped-def]
+    """As `Q4_K.read_multiples`, for the scale (part 0) or the offset (part 1)."""
+    own = tl.load(block + 4 + 4 * PART + group % 4, live, 0).to(tl.int32)
+    low = (tl.load(block + 12 + group % 4, live, 0).to(tl.int32) >> 4 * PART) & 15
+    return tl.where(group < 4, own & 63, low | ((own >> 2) & 48)).to(tl.float32)
+
+
+@triton.jit
+def _values(data, number, live, FIRST: tl.constexpr, FORMAT: tl.constexpr):  # type: ignore[no-untyped-def]
+    """16 values, from `FIRST` on, of each run of 32. The last axis of the runs' `number` has length 1."""
+    block = data + number // FORMAT.runs * FORMAT.block_bytes
+    first = (number % FORMAT.runs).to(tl.int32) * 32 + FIRST if FORMAT.runs > 1 else FIRST
+    index = first + tl.arange(0, 16)
     code = _field(block, index, live, FORMAT.start, FORMAT.bits, FORMAT.run)
     if FORMAT.high_bits > 0:
         code |= _field(block, index, live, FORMAT.high_start, FORMAT.high_bits, FORMAT.high_run) << FORMAT.bits
@@ -68,18 +117,26 @@ def _values(data, number, index, live, FORMAT: tl.constexpr):  # type: ignore[no
         lower = tl.where(code < 4, FORMAT.levels_0, FORMAT.levels_4)
         word = tl.where(code < 8, lower, tl.where(code < 12, FORMAT.levels_8, FORMAT.levels_12))
         code = (word << (24 - 8 * (code & 3))) >> 24
-    factors = block.to(tl.pointer_type(tl.float16))
-    values = (code - FORMAT.zero).to(tl.float32) * tl.load(factors, live, 0).to(tl.float32)
+    factors = (block + FORMAT.factors_at).to(tl.pointer_type(tl.float16))
+    scale = tl.load(factors, live, 0).to(tl.float32)
+    if FORMAT.scales == _IN_FIELDS:
+        scale *= _multiple(block, first // FORMAT.group, live, FORMAT)
+    if FORMAT.scales == _AS_IN_Q4_K:
+        scale *= _q4_k_multiple(block, first // FORMAT.group, live, 0)
+    values = (code - FORMAT.zero).to(tl.float32) * scale
     if FORMAT.has_offset:
-        values += tl.load(factors + 1, live, 0).to(tl.float32)
+        offset = tl.load(factors + 1, live, 0).to(tl.float32)
+        if FORMAT.scales == _AS_IN_Q4_K:
+            values -= offset * _q4_k_multiple(block, first // FORMAT.group, live, 1)
+        else:
+            values += offset
     return values
 
 
 @triton.jit
 def _halves(data, number, live, FORMAT: tl.constexpr):  # type: ignore[no-untyped-def]
-    """The first and the last 16 values of each block."""
-    index = tl.arange(0, 16)
-    return _values(data, number, index, live, FORMAT), _values(data, number, index + 16, live, FORMAT)
+    """The first and the last 16 values of each run. The kernels below call a run a block."""
+    return _values(data, number, live, 0, FORMAT), _values(data, number, live, 16, FORMAT)
 
 
 @triton.jit
@@ -119,7 +176,7 @@ def _signed(data: Tensor) -> Tensor:
 
 def decode(data: Tensor, format: str, dtype: torch.dtype) -> Tensor:
     out = data.new_empty(*data.shape[:-1], block_format(format).width(data.shape[-1]), dtype=dtype)
-    if blocks := out.numel() // _BLOCK:
+    if blocks := out.numel() // _RUN:
         run(
             decode_kernel,
             (triton.cdiv(blocks, 64),),
@@ -136,5 +193,5 @@ def matvec(out: Tensor, x: Tensor, data: Tensor, bias: Tensor | None, format: st
     """Each of a few rows of `x` reads the whole matrix, so more than a few are better decoded first."""
     (tokens, rows), stride = out.shape, 0 if bias is None else out.shape[1] * (bias.ndim - 1)
     if out.numel():
-        arguments = (out, x.contiguous(), _signed(data), bias, rows, x.shape[1] // _BLOCK, stride, alpha)
+        arguments = (out, x.contiguous(), _signed(data), bias, rows, x.shape[1] // _RUN, stride, alpha)
         run(matvec_kernel, (triton.cdiv(rows, 8), tokens), *arguments, FORMAT=_description(format), ROWS=8, BLOCKS=16)

@@ -53,7 +53,8 @@ template <class Format> struct Inputs {
 };
 
 // Adds the products of four weights in each lane with inputs 4 * quad and on, for both halves of a panel.
-template <i64 N, class Format> INLINE void add_quad(U (&sums)[N][2], const Inputs<Format>* x, i64 quad, U left, U right) {
+template <i64 N, bool Dots, class Format>
+INLINE void add_quad(U (&sums)[N][2], const Inputs<Format>* x, i64 quad, U left, U right) {
   constexpr bool BYTES = Inputs<Format>::BYTES;
   UNROLL for (i64 odd = 0; odd < (BYTES ? 1 : 2); odd++) {
     U weights[2] = {left, right};
@@ -63,7 +64,8 @@ template <i64 N, class Format> INLINE void add_quad(U (&sums)[N][2], const Input
       const U cell = broadcast(x[r].cells + (BYTES ? quad : 2 * quad + odd));
       UNROLL for (i64 half = 0; half < 2; half++) {
         U& sum = sums[r][half];
-        if (BYTES) sum = (U)((S)sum + byte_products(weights[half], cell));
+        if constexpr (Dots) BYTES ? add_byte_dots(sum, weights[half], cell) : add_pair_dots(sum, weights[half], cell);
+        else if (BYTES) sum = (U)((S)sum + byte_products(weights[half], cell));
         else sum += (U)pair_products(weights[half], cell);
         KEEP(sum);
       }
@@ -73,36 +75,39 @@ template <i64 N, class Format> INLINE void add_quad(U (&sums)[N][2], const Input
 
 // The integer dot products of one group with N tokens. A step takes a quad from each half of the group, since those
 // two often share their bytes.
-template <i64 N, class Format>
+template <i64 N, bool Dots, class Format>
 INLINE void group_products(I (&totals)[N][2], const Inputs<Format>* x, const PanelBlock (&block)[2], i64 group) {
   constexpr bool BYTES = Inputs<Format>::BYTES;
   constexpr i64 STEPS = Format::GROUP / 8;
-  // Byte products are summed in int16, four of them in a step, and must be widened before they can overflow.
-  constexpr i64 FITTING = BYTES ? 32767 / (4 * 127 * Format::LARGEST_CODE) : STEPS;
+  // Without dots, byte products are summed in int16, four in a step, and must be widened before they can overflow.
+  constexpr bool NARROW = BYTES && !Dots;
+  constexpr i64 FITTING = NARROW ? 32767 / (4 * 127 * Format::LARGEST_CODE) : STEPS;
   constexpr i64 RUN = FITTING < STEPS ? FITTING : STEPS;
   constexpr i64 STEP_BYTES = 2 * sizeof(U) * CELLS<Format> / (Format::SIZE / 8);
+  // A block of several groups is not read in order, so all of it must have arrived by its start.
+  constexpr i64 LEAD = AHEAD + (Format::SIZE > Format::GROUP ? 2 * sizeof(U) * CELLS<Format> : 0);
   static_assert(RUN > 0 && STEPS % RUN == 0, "The codes are too large for byte products");
   UNROLL for (i64 first = 0; first < STEPS; first += RUN) {
     U sums[N][2];
     UNROLL for (auto& sum : sums) sum[0] = sum[1] = U{};
     _Pragma("GCC unroll 1") for (i64 step = first; step < first + RUN; step++) {
-      const char* coming = (const char*)block[0].cells + (group * STEPS + step) * STEP_BYTES + AHEAD;
+      const char* coming = (const char*)block[0].cells + (group * STEPS + step) * STEP_BYTES + LEAD;
       UNROLL for (i64 byte = 0; byte < STEP_BYTES; byte += 64) __builtin_prefetch(coming + byte);
       const i64 low = step & (STEPS - 1), high = low | STEPS;  // written so, the compiler knows which half each is in
       const U codes[4] = {Format::codes(block[0], group, low), Format::codes(block[1], group, low),
                           Format::codes(block[0], group, high), Format::codes(block[1], group, high)};
-      add_quad<N>(sums, x, low, codes[0], codes[1]);
-      add_quad<N>(sums, x, high, codes[2], codes[3]);
+      add_quad<N, Dots>(sums, x, low, codes[0], codes[1]);
+      add_quad<N, Dots>(sums, x, high, codes[2], codes[3]);
     }
     UNROLL for (i64 r = 0; r < N; r++) UNROLL for (i64 half = 0; half < 2; half++) {
-      const I sum = BYTES ? pair_products(sums[r][half], U{} + 0x10001u) : (I)sums[r][half];
+      const I sum = NARROW ? pair_products(sums[r][half], U{} + 0x10001u) : (I)sums[r][half];
       totals[r][half] = first ? totals[r][half] + sum : sum;
     }
   }
 }
 
 // A panel times N tokens, whose Inputs are interleaved by TOKENS.
-template <i64 N, class Format>
+template <i64 N, bool Dots, class Format>
 static void block_tile(const Inputs<Format>* x, const U* cells, const fp16* factors, i64 blocks, F* __restrict out) {
   UNROLL for (i64 i = 0; i < 2 * N; i++) out[i] = F{};
   for (; blocks; blocks--, cells += 2 * CELLS<Format>, factors += Format::FACTORS * PANEL) {
@@ -110,7 +115,7 @@ static void block_tile(const Inputs<Format>* x, const U* cells, const fp16* fact
     const PanelBlock block[2] = {{cells, factors}, {cells + 1, factors + W}};
     for (i64 group = 0; group < Format::SIZE / Format::GROUP; group++, x += TOKENS) {
       I totals[N][2];
-      group_products<N>(totals, x, block, group);
+      group_products<N, Dots>(totals, x, block, group);
       UNROLL for (i64 half = 0; half < 2; half++) {
         const F scale = Format::scale(block[half], group);
         UNROLL for (i64 r = 0; r < N; r++) {

@@ -47,6 +47,36 @@ INLINE U lookup_bytes(const int8_t* table, U index) {
 
 #endif
 
+// Instructions that multiply and add into 32 bits at once: VNNI on x86, and the dot product on Arm. Only some CPUs of
+// a kernel set have them, so they are written in assembly, and callers ask `runtime.vnni` first. The sums are the same.
+// add_byte_dots: adds the products of each lane's four bytes, which are below 128 in a and signed in b.
+// add_pair_dots: adds pair_products.
+#if defined(LOWPREC_AVX512) && !defined(LOWPREC_SIMDE)
+#define VNNI(name) name " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b)
+#elif defined(LOWPREC_AVX2) && (__GNUC__ >= 11 || __clang_major__ >= 12)  // older tools do not know AVX-VNNI
+#define VNNI(name) "%{vex%} " name " %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b)
+#endif
+
+#if defined(VNNI)
+constexpr bool HAS_DOTS = true;
+INLINE void add_byte_dots(U& sum, U a, U b) { asm(VNNI("vpdpbusd")); }
+INLINE void add_pair_dots(U& sum, U a, U b) { asm(VNNI("vpdpwssd")); }
+#elif defined(LOWPREC_NEON)
+constexpr bool HAS_DOTS = true;
+INLINE void add_byte_dots(U& sum, U a, U b) {
+#if defined(__ARM_FEATURE_DOTPROD)
+  sum = (U)vdotq_s32((int32x4_t)sum, (int8x16_t)a, (int8x16_t)b);
+#else
+  asm(".arch armv8.2-a+dotprod\n\tsdot %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(a), "w"(b));
+#endif
+}
+INLINE void add_pair_dots(U& sum, U a, U b) { sum += (U)pair_products(a, b); }
+#else
+constexpr bool HAS_DOTS = false;
+void add_byte_dots(U& sum, U a, U b);  // never called
+void add_pair_dots(U& sum, U a, U b);
+#endif
+
 // Pins a running sum to a register. Otherwise gcc regroups the integer additions, and spills what it holds back.
 #if defined(LOWPREC_AVX2) || (defined(LOWPREC_AVX512) && !defined(LOWPREC_SIMDE))
 #define KEEP(sum) asm volatile("" : "+v"(sum))

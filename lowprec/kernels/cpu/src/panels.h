@@ -130,7 +130,8 @@ struct PanelMatrix {
     });
     each_tile(job, [&](i64 panel, i64 first, auto n, F* sums) {
       const U* cells = (const U*)codes + panel * blocks * 2 * CELLS<Format>;
-      block_tile<n.value>(inputs_of(first), cells, factors + panel * blocks * Format::FACTORS * PANEL, blocks, sums);
+      const auto tile = runtime.vnni ? block_tile<n.value, HAS_DOTS, Format> : block_tile<n.value, false, Format>;
+      tile(inputs_of(first), cells, factors + panel * blocks * Format::FACTORS * PANEL, blocks, sums);
     });
     return OK;
   }

@@ -17,6 +17,7 @@ struct PanelBlock {
 
   U cell(i64 index) const { return cells[2 * index]; }
   F factor(i64 index) const { return load(factors + index * PANEL); }
+  U factor_bits(i64 index) const { return widen(read_bytes<U16>(factors + index * PANEL)); }
 };
 
 struct Block32 {
@@ -31,11 +32,22 @@ struct Block32 {
 
 INLINE F splat_half(uint16_t bits) { return from_half(U16{} + bits); }
 
+// W bytes, each shifted right by `shift` and masked.
+INLINE I bit_field(const int8_t* bytes, uint64_t shift, int mask) { return (widen(read_bytes<I8>(bytes)) >> (int)shift) & mask; }
+
 // In the usual layout of 32 codes of four bits, byte j holds codes j and j + 16.
-INLINE I nibbles(const int8_t* bytes, uint64_t column) {
-  return (widen(read_bytes<I8>(bytes + column % 16)) >> (int)(column & 16) / 4) & 15;
-}
+INLINE I nibbles(const int8_t* bytes, uint64_t column) { return bit_field(bytes + column % 16, (column & 16) / 4, 15); }
 INLINE U nibbles(PanelBlock block, i64 first_cell, i64 quad) {
   const U both = block.cell(first_cell + (quad & 3));
   return (quad & 4 ? both >> 4 : both) & 0x0F0F0F0Fu;
+}
+
+// Of 32 codes of five bits, four bytes hold the fifth: bit j is that of code j.
+INLINE I fifth_bits(const uint8_t* bytes, uint64_t column) {
+  const U bits = (read_bytes<uint32_t>(bytes) >> column) + U{};
+  return (I)((bits >> (U)lane_index()) & 1u) << 4;
+}
+INLINE U fifth_bits(PanelBlock block, i64 quad) {
+  constexpr uint32_t SPREAD = 0x02040810;  // the product moves bit i to bit 8 * i + 4
+  return ((block.cell(0) >> (uint32_t)(4 * quad)) & 15u) * SPREAD & 0x10101010u;
 }

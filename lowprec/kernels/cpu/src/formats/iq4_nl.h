@@ -7,9 +7,10 @@ struct IQ4_NL : Block32 {
   uint16_t factor;
   int8_t pairs[SIZE / 2];
 
-  MEMBER F load(uint64_t column) const {
+  INLINE F levels(const int8_t* pairs, uint64_t column) {
     const I8 index = (read_bytes<I8>(pairs + column % 16) >> (int8_t)((column & 16) / 4)) & 15;
-    return to_float(widen(lookup(LEVELS, index))) * splat_half(factor);
+    return to_float(widen(lookup(LEVELS, index)));
   }
+  MEMBER F load(uint64_t column) const { return levels(pairs, column) * splat_half(factor); }
   INLINE U codes(PanelBlock block, i64, i64 quad) { return lookup_bytes(LEVELS, nibbles(block, 0, quad)); }
 };
