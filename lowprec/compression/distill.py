@@ -71,21 +71,22 @@ def distill(
     dtype: torch.dtype,
     seed: int,
 ) -> dict[str, Blocks]:
-    """`rounded`, after training on about `tokens` of `windows`."""
-    if not rounded:
-        return {}
+    """`rounded`, after training its layers on about `tokens` of `windows`. A head stays as it is."""
+    trained = [name for name in rounded if not source.layout.matrices[name].at_an_end]
+    if not trained:
+        return rounded
     blueprint = Blueprint(dataclasses.replace(source, stored=_Rounded(source, rounded), adapter=None))
     blueprint.formats = only_blocks(formats)
     student = blueprint.build(device, dtype).requires_grad_(False)
     layers = {}
-    for name in rounded:
+    for name in trained:
         module = layer_holding(name)
         layers[name] = RescaledLinear(student.model.get_submodule(module), dtype)
         student.model.set_submodule(module, layers[name])
     examples = _as_examples(windows)
     run = Run(_settings(examples, tokens, seed), source, examples, None, device, dtype, embedded=True)
     train(student, run, output=None, objective=Distillation.imitating(source))
-    return {name: Blocks(layer.format, layer.matrix().data.cpu()) for name, layer in layers.items()}
+    return rounded | {name: Blocks(layer.format, layer.matrix().data.cpu()) for name, layer in layers.items()}
 
 
 def distill_bytes(source: ModelSource, dtype: torch.dtype) -> int:

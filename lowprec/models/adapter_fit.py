@@ -29,6 +29,9 @@ def apply_adapter(source: ModelSource, adapter: Adapter) -> ModelSource:
         source = _reshaped(source, changes)
     _name_tied_changes_once(adapter, source.layout)
     adapter.check(source.layout)
+    # A GGUF's blocks are the base as it was in training. Rounding their values again could move them.
+    stored = source.stored_formats
+    adapter.formats = {name: format for name, format in adapter.formats.items() if stored.get(name) != format}
     if missing := [name for name in getattr(source.stored, "resized", ()) if name not in adapter.replaced]:
         raise ConfigError(
             f"The adapter {adapter.folder} changes the size of the vocabulary, and lacks {missing[0]}. "

@@ -55,6 +55,18 @@ def test_distilling_moves_only_scales_and_loses_less_than_gptq(arch, format, tmp
     assert torch.equal(layers["distill"][:, 2:], layers["gptq"][:, 2:])
 
 
+@pytest.mark.parametrize("tied", [True, False])
+def test_each_method_writes_q4_k_m_at_one_size_and_loses_less_than_the_last(tied, tmp_path):
+    changes = tiny_models.WIDE | {"num_hidden_layers": 1, "tie_word_embeddings": tied}
+    source, lost, sizes = open_model(tiny_models.build("llama", tmp_path / "model", **changes)), [], set()
+    for method in ("rtn", "gptq", "distill"):
+        settings = QuantizerConfig("q4_k_m", method, 160 * 48)
+        weights = quantized_weights(source, settings, windows(160, 0), CPU, torch.float32)
+        sizes.add(write_gguf(path := tmp_path / f"{method}.gguf", source, weights, "q4_k_m")["bytes"])
+        lost.append(compare(source, open_model(path), windows(24, 1), CPU)["kl_divergence"])
+    assert lost == sorted(lost, reverse=True) and len(sizes) == 1
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_the_divergence_and_its_gradient_by_the_scales_equal_float64(format, kernels):
     generator = torch.Generator().manual_seed(0)

@@ -137,7 +137,10 @@ def test_any_bytes_multiply_and_look_up_as_the_gguf_package_decodes_them(format,
     assert ((work[:, outputs] - x.double() @ values.double().T).abs() <= 1e-6 * x.abs() @ values.abs().T).all()
 
 
-@pytest.mark.parametrize("name", ["avx512", "avx2", pytest.param("neon-on-qemu", marks=pytest.mark.slow)])
+EMULATED_DOTS = [pytest.param(name, marks=pytest.mark.slow) for name in ("neon-on-qemu", "avx512-on-simde")]
+
+
+@pytest.mark.parametrize("name", ["avx512", "avx2", *EMULATED_DOTS])
 def test_dot_product_instructions_change_no_bit(name, use_kernels):
     if name in dispatch.ISAS and dispatch._DOT_PRODUCTS[name] not in cpu_features():
         pytest.skip(f"needs {dispatch._DOT_PRODUCTS[name]}")
@@ -148,7 +151,7 @@ def test_dot_product_instructions_change_no_bit(name, use_kernels):
         blocks = quantize(torch.randn(37, 512, generator=generator), format)
         program.project(inputs, program.columns(37), Panels.pack(library, blocks.data, format))
     results = torch.randn(15, program.width, generator=generator).repeat(2, 1, 1)
-    for work, dots in zip(results, (True, False), strict=True):
+    for work, dots in zip(results, (False, True), strict=True):
         library.call("init", None, None, dots)
         program.run(work)
     assert torch.equal(*results)

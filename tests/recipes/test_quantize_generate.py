@@ -52,7 +52,7 @@ def test_the_resolved_device_goes_to_get_dtype_first_and_bf16_works_on_a_cpu(rec
         *((recipe, ["dtype=int3"], "int3") for recipe in SHORT),
         *((recipe, ["output_dir=used"], "already holds results") for recipe in SHORT),
         ("quantize", ["quantizer.fromat=q4_0"], "quantizer.format"),
-        ("quantize", ["quantizer.format=q4_k_m"], "q4_0, iq4_nl, q8_0"),
+        ("quantize", ["quantizer.format=q3_k_m"], "q4_k_m, q5_k_m"),
         ("quantize", ["quantizer.method=awq"], "rtn, gptq or distill"),
         ("quantize", ["quantizer.method=distill", "quantizer.distill_tokens=0"], "distill_tokens"),
         ("quantize", ["quantizer.method=gptq", "quantizer.format=bf16"], "method=rtn"),

@@ -18,6 +18,7 @@ from lowprec.models.weights import read_weights
 from lowprec.nn.quantized import QuantizedLayer
 from lowprec.quant import Blocks, dequantize, quantize
 from lowprec.training.objectives.sft import Sft
+from tests import llama_cpp, tiny_models
 from tests.numbers import error
 from tests.training.outputs import metrics, report, weights
 
@@ -148,6 +149,14 @@ def test_qlora_reads_a_ggufs_own_blocks_and_quantizing_keeps_the_gain(finetune, 
     for model in (folder, folder / "adapter"):
         with pytest.raises(ConfigError, match="would erase what it learned.*q8_0 or q6_k"):
             quantize(model, "erased", "q4_0")
+
+
+def test_an_adapter_on_q4_k_m_opens_with_the_very_blocks_that_it_was_trained_on(finetune, tmp_path):
+    model = tiny_models.build("llama", tmp_path / "model", **tiny_models.WIDE)
+    base = llama_cpp.export(model, tmp_path / "base.gguf", "q4_k_m")
+    folder = finetune("out", f"model={base}", "dtype=fp32", "max_steps=1", config="qlora")
+    merged, adapted = (dict(read_weights(open_model(path))) for path in (folder, folder / "adapter"))
+    assert all(torch.equal(adapted[name], weight) for name, weight in merged.items())
 
 
 @pytest.mark.parametrize("format", ["q4_0", "iq4_nl", "q8_0"])

@@ -61,6 +61,10 @@ INLINE U lookup_bytes(const int8_t* table, U index) {
 constexpr bool HAS_DOTS = true;
 INLINE void add_byte_dots(U& sum, U a, U b) { asm(VNNI("vpdpbusd")); }
 INLINE void add_pair_dots(U& sum, U a, U b) { asm(VNNI("vpdpwssd")); }
+#elif defined(LOWPREC_SIMDE)
+constexpr bool HAS_DOTS = true;
+INLINE void add_byte_dots(U& sum, U a, U b) { sum = (U)simde_mm512_dpbusd_epi32((__m512i)sum, (__m512i)a, (__m512i)b); }
+INLINE void add_pair_dots(U& sum, U a, U b) { sum = (U)simde_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b); }
 #elif defined(LOWPREC_NEON)
 constexpr bool HAS_DOTS = true;
 INLINE void add_byte_dots(U& sum, U a, U b) {
