@@ -1,10 +1,12 @@
 """KL divergence of our files beside llama.cpp's: python -m benchmarks.quantize DATA [--model M] [--only gptq ...]
 
-DATA holds wikitext2/{valid,test}.txt and gsm8k/test.jsonl. Needs llama-imatrix and llama-quantize on PATH. Every file
-is decoded and run in fp32 on the first 8 windows of 512 tokens. Finished files are kept in --work and not made again.
+DATA holds wikitext2/{valid,test}.txt and gsm8k/test.jsonl. Needs llama-quantize on PATH. Every file is decoded and run
+on the first 8 windows of 512 tokens. A format may be a size such as 92MB, which only we can fill. Finished files are
+kept in --work and not made again.
 """
 
 import argparse
+import functools
 import json
 import subprocess
 import time
@@ -12,9 +14,12 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.importance import write_importance
 from benchmarks.random_models import SMALL
-from lowprec.compression import QuantizerConfig, calibration_windows, compare, measuring_windows, quantized_weights
+from lowprec.compression import QuantizerConfig, calibration_windows, measuring_windows, quantized_weights
+from lowprec.compression.quality import Logits, compare_logits
 from lowprec.data import DatasetConfig
+from lowprec.kernels.close_products import CloseProducts
 from lowprec.models import open_model
 from lowprec.models.gguf import write_gguf
 
@@ -31,27 +36,32 @@ METHODS = {
 
 def ours(path, source, format, method, text=None):
     calibration = calibration_windows(source, text and DatasetConfig(str(text)))
-    weights = quantized_weights(source, QuantizerConfig(format, method), calibration, CPU, torch.bfloat16)
-    write_gguf(path, source, weights, format)
+    sized = {"max_size": format} if is_size(format) else {"format": format}
+    quantizer = QuantizerConfig(method=method, **sized)
+    write_gguf(path, source, quantized_weights(source, quantizer, calibration, CPU, torch.bfloat16), quantizer.format)
+
+
+def is_size(format):
+    return format[0].isdigit()
 
 
 def theirs(path, source, format, text):
     whole, importance = path.with_name("f16.gguf"), path.with_name("importance.gguf")
     if not importance.exists():
         ours(whole, source, "f16", "rtn")
-        options = ["-m", whole, "-f", text, "-o", importance, "--chunks", "32", "-c", "512", "--no-ppl"]
-        subprocess.run(["llama-imatrix", *options], check=True, capture_output=True)
-    options = ["--imatrix", importance, "--token-embedding-type", "q8_0", "--output-tensor-type", "q8_0"]
-    subprocess.run(["llama-quantize", *options, whole, path, format], check=True, capture_output=True)
+        write_importance(importance, source, calibration_windows(source, DatasetConfig(str(text))))
+    # Outside its K mixes, we keep these two in Q8_0, so it does too.
+    ends = [] if "_k" in format else ["--token-embedding-type", "q8_0", "--output-tensor-type", "q8_0"]
+    arguments = ["--imatrix", importance, *ends, whole, path, format, str(torch.get_num_threads())]
+    subprocess.run(["llama-quantize", *arguments], check=True, capture_output=True)
 
 
-def measure(path, source, texts, make, *arguments):
+def measure(path, source, divergences, make, *arguments):
     if not (record := path.with_suffix(".json")).exists():
         began = time.perf_counter()
         make(path, source, *arguments)
         seconds = time.perf_counter() - began
-        divergences = [compare(source, open_model(str(path)), text, CPU)["kl_divergence"] for text in texts]
-        record.write_text(json.dumps([path.stat().st_size, seconds, divergences]))
+        record.write_text(json.dumps([path.stat().st_size, seconds, divergences(path)]))
     return json.loads(record.read_text())
 
 
@@ -71,14 +81,20 @@ def main():
     )
     files = args.data / "wikitext2/test.txt", work / "gsm8k.txt"
     texts = [measuring_windows(source, DatasetConfig(str(file))) for file in files]
+    expected = functools.cache(lambda: [Logits(source, text, CPU) for text in texts])
+
+    def divergences_of(path):
+        with CloseProducts():
+            found = (Logits(open_model(str(path)), text, CPU) for text in texts)
+            return [compare_logits(*pair)["kl_divergence"] for pair in zip(expected(), found, strict=True)]
 
     print("| Format | Quantizer | MB | seconds | KL, WikiText-2 | ratio | KL, GSM8K | ratio |\n" + "|---" * 8 + "|")
     for format in args.formats:
-        jobs = {"llama.cpp": (theirs, format, valid)}
+        jobs = {} if is_size(format) else {"llama.cpp": (theirs, format, valid)}
         jobs |= {name: (ours, format, METHODS[name][0], valid if METHODS[name][1] else None) for name in args.only}
         first = None
         for name, job in jobs.items():
-            size, seconds, divergences = measure(work / f"{format}-{name}.gguf", source, texts, *job)
+            size, seconds, divergences = measure(work / f"{format}-{name}.gguf", source, divergences_of, *job)
             first = first or divergences
             cells = " | ".join(f"{kl:.4f} | {kl / peer:.2f}" for kl, peer in zip(divergences, first, strict=True))
             print(f"| {format} | {name} | {size / 1e6:.1f} | {seconds:.0f} | {cells} |", flush=True)

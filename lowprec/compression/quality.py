@@ -15,16 +15,32 @@ from lowprec.nn.divergence import kl_divergence
 _SLICE = 1024  # entries of the vocabulary whose logits exist at once
 
 
-@torch.no_grad()
 def compare(original: ModelSource, quantized: ModelSource, windows: Tensor, device: torch.device) -> dict[str, Any]:
     """Mean KL(original ‖ quantized) in nats and top-1 agreement over every position of `windows`, computed in fp32."""
-    expected_slices, logit_slices = (_logit_slices(source, windows, device) for source in (original, quantized))
+    return compare_logits(Logits(original, windows, device), Logits(quantized, windows, device))
 
+
+class Logits:
+    """A model's logits for `windows`, which can be gone through any number of times, in slices of the vocabulary."""
+
+    def __init__(self, source: ModelSource, windows: Tensor, device: torch.device) -> None:
+        self.tokens, self.slices = windows.numel(), math.ceil(source.config.vocab_size / _SLICE)
+        self._model = model = Layerwise(source, windows, device)
+        for index in tqdm(range(len(model)), "Measuring", unit="layer", leave=False, disable=None):
+            with model.layer(index):
+                model.advance(index)
+        self._states = model.finish()
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return self._model.logits(self._states, _SLICE)
+
+
+@torch.no_grad()
+def compare_logits(original: Logits, quantized: Logits) -> dict[str, Any]:
     # Each slice of the vocabulary is summarized alone. The summaries go into one buffer, since small tensors kept
     # between large freed ones would stop that memory from being reused.
-    slices = math.ceil(original.config.vocab_size / _SLICE)
-    buffer = torch.empty(len(_Summary._fields), windows.numel(), slices, dtype=torch.float64)
-    for index, (expected, logits) in enumerate(zip(expected_slices, logit_slices, strict=True)):
+    buffer = torch.empty(len(_Summary._fields), original.tokens, original.slices, dtype=torch.float64)
+    for index, (expected, logits) in enumerate(zip(original, quantized, strict=True)):
         buffer[..., index] = torch.stack(_summarize(expected, logits))
     by_slice = _Summary(*buffer)
 
@@ -37,16 +53,8 @@ def compare(original: ModelSource, quantized: ModelSource, windows: Tensor, devi
     return {
         "kl_divergence": (between + within).mean().clamp(min=0).item(),
         "top1_agreement": same_token.double().mean().item(),
-        "measured_tokens": windows.numel(),
+        "measured_tokens": original.tokens,
     }
-
-
-def _logit_slices(source: ModelSource, windows: Tensor, device: torch.device) -> Iterator[Tensor]:
-    model = Layerwise(source, windows, device)
-    for index in tqdm(range(len(model)), "Measuring", unit="layer", leave=False, disable=None):
-        with model.layer(index):
-            model.advance(index)
-    return model.logits(model.finish(), _SLICE)
 
 
 class _Summary(NamedTuple):
