@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lowprec.kernels.dispatch import library_for
-from lowprec.kernels.matmul import _operand, exact_requested
+from lowprec.kernels.matmul import exact_requested, operand
 from lowprec.kernels.memory import empty
 
 _WITH_INTEGERS = ("avx2", "avx512")  # the other kernel sets are no faster than torch
@@ -24,7 +24,7 @@ def close_product(a: Tensor, b: Tensor, addend: Tensor | None = None) -> Tensor:
     if len(b) != a.shape[1] or not (addend is None or addend.shape in (out.shape, out.shape[1:])):
         raise ValueError(f"Cannot multiply {tuple(a.shape)} by {tuple(b.shape)}, or add to that")
     added = (None, 0) if addend is None else (addend.float().contiguous(), out.shape[1] * (addend.ndim - 1))
-    operands = (*_operand(a, None), *_operand(b.T, None))
+    operands = (*operand(a, None), *operand(b.T, None))
     library.call("matmul", *operands, *out.shape, len(b), out, out.dtype, *added, False, 1.0)
     return out
 
