@@ -19,6 +19,7 @@ RECIPES = {
     "quantize": ("quantization",),
     "generate": ("generation",),
     "evaluate": ("evaluation",),
+    "serve": ("server",),
 }
 CONFIGS = {config: recipe for recipe, configs in RECIPES.items() for config in configs}
 

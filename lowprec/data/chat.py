@@ -165,9 +165,12 @@ def _changes(before: Renderer, now: Renderer) -> list[str]:
     return changes
 
 
-@functools.lru_cache(maxsize=4)
-def _remembered_format(tokenizer: Any, templates: str, arguments: str) -> ChatFormat:
-    """Fitting takes several renderings, which a file of prompts should pay for once."""
+@functools.lru_cache(maxsize=16)
+def _remembered_format(tokenizer: Any, templates: str, arguments: str, needs: tuple[str, ...]) -> ChatFormat:
+    """Fitting takes several renderings, which a file of prompts should pay for once.
+
+    Only prompts with the same `needs` share a format, so that none renders differently for what was asked before it.
+    """
     return ChatFormat(tokenizer, json.loads(arguments))
 
 
@@ -196,8 +199,10 @@ def prompt_ids(
         notice_once(f"Not using these keys of the prompt's messages: {', '.join(sorted(set(unread))):.200}.")
     uses_tools = schemas or any("tool_calls" in message for message in messages)
     if chat and (tokenizer.chat_template or uses_tools):
-        chat_format = _remembered_format(tokenizer, str(tokenizer.chat_template), json.dumps(template_args))
-        text = chat_format.prompt(Conversation(messages, schemas))
+        conversation = Conversation(messages, schemas)
+        needs = tuple(label for label, need in NEEDS.items() if need.arises(conversation))
+        chat_format = _remembered_format(tokenizer, str(tokenizer.chat_template), json.dumps(template_args), needs)
+        text = chat_format.prompt(conversation)
         for line in chat_format.notices():
             notice_once(line)
     else:

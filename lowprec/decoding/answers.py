@@ -43,7 +43,8 @@ class AnswerForm:
     def _special_tokens(self) -> dict[int, str]:
         return {index: token.content for index, token in self.tokenizer.added_tokens_decoder.items() if token.special}
 
-    def _call_form(self, prompt: Prompt) -> CallForm | None:
+    def call_form(self, prompt: Prompt) -> CallForm | None:
+        """How the answer to `prompt` would write tool calls, if it is to be searched for any."""
         if not prompt.may_call or self.grammar:
             return None
         if (form := call_form(self.tokenizer, self.end_tokens)) is None:
@@ -52,7 +53,7 @@ class AnswerForm:
 
     def requests(self, prompt: Prompt, sampling: Sampling) -> list[Request]:
         """One for each answer, for an `Engine`."""
-        calls = self._call_form(prompt)
+        calls = self.call_form(prompt)
         looked_for = [*self.stop, calls.written] if calls else self.stop
         specials = self._special_tokens.items() if looked_for else ()
         shown = {index: token for index, token in specials if any(token in text for text in looked_for)}
@@ -72,6 +73,6 @@ class AnswerForm:
         if request.finish == "failed":
             raise RunError(request.failure)
         assert request.text
-        text, form = request.text.text, self._call_form(prompt)
+        text, form = request.text.text, self.call_form(prompt)
         content, calls = form.parse(text, prompt.tools) if form else (text, [])
         return Answer(text, content, calls, request.finish == "length")

@@ -3,7 +3,7 @@
 import functools
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -41,6 +41,10 @@ def _cause(matcher: LLMatcher) -> str:
     return f"{lines[0].split('): ')[-1]:.300}"  # without its place in our own grammar
 
 
+def _json_rule(schema: dict[str, Any]) -> str:
+    return f"%json {json.dumps(schema | {'x-guidance': _JSON_STYLE})}"
+
+
 class Grammar:
     """What answers may be, compiled once for a tokenizer. `stops` are the tokens that end one."""
 
@@ -60,8 +64,17 @@ class Grammar:
     @classmethod
     def of_schema(cls, schema: dict[str, Any], tokenizer: Any, stops: Sequence[int]) -> "Grammar":
         """A `$ref` reaches only the schema's own parts: llguidance is given no way to fetch another."""
-        styled = json.dumps(schema | {"x-guidance": _JSON_STYLE})
-        return cls(f"{_START}answer: %json {styled}", "The JSON schema", tokenizer, stops)
+        return cls(f"{_START}answer: {_json_rule(schema)}", "The JSON schema", tokenizer, stops)
+
+    @classmethod
+    def of_call(cls, parameters: Mapping[str, dict[str, Any]], tokenizer: Any, stops: Sequence[int]) -> "Grammar":
+        """{"name": ..., "arguments": ...} for one of the tools whose `parameters` are given by name."""
+        calls, rules = [], []
+        for number, (name, schema) in enumerate(parameters.items()):
+            opening = f'{{"name": {json.dumps(name)}, "arguments": '
+            calls.append(f'{json.dumps(opening)} arguments_{number} "}}"')
+            rules.append(f"arguments_{number}: {_json_rule(schema | {'type': 'object'})}")
+        return cls("\n".join([f"{_START}answer: {' | '.join(calls)}", *rules]), "A tool's schema", tokenizer, stops)
 
     def mask(self) -> "GrammarMask":
         return GrammarMask(self._matcher)

@@ -8,16 +8,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from lowprec.decoding.backends.base import Backend, Sequence
+from lowprec.decoding.backends.base import Backend, Sequence, shared_length
 from lowprec.decoding.request import Likelihood, Request, check_prompt
 from lowprec.decoding.sampling import penalize, pick
 from lowprec.errors import RunError
 from lowprec.models.stops import stop_tokens
 
 _RATED_AT_ONCE = 64  # a prompt's tokens whose logits exist together
+_SHORTEST_TRUNK = 16  # tokens: fewer are quicker to compute again than to set aside
 
 
 @dataclass
@@ -34,7 +36,8 @@ class Engine:
     """`add` requests, and call `step` while it is `busy`.
 
     It holds at most `batch_size` sequences. Those of finished requests are kept until their place is needed, and a new
-    request starts from whichever sequence has seen the most of its prompt.
+    request starts from whichever sequence has seen the most of its prompt. Where a sequence cannot go back to fewer
+    tokens, one more is held, the trunk: it stops at the end of what several prompts begin with.
     """
 
     def __init__(self, backend: Backend, tokenizer: Any, batch_size: int = 1) -> None:
@@ -45,6 +48,7 @@ class Engine:
         self._waiting: collections.deque[Request] = collections.deque()
         self._running: dict[Request, Sequence] = {}
         self._kept: list[Sequence] = []  # oldest first
+        self._trunk: Sequence | None = None
 
     @property
     def busy(self) -> bool:
@@ -76,6 +80,7 @@ class Engine:
             self.cancel(request)
         while self._kept:
             self.backend.free(self._kept.pop())
+        self._replace_trunk(None)
 
     def step(self) -> list[Request]:
         """Choose one token for each running request, and for each waiting one that there is room for; return those."""
@@ -86,11 +91,15 @@ class Engine:
         for _ in range(min(len(self._waiting), self.batch_size - len(self._running))):
             with self._timing(self.prompts):
                 request = self._waiting.popleft()
+                fork_point = self._fork_point(request.prompt)
                 self._running[request] = sequence = self._sequence_for(request.prompt)
                 if request.rates_prompt:
                     self._rate_prompt(request, sequence)
                 else:
                     request.cached = self.backend.reusable(sequence, request.prompt)
+                    if fork_point >= request.cached + _SHORTEST_TRUNK:
+                        self.backend.logits({sequence: request.prompt[:fork_point]})
+                        self._replace_trunk(self.backend.fork(sequence, fork_point))
                 self._advance([request])
             advanced.append(request)
         return advanced
@@ -102,11 +111,29 @@ class Engine:
         pace.seconds += time.perf_counter() - began
         pace.tokens += self.backend.computed - computed
 
+    @property
+    def _held(self) -> list[Sequence]:
+        return [*self._kept, *self._running.values(), *filter(None, [self._trunk])]
+
+    def _fork_point(self, prompt: list[int]) -> int:
+        """Where a trunk for `prompt` and those like it should end, or 0 if none would help."""
+        if self.backend.can_rewind or not self.backend.continues_with_several:
+            return 0
+        others = [*(each.tokens for each in self._held), *(each.prompt for each in self._waiting)]
+        known = max((self.backend.reusable(each, prompt) for each in self._held), default=0)
+        shared = (shared_length(prompt[:-1], other) for other in others)
+        return min((length for length in shared if length >= known + _SHORTEST_TRUNK), default=0)
+
+    def _replace_trunk(self, trunk: Sequence | None) -> None:
+        if self._trunk:
+            self.backend.free(self._trunk)
+        self._trunk = trunk
+
     def _sequence_for(self, prompt: list[int]) -> Sequence:
         """A sequence that has seen as much of `prompt` as any has."""
-        seen = {each: self.backend.reusable(each, prompt) for each in [*self._kept, *self._running.values()]}
+        seen = {each: self.backend.reusable(each, prompt) for each in self._held}
         donor = max(seen, key=seen.__getitem__, default=None)
-        is_full = len(seen) >= self.batch_size
+        is_full = len(self._kept) + len(self._running) >= self.batch_size
         if donor in self._kept and (is_full or seen[donor] == len(donor.tokens)):
             self._kept.remove(donor)
             return donor
@@ -129,9 +156,9 @@ class Engine:
     def _advance(self, requests: list[Request]) -> None:
         texts = {self._running[request]: request.prompt + request.tokens for request in requests}
         logits = self.backend.logits(texts).cpu()
-        self._check_finite(logits[:, : self.vocabulary])
         for request, row in zip(requests, logits, strict=True):
             try:
+                self._check_finite(row[: self.vocabulary])
                 self._record(request, self._choose(request, row))
             except RunError as error:
                 request.finish, request.failure = "failed", str(error)
@@ -168,7 +195,7 @@ class Engine:
             request.finish = "length"
 
     def _check_finite(self, logits: Tensor) -> None:
-        if not all(map(math.isfinite, logits.amax(-1).tolist())):
+        if not np.isfinite(logits.numpy().max(-1)).all():
             in_fp16 = self.backend.dtype == torch.float16
             remedy = "It overflows fp16: use dtype=bf16 or fp32." if in_fp16 else "Check its weights."
             raise RunError(f"The model's output is NaN or infinite. {remedy}")

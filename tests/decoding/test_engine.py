@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from lowprec.decoding import Sampling
+from lowprec.decoding import Decoder, Sampling
 from lowprec.decoding.backends import BACKENDS, as_backend, cuda_graph
 from lowprec.decoding.backends.cpu import CpuBackend
 from lowprec.decoding.engine import Engine
@@ -61,7 +61,7 @@ def test_requests_join_and_leave_at_any_time(arch, load, tmp_path):
             assert ours.tokens == (alone[: len(ours.tokens)] if ours.finish == "cancelled" else alone)
 
     check()
-    assert len(engine.backend._sequences) <= 3
+    assert len(engine.backend._sequences) <= 3 + (not engine.backend.can_rewind)  # the trunk
 
 
 def test_a_shared_start_is_computed_once(load, tmp_path):
@@ -69,6 +69,19 @@ def test_a_shared_start_is_computed_once(load, tmp_path):
     engine = Engine(load(source), source.tokenizer, 2)
     finished(engine, *(Request([*IDS[:50], 260 + row, 5], Sampling(2, 2)) for row in range(5)))
     assert engine.prompts.tokens == 50 + 5 * 2
+
+
+@pytest.mark.parametrize("arch", ["llama", "gemma2", "lfm2", "qwen3_5"])
+def test_what_64_prompts_share_is_computed_once(arch, tmp_path):
+    """Also where the state is recurrent, and cannot go back to the end of what is shared."""
+    if not CpuBackend.suits(CPU, torch.float16):
+        pytest.skip("needs the compiled kernels")
+    source = source_of(arch, tmp_path, max_position_embeddings=1024)
+    prompts = [[*(IDS * 550)[:550], 100 + row, 5] for row in range(64)]
+    decoder = Decoder(backend := CpuBackend(source, torch.float16), source.tokenizer, Sampling(2, 2))
+    answers = list(decoder.complete(prompts, batch_size=16))
+    assert decoder.report()["prompt_tokens"] == 550 + 64 * 2 and len(backend._sequences) <= 16 + 1
+    assert answers[-1:] == list(Decoder(backend, source.tokenizer, Sampling(2, 2)).complete(prompts[-1:]))
 
 
 def test_a_fork_goes_its_own_way(load, tmp_path):

@@ -36,6 +36,7 @@ class Backend(abc.ABC):
 
     layer_kinds: ClassVar[frozenset[type]] = frozenset()  # the parts of a ModelSpec that it can run
     can_rewind = True  # whether a sequence can go back to fewer tokens. Recurrent layers cannot.
+    continues_with_several = True  # whether a sequence can go on by more than one token at once
 
     def __init__(self, context: int | None, dtype: torch.dtype, generation_config: Any, switch: int | None) -> None:
         self.context, self.dtype, self.generation_config = context, dtype, generation_config

@@ -39,7 +39,8 @@ class TransformersBackend(Backend):
         self._cache_argument = next((name for name in ALL_CACHE_NAMES if name in self._arguments), None)
         way = getattr(model, "way_to_continue", "plain")  # as `load` found it
         self._cache_argument, self._needs_positions = way and self._cache_argument, way == "positions"
-        self.can_rewind = self._only_attention = False  # until the model has shown what kind of cache it makes
+        # Until the model has shown what kind of cache it makes.
+        self.can_rewind = self.continues_with_several = self._only_attention = False
         self._joined: Any = None
         self._members: list[tuple[Sequence, int]] = []  # of the joined cache, each with its length
 
@@ -69,8 +70,7 @@ class TransformersBackend(Backend):
 
     def reusable(self, sequence: Sequence, ids: list[int], last: int = 1) -> int:
         shared = super().reusable(sequence, ids, last)
-        # Some recurrent layers go on by one token only, and start afresh if given more.
-        continues = self._only_attention or len(ids) == shared + 1
+        continues = self.continues_with_several or len(ids) == shared + 1
         return shared if continues and sequence.state is not None else 0
 
     def _compute(self, work: list[Work], last: int) -> Tensor:
@@ -106,6 +106,7 @@ class TransformersBackend(Backend):
         work.sequence.state = cache
         kinds = {type(layer) for layer in cache.layers} if type(cache) is DynamicCache else {None}
         self._only_attention = kinds <= {DynamicLayer, DynamicSlidingWindowLayer}
+        self.continues_with_several = self._only_attention  # some recurrent layers start afresh if given more than one
         self.can_rewind = kinds == {DynamicLayer}  # a sliding layer has forgotten what came earlier
         return logits
 

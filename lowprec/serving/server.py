@@ -1,0 +1,89 @@
+"""A server's life: checked, listening, answering, stopped."""
+
+import contextlib
+import importlib.util
+import signal
+import socket
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from lowprec.decoding.backends import as_backend
+from lowprec.decoding.engine import Engine
+from lowprec.errors import ConfigError
+from lowprec.models import ModelSource
+from lowprec.notices import notice
+from lowprec.serving.access import Access, open_listener
+from lowprec.serving.jobs import JobReader
+from lowprec.serving.logprobs import LogprobWriter
+from lowprec.serving.settings import ServerConfig
+from lowprec.serving.worker import Worker
+
+_SECONDS_TO_STOP = 2  # for replies that are under way
+# Longer than clients keep an idle connection, so that none is closed just as a request is sent on it.
+_SECONDS_KEPT_ALIVE = 75
+
+
+class Server:
+    """Serves `source` as `name`. Making one makes every check. Then, within `with server.listen()`, call `run`."""
+
+    def __init__(self, cfg: ServerConfig, source: ModelSource, name: str, seed: int = 0) -> None:
+        cfg.check()
+        if not all(map(importlib.util.find_spec, ("starlette", "uvicorn"))):
+            raise ConfigError("serve needs starlette and uvicorn. Install them with: pip install 'lowprec[serve]'")
+        self._cfg, self.source, self._name = cfg, source, name
+        self._reader = JobReader(cfg, source, name, seed)
+        self._listening: tuple[socket.socket, Access] | None = None
+        self._stopping = threading.Event()
+
+    @property
+    def cached_tokens(self) -> int:
+        """The most that the engine holds, with the one sequence that it may keep beside its batch."""
+        return (self._cfg.batch_size + 1) * self._reader.context
+
+    @contextlib.contextmanager
+    def listen(self) -> Iterator[str]:
+        """Claim the port, and give the server's URL. Connections wait until `run` is called."""
+        with open_listener(self._cfg.host, self._cfg.port) as listener:
+            address, port = listener.getsockname()[:2]
+            self._listening = listener, (access := Access(self._cfg, address))
+            if access.is_open_to_all:
+                notice(f"Warning: host={self._cfg.host} lets in other machines, and no api_key is set to keep any out.")
+            yield f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+
+    def run(self, model: Any) -> None:
+        """Answer with what `load_for_decoding` gave, until `stop`. Ctrl-C and SIGTERM raise KeyboardInterrupt."""
+        import uvicorn  # these need the extra
+
+        from lowprec.serving.api import Api
+
+        if self._listening is None:
+            raise RuntimeError("Call run within `with server.listen()`")
+        (listener, access), tokenizer = self._listening, self.source.tokenizer
+        worker = Worker(Engine(as_backend(model), tokenizer, self._cfg.batch_size))
+        with ThreadPoolExecutor(1) as reading, ThreadPoolExecutor(1) as serving, _interrupted_by_sigterm():
+            api = Api(self._cfg, self._name, access, self._reader, reading, worker, LogprobWriter(tokenizer))
+            quiet = {"log_config": None, "access_log": False, "lifespan": "off", "ws": "none"}
+            patience = {"timeout_keep_alive": _SECONDS_KEPT_ALIVE, "timeout_graceful_shutdown": _SECONDS_TO_STOP}
+            http = uvicorn.Server(uvicorn.Config(api, **quiet, **patience))  # type: ignore[arg-type]
+            # The engine keeps this thread, which has loaded the model and so has the kernels' pool of threads.
+            served = serving.submit(http.run, [listener])
+            served.add_done_callback(lambda _: self.stop())
+            try:
+                worker.run(self._stopping)
+            finally:
+                http.should_exit = True
+            served.result()
+
+    def stop(self) -> None:
+        """From any thread. Answers that are under way end in an error."""
+        self._stopping.set()
+
+
+@contextlib.contextmanager
+def _interrupted_by_sigterm() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
+        yield

@@ -1,0 +1,43 @@
+"""The keys of a server."""
+
+from dataclasses import dataclass, field
+
+from lowprec.decoding import Generation
+from lowprec.errors import ConfigError
+
+_HIGHEST_PORT = 65535
+_USUAL_CONTEXT = 8192
+
+
+@dataclass(kw_only=True)
+class ServerConfig(Generation):
+    """The keys of `serve`, for a recipe's `Config` to inherit. Those of `Generation` are the requests' defaults."""
+
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_key: str | None = field(default=None, repr=False)
+    allowed_hosts: list[str] | None = None
+    batch_size: int = 16
+    max_queue: int = 256
+    max_context: int | None = None
+    max_body_bytes: int = 2_000_000
+    max_new_tokens: int = 1024
+    system: str | None = field(default=None, metadata={"verbatim": True})
+    as_trained: bool = True
+
+    def check(self) -> None:
+        if not self.host.strip():
+            raise ConfigError("host is empty. Give 127.0.0.1 for this machine alone, or 0.0.0.0 for every network.")
+        if not 0 <= self.port <= _HIGHEST_PORT:
+            raise ConfigError(f"port must be from 1 to {_HIGHEST_PORT}, or 0 for any free one, not {self.port}.")
+        if (key := self.api_key) is not None and not (key.split() == [key] and key.isascii() and key.isprintable()):
+            raise ConfigError("api_key travels in a header, so it must be ASCII, with no spaces, and not empty.")
+        for name, least in {"batch_size": 1, "max_queue": 0, "max_context": 2, "max_body_bytes": 1}.items():
+            if (value := getattr(self, name)) is not None and value < least:
+                raise ConfigError(f"{name} must be at least {least}, not {value}.")
+
+    def context(self, models_own: int | None) -> int:
+        """The most tokens that a prompt and its answer may have together."""
+        if self.max_context and models_own and self.max_context > models_own:
+            raise ConfigError(f"max_context={self.max_context} is beyond the model's {models_own:,} tokens. Lower it.")
+        return self.max_context or min(models_own or _USUAL_CONTEXT, _USUAL_CONTEXT)
