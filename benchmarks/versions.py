@@ -1,11 +1,14 @@
 """This lowprec beside another: whether the results are the same bytes, and how fast each is.
 
-    python -m benchmarks.versions OTHER_PYTHON GSM8K_FOLDER [--only bytes speed]
+    python -m benchmarks.versions OTHER_PYTHON GSM8K_FOLDER [--only bytes full lora ...] [--banking77 FOLDER]
 
-OTHER_PYTHON is the interpreter of an environment that has the other version installed.
+OTHER_PYTHON is the interpreter of an environment that has the other version installed. Sharing prefixes and fusing
+LoRA change the last bits, so for the bytes the first is off, and the second is kept off by dropout.
 """
 
 import argparse
+import contextlib
+import csv
 import hashlib
 import json
 import statistics
@@ -19,11 +22,12 @@ from lowprec.gguf.container import Container
 
 # Runs each job that it is sent, and answers with the report and the steps' times.
 WORKER = """
-import contextlib, json, pathlib, sys, lowprec
+import contextlib, json, pathlib, resource, sys, lowprec
 for line in sys.stdin:
     recipe, config, overrides, folder = json.loads(line)
     with contextlib.redirect_stdout(sys.stderr):
         report = lowprec.run(recipe, config, [*overrides, f"output_dir={folder}"])
+    report["peak"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     log = pathlib.Path(folder, "metrics.jsonl")
     steps = [json.loads(step) for step in log.read_text().splitlines()] if log.exists() else []
     print(json.dumps([report, [step for step in steps if "seconds" in step]], default=str), flush=True)
@@ -61,7 +65,8 @@ def tensor_digest(folder):
 def compare_bytes(versions, data, model):
     training = f"model={model}", f"dataset.source={data}", "dataset.max_examples=4", "batch_size=2", "max_steps=2"
     calibration = f"calibration.source={data}", "calibration.max_examples=4", "quantizer.distill_tokens=512"
-    jobs = {f"finetune, {config}": ("finetune", config, *training) for config in ("full", "lora", "qlora", "qat")}
+    jobs = {f"finetune, {config}": ("finetune", config, *training) for config in ("full", "qat")}
+    jobs |= {f"finetune, {name}": ("finetune", name, *training, "lora.dropout=0.1") for name in ("lora", "qlora")}
     for format, method in (("q8_0", "rtn"), ("q4_0", "rtn"), ("iq4_nl", "gptq"), ("q4_0", "distill")):
         settings = f"model={model}", f"quantizer.format={format}", f"quantizer.method={method}"
         jobs[f"quantize, {format} by {method}"] = (
@@ -72,7 +77,8 @@ def compare_bytes(versions, data, model):
         )
     print("| Job | Same bytes |\n|---|---|")
     for title, job in jobs.items():
-        folders = [version.run(*job)[0] for version in versions]
+        unshared = ["share_prefixes=false"] * (job[0] == "finetune")
+        folders = [versions[0].run(*job, *unshared)[0], versions[1].run(*job)[0]]
         print(f"| {title} | {len(set(map(tensor_digest, folders))) == 1} |", flush=True)
     for title, name in (("bf16", model), ("q4_0", folders[0])):
         sampled = ("generate", None, f"model={name}", "temperature=1", "top_p=0.95", "min_new_tokens=100")
@@ -80,48 +86,72 @@ def compare_bytes(versions, data, model):
         print(f"| a sampled answer, {title} | {len(answers) == 1} |", flush=True)
 
 
-def compare_speed(versions, data, rounds):
-    file = versions[0].run("quantize", None, f"model={SMALL}", "quantizer.format=q4_0", "quantizer.method=rtn")[0]
-    training = f"model={SMALL}", f"dataset.source={data}", "dataset.max_examples=12", "batch_size=4", "shuffle=false"
-    decoding = f"model={file}", "prompt=" + "Why is the sky blue? " * 60, "min_new_tokens=256"
+def step_speed(_, steps):
+    return sum(step["tokens"] for step in steps[1:]) / sum(step["seconds"] for step in steps[1:])
 
-    def step_speed(_, steps):
-        return sum(step["tokens"] for step in steps[1:]) / sum(step["seconds"] for step in steps[1:])
 
-    races = {
-        "full": (("finetune", "full", *training), step_speed),
-        "lora": (("finetune", "lora", *training), step_speed),
-        "prompt": (("generate", None, *decoding), lambda report, _: report["prompt_tokens_per_second"]),
-        "decoding": (("generate", None, *decoding), lambda report, _: report["decode_tokens_per_second"]),
-    }
-    print("| Job | tokens/s | The other's | Median ratio |\n|---|---|---|---|")
-    for title, (job, speed) in races.items():
-        speeds = {version: [] for version in versions}
-        for turn in range(rounds):
-            for version in versions[:: 1 if turn % 2 else -1]:
-                speeds[version].append(speed(*version.run(*job)[1:]))
-        ours, theirs = speeds.values()
-        ratio = statistics.median(one / other for one, other in zip(ours, theirs, strict=True))
-        print(
-            f"| {title} | {statistics.median(ours):.0f} | {statistics.median(theirs):.0f} | {ratio:.3f} |", flush=True
-        )
+def race_of(title, version, gsm8k, banking77):
+    """A job, and how to read its speed."""
+    training = f"model={SMALL}", "keep_last_n_checkpoints=0", "max_steps=3"
+    if title in ("full", "lora", "qlora"):
+        data = f"dataset.source={gsm8k}", "dataset.max_examples=12", "batch_size=4"
+        return ("finetune", title, *training, *data), step_speed
+    if title in ("banking77", "labels"):
+        path = (banking77 / "ten_each.csv").resolve()
+        data = f"dataset.source={path}", "dataset.column_map={input: text, output: category}"
+        labels = sorted({row["category"] for row in csv.DictReader(path.read_text(encoding="utf-8").splitlines())})
+        listed = "dataset.system=Answer with one of: " + ", ".join(labels), "batch_size=16", "max_steps=2"
+        return ("finetune", "full", *training, *data, *(listed if title == "labels" else ["batch_size=8"])), step_speed
+    file = version.run("quantize", None, f"model={SMALL}", "quantizer.format=q4_0", "quantizer.method=rtn")[0]
+    decoding = f"model={file}", "prompt=Tell a story about the numbers " + " ".join(map(str, range(100)))
+    key = {"prompt": "prompt_tokens_per_second", "decoding": "decode_tokens_per_second"}[title]
+    return ("generate", None, *decoding), lambda report, _: report[key]
+
+
+def compare_speed(title, versions, job, speed, rounds):
+    speeds, peaks = {version: [] for version in versions}, {}
+    for turn in range(rounds):
+        for version in versions[:: 1 if turn % 2 else -1]:
+            _, report, steps = version.run(*job)
+            speeds[version].append(speed(report, steps))
+            peaks.setdefault(version, report["peak"] * 1024 / 1e9)
+    ours, theirs = speeds.values()
+    ratio = statistics.median(one / other for one, other in zip(ours, theirs, strict=True))
+    memory = " | ".join(f"{peaks[version]:.2f}" for version in versions)
+    print(f"| {title} | {statistics.median(ours):.0f} | {statistics.median(theirs):.0f} | {ratio:.3f} | {memory} |")
+
+
+@contextlib.contextmanager
+def both_versions(other_python):
+    """In processes of their own for each job, so that the peaks are that job's."""
+    with tempfile.TemporaryDirectory() as folder:
+        versions = Version(sys.executable, Path(folder, "this")), Version(other_python, Path(folder, "other"))
+        yield versions
+        for version in versions:
+            version.worker.communicate()
 
 
 def main():
+    races = ["full", "lora", "qlora", "prompt", "decoding", "banking77", "labels"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("python")
     parser.add_argument("data", type=Path, help="a folder with train.jsonl")
-    parser.add_argument("--only", nargs="+", choices=["bytes", "speed"], default=["bytes", "speed"])
+    parser.add_argument("--banking77", type=Path, help="a folder with ten_each.csv, for the last two races")
+    parser.add_argument("--only", nargs="+", choices=["bytes", *races])
     parser.add_argument("--model", default=SMALL, help="for the bytes; a smaller one is quicker")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
-    data = (args.data / "train.jsonl").resolve()
-    with tempfile.TemporaryDirectory() as folder:
-        versions = Version(sys.executable, Path(folder, "this")), Version(args.python, Path(folder, "other"))
-        if "bytes" in args.only:
+    data, chosen = (
+        (args.data / "train.jsonl").resolve(),
+        args.only or ["bytes", *races[: None if args.banking77 else -2]],
+    )
+    if "bytes" in chosen:
+        with both_versions(args.python) as versions:
             compare_bytes(versions, data, args.model)
-        if "speed" in args.only:
-            compare_speed(versions, data, args.rounds)
+    print("| Job | tokens/s | The other's | Median ratio | Peak, GB | The other's |\n|---|---|---|---|---|---|")
+    for title in filter(races.__contains__, chosen):
+        with both_versions(args.python) as versions:
+            compare_speed(title, versions, *race_of(title, versions[1], data, args.banking77), args.rounds)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from lowprec import ConfigError, get_device, get_dtype
 from lowprec.config import RecipeConfig, announce, check_output, command_line, open_output
 from lowprec.data import Prompt, Prompter, read_records
 from lowprec.decoding import Answer, AnswerForm, Chat, Decoder, Generation, Sampling, check_prompt
-from lowprec.models import ModelSource, load_for_decoding, open_model
+from lowprec.models import ModelSource, load_for_decoding, open_for_decoding
 from lowprec.notices import notice
 
 
@@ -45,7 +45,7 @@ def prepare(cfg: Config) -> tuple[Sampling, AnswerForm, ModelSource, list[Prompt
     if cfg.batch_size < 1:
         raise ConfigError(f"batch_size must be at least 1, not {cfg.batch_size}.")
     check_output(cfg)
-    source = open_model(cfg.model, cfg.adapter, cfg.trust_remote_code)
+    source = open_for_decoding(cfg.model, cfg.adapter, cfg.trust_remote_code)
     form, remembered = cfg.form(source), source.remembered if cfg.as_trained else None
     prompts = []
     for where, prompt in read_prompts(

@@ -60,7 +60,7 @@ class Gemma4(Architecture):
     rope_types = ("proportional",)
 
     def spec(self, values: Values) -> ModelSpec:
-        if values["use_bidirectional_attention"] == "all":  # "vision" leaves a text causal
+        if values.get("use_bidirectional_attention") == "all":  # "vision" leaves a text causal
             raise Inexpressible("use_bidirectional_attention=all")
         if activation(values, "hidden_activation") != "gelu":
             raise Inexpressible(f"hidden_activation={values['hidden_activation']}")

@@ -116,6 +116,10 @@ class Remembered(Reading):
             (folder / FILE_NAME).write_text(self.to_json() + "\n", encoding="utf-8")
 
     @classmethod
+    def from_gguf(cls, metadata: dict[str, Any], name: str) -> "Remembered":
+        return cls.from_json(metadata[GGUF_KEY], name).without_paths() if GGUF_KEY in metadata else cls()
+
+    @classmethod
     def from_folder(cls, folder: Path) -> "Remembered":
         if not (path := folder / FILE_NAME).is_file():
             return cls()

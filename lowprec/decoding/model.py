@@ -13,7 +13,7 @@ from lowprec.decoding.request import check_prompt
 from lowprec.decoding.sampling import Sampling
 from lowprec.decoding.tool_calls import Call
 from lowprec.errors import ConfigError
-from lowprec.models import ModelSource, open_model
+from lowprec.models import ModelSource, open_for_decoding
 from lowprec.notices import notice
 from lowprec.precision import get_device, get_dtype
 
@@ -100,5 +100,5 @@ def load(
     """Load anything that `model=` takes. It is asked as it was trained, unless `as_trained` is false."""
     device = get_device(device)
     dtype = get_dtype(dtype, device)
-    source = open_model(os.fspath(model), os.fspath(adapter) if adapter else None, trust_remote_code)
+    source = open_for_decoding(os.fspath(model), os.fspath(adapter) if adapter else None, trust_remote_code)
     return Model(source, load_for_decoding(source, device, dtype), as_trained)

@@ -9,6 +9,7 @@ import gguf
 import torch
 from torch import Tensor
 
+from lowprec.architectures.spec import Layer
 from lowprec.errors import ConfigError
 from lowprec.formats import FLOATS, FORMATS
 from lowprec.gguf.container import Container
@@ -55,6 +56,37 @@ class GgufModel:
             raise ValueError(f"its {self.family.gguf_name} has no place for {wrong[0]}")
         if extra:
             notice(f"{self.path} has {len(extra)} tensors that the model does not use, such as {extra[0]}.")
+
+    def match_own(self) -> list[str] | None:
+        """As `match`, with no model to go by. Gives the names, or None if the file's layers look incomplete."""
+        roles = {in_file: role for role, in_file in self.family.renamed.items()}
+        for key in self.shapes:
+            role = ".".join(roles.get(part, part) for part in key.split("."))
+            if self.family.is_spare(key, self.values):
+                continue
+            if "_exps." in key and (whole := whole_of(key)):
+                self._pieces[whole] = [_Piece(half) for half in halves_of(whole)]
+            elif "_exps." in key or not halves_of(key):
+                self._pieces[role] = [_Piece(key)]
+            else:  # where to cut it takes the model's shapes
+                return None
+        is_there = all(piece.key in self.shapes for pieces in self._pieces.values() for piece in pieces)
+        return list(self._pieces) if is_there and self._layers_look_whole() else None
+
+    def _layers_look_whole(self) -> bool:
+        """Whether layers that compute alike have the same tensors, and every norm of the family's is somewhere."""
+        kinds: dict[Layer, dict[str, object]] = {}
+        for index, layer in enumerate(self.family.spec(self.values).layers):
+            prefix = f"blk.{index}."
+            own: dict[str, object] = {
+                key.removeprefix(prefix): [self.shapes[piece.key] for piece in pieces]
+                for key, pieces in self._pieces.items()
+                if key.startswith(prefix)
+            }
+            if kinds.setdefault(layer, own) != own:
+                return False
+        norms = {f"{module}.weight" for module in self.family.layer_modules.values() if module.endswith("_norm")}
+        return norms <= {name for own in kinds.values() for name in own}
 
     def _find(self, key: str, shape: tuple[int, ...]) -> list[_Piece]:
         if key in self.shapes:

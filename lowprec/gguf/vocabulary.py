@@ -6,7 +6,6 @@ from typing import Any
 
 from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
-from transformers import PreTrainedTokenizerFast
 
 from lowprec.architectures.base import Values
 from lowprec.errors import ConfigError
@@ -127,6 +126,15 @@ def read_stop_tokens(metadata: Values) -> list[int]:
 
 
 def read_tokenizer(name: str, metadata: Values) -> Any:
+    """As a transformers tokenizer."""
+    from transformers import PreTrainedTokenizerFast
+
+    backend, templates, roles = tokenizer_parts(name, metadata)
+    return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=templates, **roles)
+
+
+def tokenizer_parts(name: str, metadata: Values) -> tuple[Tokenizer, str | dict[str, str] | None, dict[str, str]]:
+    """What splits text, the chat templates, and the tokens by names such as `eos_token`."""
     keys = {key.removeprefix(_PREFIX): value for key, value in metadata.items() if key.startswith(_PREFIX)}
     tokens = keys["tokens"]
     types = keys.get("token_type", [TokenType.NORMAL] * len(tokens))
@@ -149,7 +157,7 @@ def read_tokenizer(name: str, metadata: Values) -> Any:
         backend.add_tokens(
             [AddedToken(t, special=k in special, normalized=False, rstrip=strips and t not in keep) for t, k in added]
         )
-    return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=_read_templates(metadata), **roles)
+    return backend, _read_templates(metadata), roles
 
 
 def _foreign_backend(name: str, keys: Values, vocab: dict[str, int], merges: list[Any], roles: Values) -> Tokenizer:

@@ -1,39 +1,19 @@
 """A Hugging Face model folder, here or on the hub: its config and tokenizer."""
 
-import contextlib
 import json
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import transformers
 
 from lowprec.errors import ConfigError
+from lowprec.models.reading import NEEDS_TRUST, reading
 from lowprec.models.wrapper import wrapper_class
 
 QUANTIZED_ELSEWHERE = "was quantized by another tool. Use its 16-bit original, or a GGUF file."
 _LAYER_COUNT = re.compile(r"(num|n)_(\w+_)?(layers?|blocks)|(en|de)coder_layers")
 _MOST_LAYERS = 2000  # building a model takes time and memory for each, before any weight can show that it is wrong
-_TRUST = "needs to run Python code that comes with it. Read that code, then pass trust_remote_code=true."
-
-
-@contextlib.contextmanager
-def reading(what: object) -> Iterator[None]:
-    """Report a library's failure to read a user's file as a ConfigError. They raise every type, `Exception` too."""
-    try:
-        yield
-    except (ConfigError, MemoryError):
-        raise
-    except Exception as error:
-        if "trust_remote_code" in str(error):
-            raise ConfigError(f"{what} {_TRUST}") from error
-        cause = " ".join(str(error).split())[:200]
-        if isinstance(error, ImportError):
-            raise ConfigError(f"{what} needs a library that is not installed: {cause}") from error
-        raise ConfigError(
-            f"Cannot read {what}: it is incomplete or corrupt ({cause}). Download or write it again."
-        ) from error
 
 
 def read_config(folder: Path, name: str, trust_remote_code: bool) -> Any:
@@ -45,7 +25,7 @@ def read_config(folder: Path, name: str, trust_remote_code: bool) -> Any:
         values = json.loads(path.read_bytes())
         kind, has_code = values.get("model_type"), "AutoModelForCausalLM" in values.get("auto_map", {})
         if has_code and not trust_remote_code and kind not in transformers.CONFIG_MAPPING:
-            raise ConfigError(f"{name} {_TRUST}")
+            raise ConfigError(f"{name} {NEEDS_TRUST}")
         if not has_code and kind not in transformers.CONFIG_MAPPING:
             raise ConfigError(f"{name} has model_type {kind!r}, which transformers does not know. Upgrade it.")
         _check_values(values, path)

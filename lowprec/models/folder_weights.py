@@ -11,8 +11,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from lowprec.errors import ConfigError, OpenAgain
-from lowprec.models.folder import QUANTIZED_ELSEWHERE, reading
+from lowprec.models.folder import QUANTIZED_ELSEWHERE
 from lowprec.models.placement import Place, place
+from lowprec.models.reading import reading
 from lowprec.models.skeleton import Layout
 from lowprec.models.weight_files import WeightFiles
 from lowprec.models.wrapper import Wrapper

@@ -11,7 +11,7 @@ from transformers import AutoConfig, GenerationConfig
 from lowprec.formats import FLOATS
 from lowprec.gguf.read import GgufModel
 from lowprec.gguf.vocabulary import read_stop_tokens, read_tokenizer
-from lowprec.models.folder import reading
+from lowprec.models.reading import reading
 from lowprec.models.skeleton import Layout
 from lowprec.notices import notice
 from lowprec.quant import Blocks

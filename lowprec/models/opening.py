@@ -8,15 +8,17 @@ from typing import Any
 import torch
 
 from lowprec import hub
-from lowprec.data.remembered import GGUF_KEY, Remembered
+from lowprec.data.remembered import Remembered
 from lowprec.errors import ConfigError
 from lowprec.gguf.read import GgufModel
 from lowprec.models.adapter import Adapter, read_adapter
 from lowprec.models.adapter_fit import apply_adapter
-from lowprec.models.folder import read_config, read_generation_config, read_tokenizer, reading
+from lowprec.models.folder import read_config, read_generation_config, read_tokenizer
 from lowprec.models.folder_weights import FolderWeights, SeparateHead
 from lowprec.models.gguf_file import GgufWeights, describe_gguf
+from lowprec.models.locating import locate
 from lowprec.models.quiet import quiet
+from lowprec.models.reading import reading
 from lowprec.models.skeleton import Layout, build_skeleton
 from lowprec.models.source import ModelSource
 from lowprec.models.weight_files import WeightFiles
@@ -29,7 +31,7 @@ def open_model(name: str, adapter: str | None = None, trust_remote_code: bool = 
     """Open a hub name, model folder, adapter folder, checkpoint, earlier `output_dir` or GGUF file."""
     quiet()
     name = os.fspath(name)
-    path, repo = _locate(name, trust_remote_code)
+    path, repo = locate(name, trust_remote_code)
     is_local = bool(adapter) or repo is None
     adapter_folder = _adapter_in(path) if not (path / "config.json").is_file() else None
     if adapter_folder and adapter:
@@ -48,7 +50,7 @@ def open_model(name: str, adapter: str | None = None, trust_remote_code: bool = 
         raise ConfigError(f"{name} has this adapter merged in already, so it would count twice. Leave adapter= out.")
     if not adapter:
         try:
-            path, repo = _locate(loaded.base_model, trust_remote_code)
+            path, repo = locate(loaded.base_model, trust_remote_code)
         except ConfigError as error:
             raise ConfigError(f"{error} It is the base of this adapter: pass model=BASE adapter={name}.") from error
         name = loaded.base_model
@@ -57,23 +59,6 @@ def open_model(name: str, adapter: str | None = None, trust_remote_code: bool = 
         source.tokenizer = read_tokenizer(adapter_folder, (source.wrapper or source).config, trust_remote_code)
     source.remembered = _remembered(adapter_folder, is_local)
     return source
-
-
-def _locate(name: str, trust_remote_code: bool) -> tuple[Path, str | None]:
-    """The file or folder for `name`, and its hub repository if it has one."""
-    if not name.strip():
-        raise ConfigError("model is empty. Give a hub name, a model folder or a .gguf file.")
-    path = user_path(name)
-    if os.path.exists(path):  # noqa: PTH110, Path's raises on a name that is too long
-        found = [path / "model.gguf"] if (path / "model.gguf").is_file() else sorted(path.glob("*.gguf"))
-        if len(found) == 1 and (found[0].name == "model.gguf" or not (path / "config.json").is_file()):
-            path = found[0]
-        elif found and not (path / "config.json").is_file():
-            raise ConfigError(f"{name} holds several models: {', '.join(file.name for file in found)}. Name one.")
-        return path, None
-    if name.startswith((".", "/", "~")) or name.lower().endswith(".gguf") or name.count("/") > 1:
-        raise ConfigError(f"Model {name!r} does not exist. Give a hub name, a model folder or a .gguf file.")
-    return hub.fetch_description(name, with_code=trust_remote_code), name
 
 
 def _adapter_in(path: Path) -> Path | None:
@@ -135,6 +120,5 @@ def _open_gguf(name: str, path: Path) -> ModelSource:
         config, tokenizer, generation_config = describe_gguf(name, file)
         layout = Layout(build_skeleton(config, torch.float32))
         source = ModelSource(name, config, tokenizer, generation_config, layout, GgufWeights(file, layout))
-    if GGUF_KEY in file.metadata:
-        source.remembered = Remembered.from_json(file.metadata[GGUF_KEY], name).without_paths()
+    source.remembered = Remembered.from_gguf(file.metadata, name)
     return source

@@ -4,17 +4,22 @@ import contextlib
 import os
 from collections.abc import Iterator
 
-import huggingface_hub.utils
-from transformers.utils import logging
+_undoing: list[contextlib.ExitStack] = []  # one for each `loudness_kept` that is open
 
 
 def quiet() -> None:
     """Silence warnings and progress bars, unless TRANSFORMERS_VERBOSITY asks for them. Downloads keep their bars."""
+    import huggingface_hub.utils
+    from transformers.utils import logging
+
     if "TRANSFORMERS_VERBOSITY" in os.environ:
         return
-    logging.set_verbosity_error()
-    huggingface_hub.utils.logging.set_verbosity_error()
+    undo = _undoing[-1] if _undoing else contextlib.ExitStack()
+    for library in (logging, huggingface_hub.utils.logging):
+        undo.callback(library.set_verbosity, library.get_verbosity())
+        library.set_verbosity_error()
     if logging.is_progress_bar_enabled():
+        undo.callback(logging.enable_progress_bar)
         logging.disable_progress_bar()  # which turns off the hub's too
         if not huggingface_hub.constants.HF_HUB_DISABLE_PROGRESS_BARS:
             huggingface_hub.utils.enable_progress_bars()
@@ -23,12 +28,7 @@ def quiet() -> None:
 @contextlib.contextmanager
 def loudness_kept() -> Iterator[None]:
     """Undo any `quiet` afterwards, for a program that uses those libraries itself."""
-    hub = huggingface_hub.utils.logging
-    level, hub_level, had_bars = logging.get_verbosity(), hub.get_verbosity(), logging.is_progress_bar_enabled()
-    try:
+    with contextlib.ExitStack() as undo:
+        _undoing.append(undo)
+        undo.callback(_undoing.remove, undo)
         yield
-    finally:
-        logging.set_verbosity(level)
-        hub.set_verbosity(hub_level)
-        if had_bars and not logging.is_progress_bar_enabled():
-            logging.enable_progress_bar()

@@ -1,4 +1,9 @@
-"""A model that has been opened: all that is known of it without its weights."""
+"""A model that has been opened: all that is known of it without its weights.
+
+What needs transformers is imported where it is used, since generating from a GGUF starts sooner without it.
+"""
+
+from __future__ import annotations
 
 import dataclasses
 import functools
@@ -6,7 +11,7 @@ import hashlib
 import math
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import Tensor
@@ -16,17 +21,17 @@ from lowprec.architectures.spec import ModelSpec
 from lowprec.data.remembered import Remembered
 from lowprec.errors import ConfigError
 from lowprec.formats import block_format
-from lowprec.models.adapter import Adapter, read_sidecar
 from lowprec.models.family import spec_of
-from lowprec.models.folder import reading
-from lowprec.models.folder_weights import FolderWeights
 from lowprec.models.memory import PROCESS_BYTES, ModelSize
-from lowprec.models.skeleton import Layout, build_skeleton
-from lowprec.models.weight_files import WeightFiles
-from lowprec.models.wrapper import Wrapper
+from lowprec.models.reading import reading
 from lowprec.paths import user_path
 from lowprec.quant import Blocks
 from lowprec.storage import file_digest
+
+if TYPE_CHECKING:
+    from lowprec.models.adapter import Adapter
+    from lowprec.models.skeleton import Layout
+    from lowprec.models.wrapper import Wrapper
 
 
 class StoredWeights(Protocol):
@@ -53,7 +58,14 @@ class ModelSource:
     wrapper: Wrapper | None = None
     remembered: Remembered = dataclasses.field(default_factory=Remembered)  # saved with whatever is made of it
 
+    @property
+    def whole(self) -> ModelSource:
+        """This model as `open_model` gives it."""
+        return self
+
     def skeleton(self, dtype: torch.dtype) -> Any:
+        from lowprec.models.skeleton import build_skeleton
+
         return build_skeleton(self.config, dtype, self.trust_remote_code, self.wrapper and self.wrapper.text_class)
 
     @property
@@ -62,8 +74,11 @@ class ModelSource:
         is_whole = self.wrapper and self.stored.account.wrapper_rules is not None  # type: ignore[attr-defined]
         return self.wrapper if is_whole else None
 
-    def with_weights_of(self, checkpoint: Path) -> "ModelSource":
+    def with_weights_of(self, checkpoint: Path) -> ModelSource:
         """This model, with the weights in another folder."""
+        from lowprec.models.folder_weights import FolderWeights
+        from lowprec.models.weight_files import WeightFiles
+
         files = WeightFiles(str(checkpoint), checkpoint, None)
         stored = FolderWeights(files, self.skeleton(torch.float32), self.layout, self.wrapper)
         return dataclasses.replace(self, stored=stored, adapter=None)
@@ -88,6 +103,8 @@ class ModelSource:
     @property
     def trained_on_format(self) -> str | None:
         """The block format of the base, if this is a QLoRA adapter or the merged model that was saved beside one."""
+        from lowprec.models.adapter import read_sidecar
+
         if self.adapter:
             return self.adapter.base_format
         with reading(folder := user_path(self.name) / "adapter"):
@@ -135,7 +152,7 @@ class ModelSource:
             files += sorted(self.adapter.folder.glob("adapter_*"))
         return hashlib.sha256("".join(map(file_digest, files)).encode()).hexdigest()
 
-    def shares_vocabulary(self, other: "ModelSource") -> bool:
+    def shares_vocabulary(self, other: ModelSource) -> bool:
         """Whether the two models' logits mean the same tokens. One tokenizer may have added some to the other's."""
         ours, theirs = self.tokenizer.get_vocab().items(), other.tokenizer.get_vocab().items()
         same_size = self.config.get_text_config().vocab_size == other.config.get_text_config().vocab_size

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lowprec import hub
 from lowprec.errors import ConfigError
-from lowprec.models.folder import reading
+from lowprec.models.reading import reading
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}

@@ -1,6 +1,7 @@
 """Read a model's weights one tensor at a time, whatever they are stored in."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
+from typing import Protocol
 
 from torch import Tensor
 
@@ -38,11 +39,17 @@ def read_weights(source: ModelSource, *, blocks: bool = False) -> Iterator[tuple
     return ((name, read(name)) for name in source.layout.shapes)
 
 
-class WeightsByRole:
-    """A model's tensors as a ModelSpec has them: by GGUF's names, with a row for each output, and ready to use.
+class ByRole(Protocol):
+    """A model's tensors as a ModelSpec has them: by GGUF's names, with a row for each output, and ready to use."""
 
-    `read` gives them by their stock names. Those that `rounding` gives a format are quantized, unless they are already.
-    """
+    @property
+    def keys(self) -> Collection[str]: ...
+
+    def read(self, key: str) -> Tensor | Blocks: ...
+
+
+class WeightsByRole:
+    """From `read`, which goes by stock names. What `rounding` gives a format is quantized, unless it is already."""
 
     def __init__(self, source: ModelSource, read: Callable[[str], Tensor | Blocks], rounding: dict[str, str]) -> None:
         family = family_of(source.config)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from lowprec.decoding import Decoder, Sampling
-from lowprec.decoding.backends import BACKENDS, as_backend, cuda_graph
+from lowprec.decoding.backends import as_backend, cuda_graph, each_backend
 from lowprec.decoding.backends.cpu import CpuBackend
 from lowprec.decoding.engine import Engine
 from lowprec.decoding.request import Request
@@ -17,7 +17,7 @@ from tests import tiny_models
 from tests.decoding.test_cpu_backend import CPU, IDS, error, source_of
 
 
-@pytest.fixture(params=BACKENDS, ids=lambda backend: backend.__name__)
+@pytest.fixture(params=list(each_backend()), ids=lambda backend: backend.__name__)
 def load(request, monkeypatch):
     monkeypatch.setattr(cuda_graph, "capture", lambda step, inputs: make_fx(step)(inputs))
     dtype = torch.float16 if request.param is CpuBackend else torch.float32

@@ -1,28 +1,37 @@
 """The table of backends. docs/architecture.md says how to add one."""
 
+import importlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from lowprec.decoding.backends.base import Backend
-from lowprec.decoding.backends.cpu import CpuBackend
-from lowprec.decoding.backends.cuda_graph import CudaGraphBackend
-from lowprec.decoding.backends.transformers import TransformersBackend
 from lowprec.models import ModelSource
 from lowprec.notices import notice_once
 
-BACKENDS: tuple[type[Backend], ...] = (CpuBackend, CudaGraphBackend, TransformersBackend)  # fastest first
+# Fastest first, by file and class. Each is imported only if those before it did not serve.
+BACKENDS = {"cpu": "CpuBackend", "cuda_graph": "CudaGraphBackend", "transformers": "TransformersBackend"}
+
+
+def each_backend() -> Iterator[type[Backend]]:
+    return (getattr(importlib.import_module(f"{__name__}.{file}"), name) for file, name in BACKENDS.items())
 
 
 def load_for_decoding(source: ModelSource, device: torch.device, dtype: torch.dtype, format: str | None = None) -> Any:
     """The fastest form of the model that a `Decoder` takes. If that reads blocks, `format` rounds it as it loads."""
-    suitable = [backend for backend in BACKENDS if backend.suits(device, dtype)]
-    chosen = next(backend for backend in suitable if backend.covers(source))
-    if chosen is not suitable[0]:
-        notice_once("This model is not one that lowprec's own decoder covers, so transformers runs it, more slowly.")
-    return chosen.load(source, device, dtype, format)
+    for backend in each_backend():
+        if backend.suits(device, dtype):
+            if backend.covers(source):
+                return backend.load(source if backend.is_native else source.whole, device, dtype, format)
+            notice_once("lowprec's own decoder does not cover this model, so transformers runs it, more slowly.")
+    raise AssertionError("The last backend covers every model")
 
 
 def as_backend(model: Any) -> Backend:
     """What `load_for_decoding` gave, or any transformers model."""
-    return model if isinstance(model, Backend) else TransformersBackend(model)
+    if isinstance(model, Backend):
+        return model
+    from lowprec.decoding.backends.transformers import TransformersBackend
+
+    return TransformersBackend(model)

@@ -35,6 +35,7 @@ class Backend(abc.ABC):
     """Gives the logits that follow texts, and computes only the tokens that each one's sequence has not seen."""
 
     layer_kinds: ClassVar[frozenset[type]] = frozenset()  # the parts of a ModelSpec that it can run
+    is_native = False  # whether it runs on our CPU kernels alone, which give a token the same bits in any company
     can_rewind = True  # whether a sequence can go back to fewer tokens. Recurrent layers cannot.
     continues_with_several = True  # whether a sequence can go on by more than one token at once
 

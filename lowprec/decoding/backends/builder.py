@@ -12,8 +12,8 @@ from lowprec.architectures.spec import ModelSpec
 from lowprec.kernels.cpu.library import Library
 from lowprec.kernels.panels import Panels
 from lowprec.kernels.program import Program
-from lowprec.models.weights import WeightsByRole
-from lowprec.quant import Blocks
+from lowprec.models.weights import ByRole
+from lowprec.quant import Blocks, dequantize
 
 Weight = Tensor | Blocks
 
@@ -21,7 +21,7 @@ Weight = Tensor | Blocks
 class Builder:
     """Adds instructions to `program`. Tensors go by their names within the layer that `prefix` names."""
 
-    def __init__(self, spec: ModelSpec, weights: WeightsByRole, library: Library, dtype: torch.dtype) -> None:
+    def __init__(self, spec: ModelSpec, weights: ByRole, library: Library, dtype: torch.dtype) -> None:
         self.spec, self._weights, self._dtype = spec, weights, dtype
         self.program, self.prefix = Program(library), ""
         self.unused = set(weights.keys)
@@ -33,16 +33,20 @@ class Builder:
     def has(self, name: str) -> bool:
         return self.prefix + name in self._weights.keys
 
-    def take(self, name: str) -> Any:
+    def _read(self, name: str) -> Weight:
         self.unused.discard(self.prefix + name)
         return self._weights.read(self.prefix + name)
+
+    def take(self, name: str) -> Tensor:
+        weight = self._read(name)
+        return dequantize(weight) if isinstance(weight, Blocks) else weight
 
     def optional(self, name: str) -> Any:
         return self.take(name) if self.has(name) else None
 
     def matrix(self, module: str) -> Weight:
-        weight = self.take(f"{module}.weight")
-        return weight if isinstance(weight, Blocks) else weight.to(self._dtype)
+        weight = self._read(f"{module}.weight")
+        return weight if isinstance(weight, Blocks) else torch.atleast_2d(weight).to(self._dtype)
 
     def pack(self, *weights: Weight, count: int = 1) -> Panels:
         """Matrices of one format, one above the other."""

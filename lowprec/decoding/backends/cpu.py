@@ -11,7 +11,8 @@ from lowprec.kernels.dispatch import active_library
 from lowprec.kernels.layers import soft_cap
 from lowprec.kernels.program import Cache, Token
 from lowprec.models import ModelSource
-from lowprec.models.weights import WeightsByRole, weight_reader
+from lowprec.models.gguf_source import GgufSource
+from lowprec.models.weights import ByRole, WeightsByRole, weight_reader
 
 _CHUNK = 64  # tokens a run: enough to hide reading the weights, few enough to stay in cache
 _EXPERT_CHUNK = 512  # each expert sees only a few of them
@@ -21,13 +22,17 @@ class CpuBackend(Backend):
     """A sequence's state is its `Cache`. A token gets the same bits whatever else is computed with it."""
 
     layer_kinds = frozenset(PARTS)
+    is_native = True
 
     def __init__(self, source: ModelSource, dtype: torch.dtype, format: str | None = None) -> None:
         assert source.spec
         self._source, self._spec = source, source.spec
         super().__init__(self._spec.context, dtype, source.generation_config, self._spec.rotary_switch)
         self._rounding = only_blocks(source.layout.plan(format)) if format else {}
-        self._replace_weights(weight_reader(source, blocks=True))
+        if isinstance(source, GgufSource) and not format:
+            self._lower_file(source)
+        else:
+            self._replace_weights(weight_reader(source, blocks=True))
         self.can_rewind = not self._spec.is_recurrent
         chunk = _EXPERT_CHUNK if self._spec.has_experts else _CHUNK
         self._work = torch.empty(chunk, self._code.body.width, dtype=torch.float32, device="cpu")
@@ -41,10 +46,19 @@ class CpuBackend(Backend):
     def load(cls, source: ModelSource, device: torch.device, dtype: torch.dtype, format: str | None) -> "CpuBackend":
         return cls(source, dtype, format)
 
-    def _replace_weights(self, read: WeightReader) -> None:
+    def _lower(self, weights: ByRole) -> None:
         library = active_library()
         assert library
-        self._code = Lowered(self._spec, WeightsByRole(self._source, read, self._rounding), library, self.dtype)
+        self._code = Lowered(self._spec, weights, library, self.dtype)
+
+    def _lower_file(self, source: GgufSource) -> None:
+        try:
+            self._lower(source)
+        except (ValueError, KeyError, RuntimeError, IndexError):  # a tensor does not fit: the full check says which
+            self._replace_weights(weight_reader(source.whole, blocks=True))
+
+    def _replace_weights(self, read: WeightReader) -> None:
+        self._lower(WeightsByRole(self._source, read, self._rounding))
 
     def _copy(self, sequence: Sequence, length: int) -> Cache | None:
         return sequence.state and sequence.state.copy(grown_capacity(self._spec.context, length), length)

@@ -7,7 +7,7 @@ from lowprec.decoding.backends.builder import Builder
 from lowprec.decoding.backends.parts import PARTS
 from lowprec.kernels.cpu.library import Library
 from lowprec.kernels.program import Program
-from lowprec.models.weights import WeightsByRole
+from lowprec.models.weights import ByRole
 
 
 class Lowered:
@@ -17,7 +17,7 @@ class Lowered:
     the instructions of `body` before `tail`. A norm or bias is applied if its tensor exists.
     """
 
-    def __init__(self, spec: ModelSpec, weights: WeightsByRole, library: Library, dtype: torch.dtype) -> None:
+    def __init__(self, spec: ModelSpec, weights: ByRole, library: Library, dtype: torch.dtype) -> None:
         code = Builder(spec, weights, library, dtype)
         self.body, self.hidden, self.angles = code.program, code.hidden, code.angles
         embedding = code.pack(code.matrix("token_embd"))

@@ -1,0 +1,44 @@
+"""Guess that an answer goes on as an earlier part of its text did, and check several tokens in one pass.
+
+Guesses only let logits be computed early. Each token is still chosen from its own logits, so the answer is the same.
+"""
+
+import math
+
+from torch import Tensor
+
+from lowprec.decoding.backends.base import Backend, Sequence, shared_length
+
+_SHORTEST_MATCH, _LONGEST_MATCH = 4, 14  # tokens
+# A guessed token costs about a third of one computed alone. It is that likely to be right only while the guess is
+# no longer than half of the match.
+_MATCHED_FOR_EACH_GUESS = 2
+
+
+class Guesser:
+    """Gives the logits that follow one growing text."""
+
+    def __init__(self, backend: Backend, sequence: Sequence) -> None:
+        self._backend, self._sequence = backend, sequence
+        self._ends: dict[tuple[int, ...], int] = {}  # where each short run of tokens last ended
+        self._indexed = _SHORTEST_MATCH
+        self._ahead: dict[int, Tensor] = {}  # logits, by the length of the guessed text that they follow
+        self._guessed: list[int] = []
+
+    def logits(self, ids: list[int]) -> Tensor:
+        """[1, vocabulary]"""
+        if len(ids) not in self._ahead or self._sequence.tokens != self._guessed or self._guessed[: len(ids)] != ids:
+            self._guessed = ids + self._guess(ids)
+            rows = self._backend.logits({self._sequence: self._guessed}, 1 + len(self._guessed) - len(ids))
+            self._ahead = dict(enumerate(rows.split(1), len(ids)))
+        return self._ahead.pop(len(ids))
+
+    def _guess(self, ids: list[int]) -> list[int]:
+        for end in range(self._indexed, len(ids)):
+            self._ends[tuple(ids[end - _SHORTEST_MATCH : end])] = end
+        self._indexed = max(self._indexed, len(ids))
+        end = self._ends.get(tuple(ids[-_SHORTEST_MATCH:]), 0)
+        matched = shared_length(ids[:end][::-1][:_LONGEST_MATCH], ids[::-1])
+        limits = [limit for limit in (self._backend.context, self._backend.switch) if limit and limit >= len(ids)]
+        count = min(matched // _MATCHED_FOR_EACH_GUESS, min(limits, default=math.inf) - len(ids))
+        return ids[end : end + int(count)]
