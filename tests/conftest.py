@@ -1,15 +1,27 @@
 import collections
+import gc
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from lowprec.kernels import dispatch, matmul
+from lowprec.training import samples
 from tests.kernels import foreign
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=25, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all of torch and transformers again
+
+
+@pytest.fixture(autouse=True)
+def short_samples(monkeypatch):
+    """A tiny model never ends an answer, so the report's samples would take most of a small run's time."""
+    monkeypatch.setattr(samples, "_NEW_TOKENS", 6)
 
 
 @pytest.fixture

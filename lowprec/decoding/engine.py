@@ -13,9 +13,11 @@ import torch
 from torch import Tensor
 
 from lowprec.decoding.backends.base import Backend, Sequence, shared_length
+from lowprec.decoding.guessing import Guesser
 from lowprec.decoding.request import Likelihood, Request, check_prompt
 from lowprec.decoding.sampling import penalize, pick
 from lowprec.errors import RunError
+from lowprec.kernels.threads import following_load
 from lowprec.models.stops import stop_tokens
 
 _RATED_AT_ONCE = 64  # a prompt's tokens whose logits exist together
@@ -45,6 +47,8 @@ class Engine:
         self.stops = stop_tokens(tokenizer, backend.generation_config)
         self.prompts, self.decoding = Pace(), Pace()  # a prompt's time includes its first new token
         self.vocabulary = max(tokenizer.get_vocab().values()) + 1  # logits beyond it are spare, and have no text
+        self.guesses = backend.is_native and backend.can_rewind
+        self._guesser: Guesser | None = None
         self._waiting: collections.deque[Request] = collections.deque()
         self._running: dict[Request, Sequence] = {}
         self._kept: list[Sequence] = []  # oldest first
@@ -84,9 +88,13 @@ class Engine:
 
     def step(self) -> list[Request]:
         """Choose one token for each running request, and for each waiting one that there is room for; return those."""
+        with following_load(self.backend.is_native):
+            return self._step()
+
+    def _step(self) -> list[Request]:
         advanced = list(self._running)
         if advanced:
-            with self._timing(self.decoding):
+            with self._timing(self.decoding, len(advanced)):
                 self._advance(advanced)
         for _ in range(min(len(self._waiting), self.batch_size - len(self._running))):
             with self._timing(self.prompts):
@@ -105,11 +113,12 @@ class Engine:
         return advanced
 
     @contextlib.contextmanager
-    def _timing(self, pace: Pace) -> Iterator[None]:
+    def _timing(self, pace: Pace, tokens: int = 0) -> Iterator[None]:
+        """Counts those `tokens`, or else the computed ones."""
         began, computed = time.perf_counter(), self.backend.computed
         yield
         pace.seconds += time.perf_counter() - began
-        pace.tokens += self.backend.computed - computed
+        pace.tokens += tokens or self.backend.computed - computed
 
     @property
     def _held(self) -> list[Sequence]:
@@ -153,9 +162,19 @@ class Engine:
     def _log_probs(self, logits: Tensor) -> Tensor:
         return logits.log_softmax(0)[: self.vocabulary]
 
-    def _advance(self, requests: list[Request]) -> None:
+    def _next_logits(self, requests: list[Request]) -> Tensor:
         texts = {self._running[request]: request.prompt + request.tokens for request in requests}
-        logits = self.backend.logits(texts).cpu()
+        # A batch already shares the reading of the weights, which is all that guessing saves.
+        if not (self.guesses and len(self._running) == 1 and requests[0].tokens):
+            self._guesser = None
+            return self.backend.logits(texts).cpu()
+        [(sequence, ids)] = texts.items()
+        if self._guesser is None or self._guesser.sequence is not sequence:
+            self._guesser = Guesser(self.backend, sequence)
+        return self._guesser.logits(ids)
+
+    def _advance(self, requests: list[Request]) -> None:
+        logits = self._next_logits(requests)
         for request, row in zip(requests, logits, strict=True):
             try:
                 self._check_finite(row[: self.vocabulary])

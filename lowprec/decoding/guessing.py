@@ -19,7 +19,7 @@ class Guesser:
     """Gives the logits that follow one growing text."""
 
     def __init__(self, backend: Backend, sequence: Sequence) -> None:
-        self._backend, self._sequence = backend, sequence
+        self._backend, self.sequence = backend, sequence
         self._ends: dict[tuple[int, ...], int] = {}  # where each short run of tokens last ended
         self._indexed = _SHORTEST_MATCH
         self._ahead: dict[int, Tensor] = {}  # logits, by the length of the guessed text that they follow
@@ -27,9 +27,9 @@ class Guesser:
 
     def logits(self, ids: list[int]) -> Tensor:
         """[1, vocabulary]"""
-        if len(ids) not in self._ahead or self._sequence.tokens != self._guessed or self._guessed[: len(ids)] != ids:
+        if len(ids) not in self._ahead or self.sequence.tokens != self._guessed or self._guessed[: len(ids)] != ids:
             self._guessed = ids + self._guess(ids)
-            rows = self._backend.logits({self._sequence: self._guessed}, 1 + len(self._guessed) - len(ids))
+            rows = self._backend.logits({self.sequence: self._guessed}, 1 + len(self._guessed) - len(ids))
             self._ahead = dict(enumerate(rows.split(1), len(ids)))
         return self._ahead.pop(len(ids))
 

@@ -20,6 +20,9 @@ from lowprec.notices import notice
 from lowprec.quant import Blocks, dequantize
 from lowprec.quant.blocks import row_chunks
 
+# The decoder applies these where they exist, so it would not notice that a family's file lacks them.
+_NORMS_OF_SOME = ("attn_q_norm", "attn_k_norm", "post_attention_norm", "post_ffw_norm")
+
 
 class _Piece(NamedTuple):
     """Some rows of a tensor in the file, or of each matrix in a stack."""
@@ -74,7 +77,7 @@ class GgufModel:
         return list(self._pieces) if is_there and self._layers_look_whole() else None
 
     def _layers_look_whole(self) -> bool:
-        """Whether layers that compute alike have the same tensors, and every norm of the family's is somewhere."""
+        """Whether layers that compute alike have the same tensors, and the family's own norms are there."""
         kinds: dict[Layer, dict[str, object]] = {}
         for index, layer in enumerate(self.family.spec(self.values).layers):
             prefix = f"blk.{index}."
@@ -85,7 +88,7 @@ class GgufModel:
             }
             if kinds.setdefault(layer, own) != own:
                 return False
-        norms = {f"{module}.weight" for module in self.family.layer_modules.values() if module.endswith("_norm")}
+        norms = {f"{module}.weight" for module in _NORMS_OF_SOME if module in self.family.layer_modules.values()}
         return norms <= {name for own in kinds.values() for name in own}
 
     def _find(self, key: str, shape: tuple[int, ...]) -> list[_Piece]:

@@ -102,13 +102,13 @@ def thread_count(asked: int | None) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def following_load(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+def following_load(on_our_kernels: bool = True) -> Iterator[None]:
     """Use fewer threads while other processes need the cores.
 
-    Not in fp32: its products are torch's, whose last bits may depend on the number of threads.
+    Only work `on_our_kernels` does: the last bits of torch's own products may depend on the number of threads.
     """
     most = torch.get_num_threads()
-    if device.type != "cpu" or dtype.itemsize > 2 or most == 1 or load.is_fixed or load.most:
+    if not on_our_kernels or most == 1 or load.is_fixed or load.most:
         yield
         return
     load.most = most

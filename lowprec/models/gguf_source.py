@@ -2,6 +2,7 @@
 
 import functools
 import os
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -65,6 +66,9 @@ class GgufSource(ModelSource):
     @property
     def embedding_rows(self) -> int:
         return self._file.values["vocab_size"]
+
+    def weight_files(self) -> list[Path]:
+        return [self._file.path]
 
     def read(self, key: str) -> Tensor | Blocks:
         with reading(self._file.path):

@@ -54,10 +54,11 @@ def train(model: CausalLM, run: Run, output: Output | None, objective: Objective
     with run.world.connected(run.device):
         run.settle_objective(objective)
         model.shares_prefixes &= run.cfg.share_prefixes
+        on_our_kernels = run.device.type == "cpu" and run.dtype.itemsize == 2
         try:
             saved = run.checkpoint.objective_state() if run.checkpoint else {}
             run.objective.start(model, run.setup, saved)
-            with torch.enable_grad(), reusing(), following_load(run.device, run.dtype), contextlib.ExitStack() as stack:
+            with torch.enable_grad(), reusing(), following_load(on_our_kernels), contextlib.ExitStack() as stack:
                 stack.callback(run.objective.finish)
                 updater = stack.enter_context(contextlib.closing(_make_updater(model, run)))
                 return _train(model, updater, run, output)

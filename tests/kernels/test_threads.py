@@ -9,8 +9,6 @@ from lowprec.kernels import threads
 from lowprec.kernels.matmul import matmul
 from tests.numbers import threads as torch_threads
 
-CPU = torch.device("cpu")
-
 
 @pytest.fixture
 def control_groups(tmp_path, monkeypatch):
@@ -66,15 +64,15 @@ def count_beside(monkeypatch):
 
 
 def test_the_threads_follow_the_load_down_and_up(count_beside):
-    with threads.following_load(CPU, torch.bfloat16):
+    with threads.following_load():
         assert [count_beside(cores) for cores in (0.1, 0.7, 2, 4, 0, 1)] == [4, 3, 2, 1, 4, 3]
     assert count_beside(2) == 4
 
 
-def test_the_threads_stay_in_fp32_and_when_the_user_chose_them(count_beside):
-    with threads.following_load(CPU, torch.float32):
+def test_the_threads_stay_for_torchs_products_and_when_the_user_chose_them(count_beside):
+    with threads.following_load(on_our_kernels=False):
         assert count_beside(2) == 4
-    with threads.thread_count(3), threads.following_load(CPU, torch.bfloat16):
+    with threads.thread_count(3), threads.following_load():
         assert count_beside(3) == 3
 
 
