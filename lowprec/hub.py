@@ -16,7 +16,7 @@ _NESTED_FILES = "*/*[!a]"  # all that is in a subfolder, except for those templa
 
 
 @contextlib.contextmanager
-def _explained(repo: str) -> Iterator[None]:
+def _explained(repo: str, token: str | None = None) -> Iterator[None]:
     try:
         yield
     except errors.GatedRepoError as error:
@@ -29,13 +29,17 @@ def _explained(repo: str) -> Iterator[None]:
     except (errors.HfHubHTTPError, errors.EntryNotFoundError, errors.OfflineModeIsEnabled) as error:
         raise ConfigError(
             f"Model {repo!r} is not a file or folder here, and could not be fetched from the Hugging Face hub "
-            f"({str(error).strip().splitlines()[0]}). Check the name and the connection."
+            f"({_hidden(token, str(error)).strip().splitlines()[0]}). Check the name and the connection."
         ) from error
     except Exception as error:  # the hub's HTTP client and its file transfer each have their own base class
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EACCES):
             raise
-        cause = " ".join(str(error).split()).removesuffix(".") or type(error).__name__
+        cause = " ".join(_hidden(token, str(error)).split()).removesuffix(".") or type(error).__name__
         raise RunError(f"Could not download {repo}: {cause:.300}. Run it again to continue.") from error
+
+
+def _hidden(token: str | None, text: str) -> str:
+    return text.replace(token, "REDACTED") if token else text
 
 
 def current_commit(repo: str, token: str | None = None) -> str | None:
@@ -58,9 +62,24 @@ def fetch_description(repo: str, with_code: bool) -> Path:
     return Path(folder)
 
 
-def list_files(repo: str) -> list[str]:
-    with _explained(repo):
-        return huggingface_hub.list_repo_files(repo)
+def list_files(repo: str, token: str | None = None) -> list[str]:
+    with _explained(repo, token):
+        return huggingface_hub.list_repo_files(repo, token=token)
+
+
+def cached_files(repo: str) -> list[str]:
+    """Those of the repository's files that have been downloaded."""
+    try:
+        folder = Path(huggingface_hub.snapshot_download(repo, allow_patterns=[], local_files_only=True))
+    except (errors.EntryNotFoundError, errors.HFValidationError):
+        return []
+    return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+
+
+def fetch_file(repo: str, name: str, folder: Path | None = None, token: str | None = None) -> Path:
+    """Download one file into `folder`, or else the cache."""
+    with _explained(repo, token):
+        return Path(huggingface_hub.hf_hub_download(repo, name, local_dir=folder, token=token))
 
 
 def fetch_files(repo: str, folder: Path, names: list[str]) -> None:

@@ -61,9 +61,9 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
             help="as in optimizer.lr=1e-5; ~key restores a default",
         )
     download = command("download", "Fetch a model from the Hugging Face hub.")
-    download.add_argument("repo", metavar="REPO", help="as in HuggingFaceTB/SmolLM2-135M-Instruct")
+    download.add_argument("repo", metavar="REPO", help="OWNER/REPO, or OWNER/REPO:Q4_K_M for one GGUF")
     download.add_argument("--output-dir", metavar="DIR", help="default: the hub's cache, where model=REPO finds it")
-    download.add_argument("--ignore-patterns", metavar="P", help="comma-separated (default: other runtimes' weights)")
+    download.add_argument("--ignore-patterns", metavar="P", help="comma-separated (default: other copies of weights)")
     download.add_argument("--hf-token", metavar="T", help="default: HF_TOKEN, or the saved login")
     command("doctor", "Show the devices, their dtypes and the kernels in use.")
     return parser, dict(commands.choices)

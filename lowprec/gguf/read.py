@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 from lowprec.architectures.spec import Layer
-from lowprec.errors import ConfigError
 from lowprec.formats import FLOATS, FORMATS
-from lowprec.gguf.container import Container
 from lowprec.gguf.joined import halves_of, whole_of
 from lowprec.gguf.metadata import read_model
+from lowprec.gguf.parts import Parts
 from lowprec.gguf.rope import ROPE_TENSORS
 from lowprec.notices import notice
 from lowprec.quant import Blocks, dequantize
@@ -35,10 +34,9 @@ class GgufModel:
     """A damaged file raises ValueError."""
 
     def __init__(self, name: str, path: Path) -> None:
-        self.path, self._file = path, Container(path)
-        self.metadata = self._file.metadata
-        if self.metadata.get("split.count", 1) > 1:
-            raise ConfigError(f"{path} is one part of a split GGUF. Join them with `llama-gguf-split --merge`.")
+        self._file = Parts(path)
+        self.paths, self.metadata = self._file.paths, self._file.metadata
+        self.path = self.paths[0]
         tensors = {key: info for key, info in self._file.tensors.items() if key not in ROPE_TENSORS}
         self.shapes = {key: info.shape for key, info in tensors.items()}
         self.formats = {key: info.type.name.lower() for key, info in tensors.items()}

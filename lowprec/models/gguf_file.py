@@ -51,7 +51,7 @@ class GgufWeights:
             )
 
     def files(self) -> list[Path]:
-        return [self._file.path]
+        return self._file.paths
 
     def reader(self, blocks: bool) -> Callable[[str], Tensor | Blocks]:
         def read(name: str) -> Tensor | Blocks:

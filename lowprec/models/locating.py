@@ -4,7 +4,11 @@ import os
 from pathlib import Path
 
 from lowprec.errors import ConfigError
+from lowprec.gguf.names import is_gguf, models_among
+from lowprec.gguf.repos import Choice, fetch_gguf, holds_only_ggufs, parse_choice
 from lowprec.paths import user_path
+
+_SIGNS_OF_WEIGHTS = ("*.safetensors", "*.bin", "*.index.json", "adapter_config.json")
 
 
 def locate(name: str, trust_remote_code: bool) -> tuple[Path, str | None]:
@@ -13,14 +17,26 @@ def locate(name: str, trust_remote_code: bool) -> tuple[Path, str | None]:
         raise ConfigError("model is empty. Give a hub name, a model folder or a .gguf file.")
     path = user_path(name)
     if os.path.exists(path):  # noqa: PTH110, Path's raises on a name that is too long
-        found = [path / "model.gguf"] if (path / "model.gguf").is_file() else sorted(path.glob("*.gguf"))
-        if len(found) == 1 and (found[0].name == "model.gguf" or not (path / "config.json").is_file()):
-            path = found[0]
-        elif found and not (path / "config.json").is_file():
-            raise ConfigError(f"{name} holds several models: {', '.join(file.name for file in found)}. Name one.")
-        return path, None
-    if name.startswith((".", "/", "~")) or name.lower().endswith(".gguf") or name.count("/") > 1:
+        return _model_in(name, path), None
+    choice = parse_choice(name)
+    is_a_path = name.startswith((".", "/", "~")) or (is_gguf(name) and os.path.isdir(path.parts[0]))  # noqa: PTH112
+    if is_a_path or (not choice and (is_gguf(name) or name.count("/") > 1)):
         raise ConfigError(f"Model {name!r} does not exist. Give a hub name, a model folder or a .gguf file.")
-    from lowprec import hub  # only now, since its HTTP client is slow to import
+    if choice:
+        return fetch_gguf(choice), choice.repo
+    folder = hub.fetch_description(name, with_code=trust_remote_code)
+    # A repository of GGUF files may have a config too, so only the absence of other weights tells.
+    has_weights = any(any(folder.glob(pattern)) for pattern in _SIGNS_OF_WEIGHTS)
+    if not has_weights and holds_only_ggufs(hub.list_files(name)):
+        return fetch_gguf(Choice(name)), name
+    return folder, name
 
-    return hub.fetch_description(name, with_code=trust_remote_code), name
+
+def _model_in(name: str, path: Path) -> Path:
+    """The GGUF file that a folder stands for, if any; else `path` itself."""
+    if (path / "model.gguf").is_file():
+        return path / "model.gguf"
+    found = [] if (path / "config.json").is_file() else models_among(file.name for file in path.glob("*.gguf"))
+    if len(found) > 1:
+        raise ConfigError(f"{name} holds several models: {', '.join(found)}. Name one.")
+    return path / found[0] if found else path
