@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.importance import write_importance
-from benchmarks.random_models import SMALL
+from benchmarks.random_models import SMALL, save_first_layers
 from lowprec.compression import QuantizerConfig, calibration_windows, measuring_windows, quantized_weights
 from lowprec.compression.quality import Logits, compare_logits
 from lowprec.data import DatasetConfig
@@ -38,7 +38,8 @@ def ours(path, source, format, method, text=None):
     calibration = calibration_windows(source, text and DatasetConfig(str(text)))
     sized = {"max_size": format} if is_size(format) else {"format": format}
     quantizer = QuantizerConfig(method=method, **sized)
-    write_gguf(path, source, quantized_weights(source, quantizer, calibration, CPU, torch.bfloat16), quantizer.format)
+    weights = quantized_weights(source, quantizer, calibration, CPU, torch.bfloat16)
+    write_gguf(path, source, weights, quantizer.chosen_format)
 
 
 def is_size(format):
@@ -65,6 +66,32 @@ def measure(path, source, divergences, make, *arguments):
     return json.loads(record.read_text())
 
 
+def plot(work, path):
+    import matplotlib.pyplot as plt
+
+    curves = {}
+    for record in work.glob("*-*.json"):
+        format, quantizer = record.stem.split("-", 1)
+        size, _, divergences = json.loads(record.read_text())
+        if is_size(format) or quantizer == "llama.cpp":
+            name = f"max_size, {quantizer}" if is_size(format) else quantizer
+            curves.setdefault(name, []).append((size / 1e6, *divergences, "" if is_size(format) else format.upper()))
+    plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "lowprec"}
+    _, panels = plt.subplots(1, 2, figsize=(7.2, 3.2), layout="constrained", sharey=True)
+    for column, (axes, text) in enumerate(zip(panels, ("WikiText-2", "GSM8K"), strict=True), 1):
+        for name, points in sorted(curves.items()):
+            points.sort()
+            style = "s" if name == "llama.cpp" else "o-"
+            axes.plot([point[0] for point in points], [point[column] for point in points], style, label=name)
+            for point in points:
+                axes.annotate(point[-1], (point[0], point[column]), (5, 2), textcoords="offset points", fontsize=7)
+        axes.set(title=text, xlabel="MB")
+        axes.spines[["top", "right"]].set_visible(False)
+    panels[0].set(ylabel="KL divergence", ylim=0)
+    panels[1].legend(frameon=False)
+    plt.savefig(path, metadata={"Date": None})
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
@@ -72,9 +99,13 @@ def main():
     parser.add_argument("--formats", nargs="+", default=["q4_0", "iq4_nl"])
     parser.add_argument("--only", nargs="*", choices=METHODS, default=list(METHODS))
     parser.add_argument("--work", type=Path, default=Path("runs/quantizers"))
+    parser.add_argument("--layers", type=int, help="cut the model to its first layers")
+    parser.add_argument("--plot", type=Path, help="draw KL against size, for all files of this model in --work")
     args = parser.parse_args()
-    source, work, valid = open_model(args.model), args.work / Path(args.model).name, args.data / "wikitext2/valid.txt"
+    work = args.work / (Path(args.model).name + (f"-{args.layers}" if args.layers else ""))
     work.mkdir(parents=True, exist_ok=True)
+    source = open_model(save_first_layers(work / "model", args.model, args.layers) if args.layers else args.model)
+    valid = args.data / "wikitext2/valid.txt"
     rows = map(json.loads, (args.data / "gsm8k/test.jsonl").read_text(encoding="utf-8").splitlines())
     (work / "gsm8k.txt").write_text(
         "\n\n".join(f"{row['question']}\n{row['answer']}" for row in rows), encoding="utf-8"
@@ -98,6 +129,8 @@ def main():
             first = first or divergences
             cells = " | ".join(f"{kl:.4f} | {kl / peer:.2f}" for kl, peer in zip(divergences, first, strict=True))
             print(f"| {format} | {name} | {size / 1e6:.1f} | {seconds:.0f} | {cells} |", flush=True)
+    if args.plot:
+        plot(work, args.plot)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,8 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
+from lowprec.models import open_model
+from lowprec.models.weights import weight_reader
 from lowprec.testing import tiny_model
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -84,4 +86,15 @@ def save_random(folder, shape, tokenizer=SMALL):
     maker.start(), maker.join()
     if maker.exitcode:
         raise SystemExit(f"Could not write {folder}")
+    return str(folder)
+
+
+def save_first_layers(folder, model, layers):
+    """A real model, cut to its first layers."""
+    source = open_model(model)
+    read, source.config.num_hidden_layers = weight_reader(source), layers
+    source.config.save_pretrained(folder)
+    source.tokenizer.save_pretrained(folder)
+    names = source.skeleton(torch.float32).state_dict().keys() & source.layout.shapes.keys()
+    save_file({name: read(name) for name in names}, folder / "model.safetensors", {"format": "pt"})
     return str(folder)

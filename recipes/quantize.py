@@ -1,5 +1,6 @@
 """Write a model as one GGUF file for llama.cpp and Ollama, and measure what that cost."""
 
+import collections
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -69,7 +70,7 @@ def prepare(cfg: Config) -> Inputs:
     )
 
     trained, scored = None, None
-    wants_training_data = calibrating is None and cfg.quantizer.chosen_method != "rtn"
+    wants_training_data = calibrating is None and cfg.quantizer.calibrates
     if wants_training_data or (scoring.metric and measuring is None):
         trained, scored = remembered_examples(remembered, tokenizer, context)
     if scoring.metric and measuring:
@@ -83,7 +84,7 @@ def prepare(cfg: Config) -> Inputs:
     held_out = measuring_windows(source, measuring)
     source.check_tokens(() if calibration is None else calibration, "The calibration text")
     source.check_tokens(held_out, "The text to measure on")
-    if calibration is not None and cfg.quantizer.chosen_method == "rtn":
+    if calibration is not None and not cfg.quantizer.calibrates:
         notice("rtn takes no calibration text, so it is not used. quantizer.method=gptq would use it.")
     elif calibration is not None and overlap(calibration, held_out):
         raise ConfigError("dataset_val is the calibration text, which would flatter the result. Give other text.")
@@ -107,13 +108,16 @@ def main(cfg: Config) -> dict[str, Any]:
 
     with open_output(cfg, "quantize", models=[source]) as output:
         began, path = time.perf_counter(), output.path / "model.gguf"
-        report: dict[str, Any] = {"format": cfg.quantizer.format, "method": cfg.quantizer.chosen_method}
-        notice(f"Quantizing {cfg.model} to {report['format']} with {report['method']}.")
+        format = cfg.quantizer.chosen_format
+        report: dict[str, Any] = {"format": format or "mixed", "method": cfg.quantizer.chosen_method}
+        notice(f"Quantizing {cfg.model} to {format or cfg.quantizer.max_size} with {report['method']}.")
         before = scorer and scorer.score(load_for_decoding(source, device, dtype)).summary()
         weights = quantized_weights(source, cfg.quantizer, inputs.calibration, device, dtype, cfg.seed)
-        report |= write_gguf(path, source, weights, cfg.quantizer.format)
+        report |= write_gguf(path, source, weights, format)
         write_modelfile(output.path, source, inputs.system)
         report |= compare(source, written := open_model(str(path)), inputs.held_out, device)
+        if format is None:
+            report["formats"] = written.stored_formats
         if scorer and before:
             scores = scorer.score(load_for_decoding(written, device, dtype))
             scores.write_predictions(output.path)
@@ -126,6 +130,8 @@ def main(cfg: Config) -> dict[str, Any]:
         f"Against the original on {report['measured_tokens']:,} tokens: KL divergence {report['kl_divergence']:.4f}, "
         f"same top token {report['top1_agreement']:.1%}"
     )
+    if counts := collections.Counter(report.get("formats", {}).values()):
+        print("Matrices:", ", ".join(f"{count} in {name}" for name, count in counts.most_common()))
     for name, score in report.get("scores", {}).items():
         change = f"{shown(report['initial_scores'][name])} before, {shown(score)} after"
         print(f"{name} on {report['scored_examples']:,} held-out examples: {change}")

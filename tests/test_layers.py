@@ -19,7 +19,7 @@ LAYERS = [
     "compression",
     "training",
     "config",  # below training, whose settings extend RecipeConfig and whose loop writes to an Output
-    "scoring serving",
+    "scoring serving calibration",
     "decoding",
     "models",
     "gguf patching",

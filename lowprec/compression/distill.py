@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lowprec.compression.windows import WINDOW
+from lowprec.calibration.windows import WINDOW
 from lowprec.data.examples import Examples, TokenFile
 from lowprec.formats.plan import only_blocks
 from lowprec.models.assemble import Blueprint

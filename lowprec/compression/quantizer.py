@@ -8,16 +8,19 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from lowprec.calibration.layers import gptq_bytes, layer_bytes, round_layers
+from lowprec.calibration.windows import CALIBRATION_TOKENS, WINDOW
+from lowprec.compression.budget import Budget, parse_size
 from lowprec.compression.distill import distill, distill_bytes
-from lowprec.compression.layers import round_layers
-from lowprec.compression.windows import CALIBRATION_TOKENS, WINDOW, written_windows
+from lowprec.compression.losses import FITTING_TOKENS, JUDGING_TOKENS, measure_losses
+from lowprec.compression.windows import written_windows
 from lowprec.errors import ConfigError
-from lowprec.formats import FLOATS, MIXES
+from lowprec.formats import FLOATS, FORMATS, MIXES
 from lowprec.models.memory import PROCESS_BYTES
 from lowprec.models.source import ModelSource
 from lowprec.models.weights import read_weights, weight_reader
 from lowprec.notices import notice
-from lowprec.quant import Blocks, parse_format
+from lowprec.quant import Blocks, parse_format, quantize
 from lowprec.quant.rtn import unbiased_q8_0
 
 Weights = Iterator[tuple[str, Tensor | Blocks]]
@@ -25,14 +28,21 @@ Weights = Iterator[tuple[str, Tensor | Blocks]]
 
 @dataclass
 class QuantizerConfig:
-    """The `quantizer` section: the format to write, and the method of rounding to it."""
+    """The `quantizer` section: the format to write or the size to fill, and the method of rounding."""
 
     format: str = "q8_0"
     method: str | None = None
     distill_tokens: int = 128 * WINDOW
+    max_size: str | None = None
 
     def __post_init__(self) -> None:
         self.format = parse_format(self.format)
+        if self.max_size is not None:
+            parse_size(self.max_size)
+            if self.format != QuantizerConfig.format:
+                raise ConfigError(
+                    "quantizer.max_size chooses each tensor's format. Set it or quantizer.format, not both."
+                )
         self.method = self.method and self.method.strip().lower()
         if self.method not in (None, "rtn", "gptq", "distill"):
             raise ConfigError(f"Unsupported quantizer.method {self.method!r}. Use rtn, gptq or distill.")
@@ -44,21 +54,40 @@ class QuantizerConfig:
             raise ConfigError(f"quantizer.distill_tokens must be from {WINDOW} to 2^30, not {self.distill_tokens}.")
 
     @property
+    def chosen_format(self) -> str | None:
+        """For `write_gguf`: None if `max_size` chooses one for each tensor."""
+        return self.format if self.max_size is None else None
+
+    @property
     def chosen_method(self) -> str:
-        below_a_byte = self.format not in FLOATS and self.format != "q8_0"
+        below_a_byte = self.chosen_format not in (*FLOATS, "q8_0")
         return self.method or ("gptq" if below_a_byte else "rtn")
 
+    @property
+    def calibrates(self) -> bool:
+        """Whether it needs text, to round by or to choose formats by."""
+        return self.chosen_method != "rtn" or self.max_size is not None
+
     def check(self, source: ModelSource) -> None:
-        """A QLoRA update is smaller than its base's step, so rounding to that same format takes it away again."""
+        """Refuse a size that cannot be met, and rounding that would undo a fine-tune."""
         if not source.adapter and (formats := source.block_formats):
             notice(
                 f"{source.name} is quantized already ({', '.join(formats)}), and runs as it is. Quantizing it again "
                 "regains nothing, and the report compares with that file."
             )
-        if source.trained_on_format != MIXES.get(self.format, self.format) or (self.format, self.chosen_method) == (
-            "q8_0",
-            "rtn",
-        ):
+        if self.max_size is None:
+            self._check_update(source)
+        elif Budget(source, self.max_size).fits_all:
+            notice(f"All of the model fits {self.max_size} in Q8_0, which is the largest format that max_size chooses.")
+        elif format := source.trained_on_format:
+            notice(
+                f"This model was fine-tuned on a {format} base. Tensors in that format lose part of what it learned."
+            )
+
+    def _check_update(self, source: ModelSource) -> None:
+        """A fine-tune's update is smaller than its base's step, so rounding to that same format takes it away again."""
+        is_dithered = (self.format, self.chosen_method) == ("q8_0", "rtn")
+        if is_dithered or source.trained_on_format != MIXES.get(self.format, self.format):
             return
         remedy = f"Use quantizer.format=q8_0 or {'q5_k_m' if self.format == 'q6_k' else 'q6_k'}."
         if self.format == "q8_0":
@@ -73,6 +102,8 @@ def _keeping_update(source: ModelSource, weights: Weights, seed: int) -> Weights
     """A QLoRA base can lie on Q8_0's levels, as IQ4_NL does, and rounding to nearest would then erase the update."""
     generator = torch.Generator().manual_seed(seed)
     adaptable = {name for name, format in source.layout.plan("q4_0").items() if format == "q4_0"}
+    if not source.adapter and not source.block_formats:
+        adaptable |= source.started_in.keys()  # a full fine-tune has moved the embedding too
     for name, weight in weights:
         if name in adaptable and isinstance(weight, Tensor):
             weight = unbiased_q8_0(source.layout.by_output(name, weight), generator)
@@ -91,13 +122,13 @@ def quantized_weights(
 
     The model itself, computing in `dtype`, writes whatever text `calibration` does not supply.
     """
-    if quantizer.chosen_method == "rtn":
+    if not quantizer.calibrates:
         weights = read_weights(source)
         if quantizer.format == "q8_0" and source.trained_on_format:
             weights = _keeping_update(source, weights, seed)
         yield from tqdm(weights, "Quantizing", len(source.layout.shapes), leave=False, disable=None)
         return
-    formats, distils = source.layout.plan(quantizer.format), quantizer.chosen_method == "distill"
+    distils = quantizer.chosen_method == "distill"
     given = calibration.numel() if calibration is not None else 0
     wanted = max(0 if given else CALIBRATION_TOKENS, quantizer.distill_tokens - given if distils else 0)
     if given and wanted:
@@ -105,7 +136,8 @@ def quantized_weights(
     texts = [calibration] if calibration is not None else []
     texts += [written_windows(source, device, dtype, seed, wanted)] if wanted else []
     first = texts[0] if given else texts[0][: -(-CALIBRATION_TOKENS // texts[0].shape[1])]
-    rounded = round_layers(source, formats, first, device)
+    formats = _formats(source, quantizer, first, device, seed)
+    rounded = iter(()) if quantizer.chosen_method == "rtn" else round_layers(source, formats, first, device)
     if distils:
         windows = [window for text in texts for window in text]
         rounded = iter(
@@ -116,19 +148,34 @@ def quantized_weights(
         del pending[name]
         yield name, blocks
     read = weight_reader(source)
-    yield from ((name, read(name)) for name in pending)
+    for name, format in pending.items():
+        weight = read(name)
+        if quantizer.max_size is not None and format in FORMATS and isinstance(weight, Tensor):
+            weight = quantize(source.layout.by_output(name, weight), format)  # no plan tells `write_gguf` its format
+        yield name, weight
+
+
+def _formats(
+    source: ModelSource, quantizer: QuantizerConfig, windows: Tensor, device: torch.device, seed: int
+) -> dict[str, str]:
+    """Each tensor's format."""
+    planned = source.layout.plan(quantizer.format)
+    if quantizer.max_size is None or (budget := Budget(source, quantizer.max_size)).fits_all:
+        return planned
+    by_gptq = quantizer.chosen_method != "rtn"
+    return planned | budget.spend(measure_losses(source, budget.candidates, windows, by_gptq, device, seed))
 
 
 def peak_memory(source: ModelSource, quantizer: QuantizerConfig, calibration: Tensor | None, dtype: torch.dtype) -> int:
     """About how many bytes quantizing and measuring need at once."""
-    sizes = sorted(math.prod(shape) for shape in source.layout.shapes.values())
-    layer = 4 * (source.parameter_count - sizes[-1]) // len(source.size.layers)
-    peak = PROCESS_BYTES + 4 * sizes[-1] + layer
-    if quantizer.chosen_method == "rtn":
+    largest = max(math.prod(shape) for shape in source.layout.shapes.values())
+    peak = PROCESS_BYTES + 4 * largest + layer_bytes(source)
+    if not quantizer.calibrates:
         return peak
-    width, inner = source.size.width, source.size.inner
-    tokens = CALIBRATION_TOKENS if calibration is None else calibration.numel()
-    peak = max(peak, PROCESS_BYTES + 4 * layer + 32 * inner**2 + 4 * width * tokens)
+    peak = max(peak, gptq_bytes(source, CALIBRATION_TOKENS if calibration is None else calibration.numel()))
+    if quantizer.max_size is not None:  # every layer's inputs are kept, in 16 bits
+        tokens = JUDGING_TOKENS + FITTING_TOKENS
+        peak = max(peak, gptq_bytes(source, tokens) + 2 * tokens * source.size.width * len(source.size.layers))
     if quantizer.chosen_method == "distill":
         peak = max(peak, distill_bytes(source, dtype))
     writes = calibration is None or quantizer.chosen_method == "distill"

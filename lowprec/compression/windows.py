@@ -2,37 +2,22 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable
 
 import numpy as np
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from lowprec.calibration.windows import CALIBRATION_TOKENS, WINDOW, cut_windows, drawn_windows
 from lowprec.compression.texts import MEASURING_TEXT, OPENINGS, QUESTIONS
 from lowprec.data import DatasetConfig, Examples, load_examples, prompt_ids
-from lowprec.data.chat import leading_ids, with_bos
 from lowprec.decoding import Decoder, Sampling
 from lowprec.decoding.backends import load_for_decoding
 from lowprec.models import ModelSource
 from lowprec.notices import notice
 
-WINDOW = 512
-CALIBRATION_TOKENS = 32 * WINDOW
 MEASURING_TOKENS = 8 * WINDOW
 WRITTEN_TOKENS = 192  # after each opening or question
-
-
-def _cut(source: ModelSource, texts: Iterable[list[int]], length: int = WINDOW) -> Tensor:
-    """`texts` end to end in equal windows, each of which starts with BOS if the model expects one."""
-    bos = leading_ids(source.tokenizer)
-    tokens = [token for text in texts for token in text]
-    length = min(length, source.context_length or length, len(tokens))
-    windows, start = [], 0
-    while len(window := with_bos(tokens[start : start + length], bos)) >= length:
-        windows.append(window[:length])
-        start += length - (len(window) - len(tokens[start : start + length]))
-    return torch.tensor(windows)
 
 
 def _from_dataset(source: ModelSource, dataset: DatasetConfig, tokens: int) -> Tensor:
@@ -42,14 +27,9 @@ def _from_dataset(source: ModelSource, dataset: DatasetConfig, tokens: int) -> T
     bounded = dataclasses.replace(dataset, max_seq_len=length, max_examples=most, train_on_input=True)
     examples = load_examples(bounded, source.tokenizer, source.context_length, keep_template=True)
     count = len(examples) if dataset.max_examples else int(np.searchsorted(examples.lengths.cumsum(), tokens)) + 1
-    return _cut(source, (examples[index].input_ids.tolist() for index in range(min(count, len(examples)))), length)
-
-
-def _drawn(source: ModelSource, examples: Examples, tokens: int) -> Tensor:
-    """Windows of about `tokens` in all, from all over `examples`, which may be sorted by their answers."""
-    order = np.random.default_rng(0).permutation(len(examples))
-    count = int(np.searchsorted(examples.lengths[order].cumsum(), tokens)) + 1
-    return _cut(source, (examples[index].input_ids.tolist() for index in order[:count]))
+    return cut_windows(
+        source, (examples[index].input_ids.tolist() for index in range(min(count, len(examples)))), length
+    )
 
 
 def calibration_windows(source: ModelSource, dataset: DatasetConfig | Examples | None) -> Tensor | None:
@@ -57,7 +37,7 @@ def calibration_windows(source: ModelSource, dataset: DatasetConfig | Examples |
     if dataset is None:
         return None
     if isinstance(dataset, Examples):
-        windows = _drawn(source, dataset, CALIBRATION_TOKENS)
+        windows = drawn_windows(source, dataset, CALIBRATION_TOKENS)
     else:
         windows = _from_dataset(source, dataset, CALIBRATION_TOKENS)
     if windows.numel() < CALIBRATION_TOKENS // 4:
@@ -69,7 +49,7 @@ def measuring_windows(source: ModelSource, dataset: DatasetConfig | None) -> Ten
     """Token ids [windows, length] from `dataset`, or from a built-in text that calibration never uses."""
     if dataset is not None:
         return _from_dataset(source, dataset, MEASURING_TOKENS)
-    return _cut(source, [prompt_ids(source.tokenizer, MEASURING_TEXT, chat=False)], WINDOW // 2)
+    return cut_windows(source, [prompt_ids(source.tokenizer, MEASURING_TEXT, chat=False)], WINDOW // 2)
 
 
 def overlap(calibration: Tensor, measuring: Tensor) -> bool:
@@ -100,4 +80,4 @@ def written_windows(source: ModelSource, device: torch.device, dtype: torch.dtyp
                 written[row].append(token)
                 progress.update()
             texts += [ids + decoder.stops[:1] for ids in written]
-    return _cut(source, (texts[index] for index in torch.randperm(len(texts), generator=generator)))
+    return cut_windows(source, (texts[index] for index in torch.randperm(len(texts), generator=generator)))

@@ -30,7 +30,7 @@ _LOCK = ".lock"
 _WEIGHTS = ("model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json")
 _RESULT = (
     *("report.json", "report.html", "adapter", "model.gguf", "Modelfile", "config.json", "generation_config.json"),
-    *("lowprec_training.json", "predictions.jsonl"),
+    *("lowprec_training.json", "lowprec.json", "predictions.jsonl"),
     *_WEIGHTS,
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "merges.txt", "chat_template.jinja", "additional_chat_templates", "*processor_config.json"),

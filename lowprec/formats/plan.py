@@ -8,6 +8,8 @@ from lowprec.formats import FLOATS, FORMATS, MIXES, block_format
 
 _AT_THE_ENDS = "q8_0"  # rounding the embedding and the head costs the most
 _K_FORMATS = ("q4_k", "q5_k", "q6_k")  # whose models are mixed as llama.cpp mixes them
+# The best format at each size. Rows that are not whole blocks of 256 get the best that they can take instead.
+_LADDER = ("iq4_xs", "q4_k", "q5_k", "q6_k", "q8_0")
 _IN_A_LAYER = re.compile(r"blk\.(\d+)\.(\w+)")
 _VALUES = ("attn_v", "attn_qkv")
 _LAYERS_OF_70B = 80
@@ -50,6 +52,11 @@ def plan_formats(
     else:
         wanted = {name: _AT_THE_ENDS if matrix.at_an_end else format for name, matrix in matrices.items()}
     return {name: _fitting(matrices[name], wanted[name]) if name in matrices else "f32" for name in names}
+
+
+def worth_trying(matrix: Quantizable) -> list[str]:
+    """The formats among which a matrix may choose in a file of a given size, smallest first."""
+    return list(dict.fromkeys(_fitting(matrix, format) for format in _LADDER))
 
 
 def _fitting(matrix: Quantizable, format: str) -> str:

@@ -21,11 +21,13 @@ from lowprec.models.folder_weights import require_finite
 from lowprec.models.skeleton import Layout
 from lowprec.models.update import Update, read_update, stored_matrices
 from lowprec.models.wrapper import Wrapper
-from lowprec.quant import dequantize, quantize
+from lowprec.quant import Blocks, dequantize, quantize
 
 _PREFIX = "base_model.model."
 _KEY = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.weight)?")
-_SIDECAR, _VERSION = "lowprec.json", 1  # beside PEFT's config, since PEFT warns of keys that it does not know
+SIDECAR = "lowprec.json"  # beside PEFT's config, since PEFT warns of keys that it does not know
+BASE_BLOCKS = "adapter_base.safetensors"
+_VERSION, _VERSION_WITH_BLOCKS = 1, 2  # an older lowprec would pass over the blocks, so it must refuse them
 _TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"  # despite its name, the rows themselves
 
 
@@ -48,6 +50,7 @@ class Adapter:
     token_rows: dict[str, TokenRows] = field(default_factory=dict)
     copies: set[str] = field(default_factory=set)  # those of `replaced` that PEFT trained as copies, outside any tie
     keeps_ties: bool = False
+    blocks: dict[str, Tensor] = field(default_factory=dict)  # the bytes of those `formats` that GPTQ chose
 
     @property
     def names(self) -> list[str]:
@@ -70,6 +73,10 @@ class Adapter:
             return False
         if name in self.formats and (len(shape) < 2 or layout.shape_by_output(name)[-1] % self._block(name)):
             return False
+        if name in self.blocks:
+            matrix = layout.by_output(name, torch.empty(shape, device="meta"))
+            if Blocks(self.formats[name], self.blocks[name]).shape != matrix.shape:
+                return False
         rows, update = self.token_rows.get(name), self.updates.get(name)
         if rows and (rows.values.shape != (len(rows.ids), *shape[1:]) or max(rows.ids) >= shape[0]):
             return False
@@ -96,7 +103,10 @@ class Adapter:
     def merge(self, name: str, weight: Tensor, layout: Layout) -> Tensor:
         """A tensor that the adapter `changes`, as the adapted model computes with it, in fp32."""
         rows = self._by_output(name, self.replaced.get(name, weight), layout)
-        rows = dequantize(quantize(rows, self.formats[name])) if name in self.formats else rows.float()
+        if name in self.blocks:
+            rows = dequantize(Blocks(self.formats[name], self.blocks[name]))
+        else:
+            rows = dequantize(quantize(rows, self.formats[name])) if name in self.formats else rows.float()
         if update := self.updates.get(name):
             rows = update.added_to(rows)
         merged = rows.T if self._is_embedding(name) else layout.as_stored(name, rows)
@@ -136,21 +146,40 @@ def read_adapter(folder: str | Path) -> Adapter:
 
 
 def read_sidecar(folder: Path) -> dict[str, Any]:
-    """What lowprec recorded about an adapter; nothing for PEFT's own."""
-    return json.loads((folder / _SIDECAR).read_bytes()) if (folder / _SIDECAR).exists() else {}
+    """What lowprec recorded of the base that an adapter or a model was trained from; nothing for another tool's."""
+    ours = json.loads((folder / SIDECAR).read_bytes()) if (folder / SIDECAR).exists() else {}
+    if ours.get("format_version", _VERSION) > _VERSION_WITH_BLOCKS:
+        raise ConfigError(f"{folder} was written by a newer lowprec. Upgrade lowprec to use it.")
+    return ours
+
+
+def write_sidecar(folder: Path, base_format: str | None, formats: dict[str, str], has_blocks: bool = False) -> None:
+    version = _VERSION_WITH_BLOCKS if has_blocks else _VERSION
+    ours = {"format_version": version, "base_format": base_format, "grids": formats}
+    (folder / SIDECAR).write_text(json.dumps(ours, indent=2) + "\n", encoding="utf-8")
+
+
+def _read_blocks(path: Path, formats: dict[str, str]) -> dict[str, Tensor]:
+    """They stay mapped to the file."""
+    if not path.is_file():
+        raise ConfigError(f"The adapter in {path.parent} lacks {path.name}, the base that it learned on. Copy it too.")
+    blocks = load_file(path)
+    for name, data in blocks.items():
+        require_finite(str(path), name, Blocks(formats[name], data).scales)
+    return blocks
 
 
 def _read(folder: Path) -> Adapter:
     config, ours = json.loads((folder / "adapter_config.json").read_bytes()), read_sidecar(folder)
-    if ours.get("format_version", _VERSION) > _VERSION:
-        raise ConfigError(f"The adapter in {folder} was written by a newer lowprec. Upgrade lowprec to use it.")
     check_settings(config, folder)
     base, keeps_ties = config.get("base_model_name_or_path") or "", bool(config.get("ensure_weight_tying"))
     adapter = Adapter(base.strip(), {}, folder=folder, keeps_ties=keeps_ties)
     adapter.base_format, adapter.formats = ours.get("base_format"), ours.get("grids", {})
     for format in (*adapter.formats.values(), *([] if adapter.base_format is None else [adapter.base_format])):
         if format not in FORMATS:
-            raise ConfigError(f"{folder / _SIDECAR} names the format {format!r}, which is unknown. Upgrade lowprec.")
+            raise ConfigError(f"{folder / SIDECAR} names the format {format!r}, which is unknown. Upgrade lowprec.")
+    if ours.get("format_version") == _VERSION_WITH_BLOCKS:
+        adapter.blocks = _read_blocks(folder / BASE_BLOCKS, adapter.formats)
 
     parts: dict[str, dict[str, Tensor]] = {}
     for key, stored in load_file(folder / "adapter_model.safetensors").items():
@@ -210,9 +239,10 @@ def write_adapter(folder: Path, adapter: Adapter, dropout: float, layout: Layout
         module = spell(name).removesuffix(".weight")
         tensors[f"{_PREFIX}{module}{_TOKEN_ROWS}"] = rows.values.contiguous().clone()
         config.setdefault("trainable_token_indices", {})[module.rpartition(".")[2]] = rows.ids
-    ours = {"format_version": _VERSION, "base_format": adapter.base_format, "grids": adapter.formats}
     folder.mkdir(parents=True, exist_ok=True)
-    save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
-    for name, content in ((_SIDECAR, ours), ("adapter_config.json", config)):
-        (folder / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
-    shutil.copymode(folder / _SIDECAR, folder / "adapter_model.safetensors")  # safetensors makes its files private
+    write_sidecar(folder, adapter.base_format, adapter.formats, bool(adapter.blocks))
+    (folder / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    for name, content in (("adapter_model.safetensors", tensors), (BASE_BLOCKS, adapter.blocks)):
+        if content:
+            save_file(content, folder / name, {"format": "pt"})
+            shutil.copymode(folder / SIDECAR, folder / name)  # safetensors makes its files private

@@ -30,7 +30,7 @@ def apply_adapter(source: ModelSource, adapter: Adapter) -> ModelSource:
     _name_tied_changes_once(adapter, source.layout)
     adapter.check(source.layout)
     # A GGUF's blocks are the base as it was in training. Rounding their values again could move them.
-    stored = source.stored_formats
+    stored = {name: format for name, format in source.stored_formats.items() if name not in adapter.blocks}
     adapter.formats = {name: format for name, format in adapter.formats.items() if stored.get(name) != format}
     if missing := [name for name in getattr(source.stored, "resized", ()) if name not in adapter.replaced]:
         raise ConfigError(
@@ -54,7 +54,8 @@ def in_text_names(adapter: Adapter, wrapper: Wrapper | None) -> Adapter:
     def renamed(table: dict[str, Any]) -> dict[str, Any]:
         return {own: value for name, value in table.items() if (own := names[name])}
 
-    tables = {key: renamed(getattr(adapter, key)) for key in ("updates", "replaced", "formats", "token_rows")}
+    keys = ("updates", "replaced", "formats", "token_rows", "blocks")
+    tables = {key: renamed(getattr(adapter, key)) for key in keys}
     return dataclasses.replace(adapter, **tables, copies={own for name in adapter.copies if (own := names[name])})
 
 

@@ -62,6 +62,7 @@ class Blueprint:
         self.targets: dict[str, Target] = {}
         self.formats: dict[str, str] = {}
         self.base_format = lora.base_format if lora else None
+        self.blocks: dict[str, Tensor] = {}  # the bytes of the weights that GPTQ has rounded
         self.tokens: list[int] = []  # whose rows are trained beside the adapter
         stock = empty_model(source, torch.float32)
         self.can_recompute: bool = stock.supports_gradient_checkpointing
@@ -82,9 +83,13 @@ class Blueprint:
                 planned, aliases = only_blocks(source.layout.plan(self.base_format)), source.layout.aliases
                 self.formats = {name: format for name, format in planned.items() if exposed.isdisjoint(aliases[name])}
             if self.continued and self.continued.formats and self.continued.base_format == self.base_format:
-                self.formats = self.continued.formats  # the base that it has learned to fit
-            if stored := self._stored_formats():  # a GGUF's blocks are used as they are
+                self._take_base_of(self.continued)
+            if (stored := self._stored_formats()) and not self.blocks:  # a GGUF's blocks are used as they are
                 self.formats, self.base_format = stored, coarsest(stored.values())
+
+    def _take_base_of(self, adapter: Adapter) -> None:
+        """The base that it has learned to fit. Its blocks are copied, since its folder may be removed."""
+        self.formats, self.blocks = adapter.formats, {name: data.clone() for name, data in adapter.blocks.items()}
 
     @property
     def adapted(self) -> set[str]:
@@ -113,7 +118,7 @@ class Blueprint:
             adapter = self._adapter_of(checkpoint)
             self._train_tokens(adapter.tokens)
             self._leave_experts_as(adapter)
-            self.formats = adapter.formats
+            self._take_base_of(adapter)
         elif self.lora and self.lora.train_tokens == "auto" and self._token_layers:
             if found := never_learned(self.source, self.token_tables, used):
                 names = ", ".join(self.source.tokenizer.convert_ids_to_tokens(found))
@@ -214,6 +219,8 @@ class Blueprint:
         def read(name: str) -> Tensor:
             if name in lora:
                 return lora.pop(name)
+            if name in self.blocks:
+                return self.blocks[name]
             if self.tokens and (table := name.removesuffix(".rows") + ".weight") in self.token_tables:
                 rows = dense(source, table, read_stored(table))
                 return (adapter.with_token_rows(table, rows) if adapter else rows)[self.tokens]

@@ -1,8 +1,10 @@
 """Export a model as a GGUF file, with a Modelfile for Ollama."""
 
+import collections
+import functools
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +18,12 @@ from lowprec.data.remembered import GGUF_KEY, Remembered
 from lowprec.errors import ConfigError, RunError
 from lowprec.formats import FLOATS, MIXES, parse_format
 from lowprec.gguf import modelfile
+from lowprec.gguf.container import TensorInfo
 from lowprec.gguf.joined import halves_of
 from lowprec.gguf.metadata import describe_model
 from lowprec.gguf.modelfile import ollama_command
 from lowprec.gguf.vocabulary import describe_tokenizer, model_name, spaces_differ
-from lowprec.gguf.write import write_file
+from lowprec.gguf.write import header_bytes, stored_bytes, write_file
 from lowprec.models.family import family_of, values_of
 from lowprec.models.source import ModelSource
 from lowprec.models.stops import stop_tokens
@@ -40,28 +43,35 @@ def check_exportable(source: ModelSource, system: str | None = None) -> None:
     modelfile.system_line(system)
 
 
-def write_gguf(path: str | os.PathLike[str], source: ModelSource, weights: Weights, format: str) -> dict[str, Any]:
+def write_gguf(
+    path: str | os.PathLike[str], source: ModelSource, weights: Weights, format: str | None
+) -> dict[str, Any]:
     """Write `weights`, in any order, with the config and tokenizer of `source`.
 
     Blocks are written byte for byte, and tensors rounded to nearest. The file appears only once it is complete.
+    With no `format`, tensors are rounded as for `q8_0`, and the file is labelled by the format with the most bytes.
     Returns its `bytes`, `bits_per_weight` and `unquantized_tensors`, those whose width is not whole blocks.
     """
-    path, format, export = Path(path), parse_format(format), _Export(source)
-    metadata = export.metadata | {
-        "general.file_type": int(LlamaFileType[f"MOSTLY_{_MIX_NAMES.get(format, format).upper()}"]),
-        "general.quantization_version": GGML_QUANT_VERSION,
-    }
-    if (remembered := source.remembered.without_paths()) != Remembered():
-        metadata[GGUF_KEY] = remembered.to_json()
+    path, format, export = Path(path), format and parse_format(format), _Export(source)
     export.notice_differences()
     with whole_file(path) as file:
-        tensors = write_file(file, metadata, export.shapes, export.tensors(weights, format))
+        describe = functools.partial(export.describe, format)
+        tensors = write_file(file, describe, export.shapes, export.tensors(weights, format or "q8_0"))
     wide = [name for name, info in tensors.items() if info.type == GGMLQuantizationType.F16 and format != "f16"]
     return {
         "bytes": path.stat().st_size,
         "bits_per_weight": 8 * sum(info.nbytes for info in tensors.values()) / source.parameter_count,
         "unquantized_tensors": wide,
     }
+
+
+def file_sizes(source: ModelSource, formats: Mapping[str, Sequence[str]]) -> tuple[int, dict[str, dict[str, int]]]:
+    """The bytes of a file apart from the tensors in `formats`, and those of each of them in each of its formats."""
+    export = _Export(source)
+    sizes = {name: {format: export.stored_bytes(name, format) for format in each} for name, each in formats.items()}
+    in_f32 = header_bytes(functools.partial(export.describe, "q8_0"), export.shapes)
+    in_f32 += sum(stored_bytes(shape, "f32") for shape in export.shapes.values())
+    return in_f32 - sum(export.stored_bytes(name, "f32") for name in formats), sizes
 
 
 def write_modelfile(folder: Path, source: ModelSource, system: str | None = None) -> Path:
@@ -101,6 +111,24 @@ class _Export:
             key: tuple(part.shape) for name in layout.shapes for key, part in self._in_file(name, self._empty(name))
         }
         self.shapes |= {key: tuple(factors.shape) for key, factors in self._rope.items()}
+
+    def describe(self, format: str | None, tensors: Mapping[str, TensorInfo]) -> Values:
+        """The metadata of a file in `format`, or else in the one that takes the most bytes among `tensors`."""
+        sizes = collections.Counter[str]()
+        for info in tensors.values():
+            sizes[info.type.name.lower()] += info.nbytes
+        del sizes["f32"]
+        label = format or max(sizes, key=sizes.__getitem__, default="f16")
+        metadata = self.metadata | {
+            "general.file_type": int(LlamaFileType[f"MOSTLY_{_MIX_NAMES.get(label, label).upper()}"]),
+            "general.quantization_version": GGML_QUANT_VERSION,
+        }
+        if (remembered := self._source.remembered.without_paths()) != Remembered():
+            metadata[GGUF_KEY] = remembered.to_json()
+        return metadata
+
+    def stored_bytes(self, name: str, format: str) -> int:
+        return sum(stored_bytes(tuple(part.shape), format) for _, part in self._in_file(name, self._empty(name)))
 
     def _empty(self, name: str) -> Tensor:
         layout = self._source.layout

@@ -68,7 +68,7 @@ class GgufSource(ModelSource):
         return self._file.values["vocab_size"]
 
     def weight_files(self) -> list[Path]:
-        return [self._file.path]
+        return self._file.paths
 
     def read(self, key: str) -> Tensor | Blocks:
         with reading(self._file.path):

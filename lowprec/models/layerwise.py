@@ -56,11 +56,13 @@ class Layerwise:
             if module not in tables and module is not stack:
                 self._load(module)
         self._body.to(device)
-        self.hidden, self._calls = [], []
-        for index in range(len(windows)):
-            self._run_body(index)
-            self.hidden.append(self._recorders[0].hidden)
-            self._calls.append([(recorder.args, recorder.kwargs) for recorder in self._recorders])
+        recorded = [self._record(index) for index in range(len(windows))]
+        self.hidden, self._calls = [hidden for hidden, _ in recorded], [calls for _, calls in recorded]
+
+    def _record(self, window: int) -> tuple[Tensor, list[tuple[tuple[Any, ...], dict[str, Any]]]]:
+        """The first layer's input, and each layer's other arguments."""
+        self._run_body(window)
+        return self._recorders[0].hidden, [(recorder.args, recorder.kwargs) for recorder in self._recorders]
 
     def __len__(self) -> int:
         return len(self._layers)
@@ -113,8 +115,11 @@ class Layerwise:
 
     def logits(self, hidden: Tensor, step: int) -> Iterator[Tensor]:
         """The logits for `finish`'s result, `step` entries of the vocabulary at a time."""
-        head, spec = self._stored(self._head), self._source.spec
-        assert spec
+        head = self._stored(self._head)
         for start in range(0, head.shape[0], step):
-            logits = hidden @ float_rows(head, slice(start, start + step)).to(hidden.device).T
-            yield soft_cap(logits.mul_(spec.logit_scale), spec.logit_cap)
+            yield self._as_logits(hidden @ float_rows(head, slice(start, start + step)).to(hidden.device).T)
+
+    def _as_logits(self, products: Tensor) -> Tensor:
+        spec = self._source.spec
+        assert spec
+        return soft_cap(products.mul_(spec.logit_scale), spec.logit_cap)

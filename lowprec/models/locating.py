@@ -5,7 +5,6 @@ from pathlib import Path
 
 from lowprec.errors import ConfigError
 from lowprec.gguf.names import is_gguf, models_among
-from lowprec.gguf.repos import Choice, fetch_gguf, holds_only_ggufs, parse_choice
 from lowprec.paths import user_path
 
 _SIGNS_OF_WEIGHTS = ("*.safetensors", "*.bin", "*.index.json", "adapter_config.json")
@@ -18,6 +17,9 @@ def locate(name: str, trust_remote_code: bool) -> tuple[Path, str | None]:
     path = user_path(name)
     if os.path.exists(path):  # noqa: PTH110, Path's raises on a name that is too long
         return _model_in(name, path), None
+    from lowprec import hub  # only now, since its HTTP client is slow to import
+    from lowprec.gguf.repos import Choice, fetch_gguf, holds_only_ggufs, parse_choice
+
     choice = parse_choice(name)
     is_a_path = name.startswith((".", "/", "~")) or (is_gguf(name) and os.path.isdir(path.parts[0]))  # noqa: PTH112
     if is_a_path or (not choice and (is_gguf(name) or name.count("/") > 1)):

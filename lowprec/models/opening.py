@@ -11,7 +11,7 @@ from lowprec import hub
 from lowprec.data.remembered import Remembered
 from lowprec.errors import ConfigError
 from lowprec.gguf.read import GgufModel
-from lowprec.models.adapter import Adapter, read_adapter
+from lowprec.models.adapter import BASE_BLOCKS, SIDECAR, Adapter, read_adapter
 from lowprec.models.adapter_fit import apply_adapter
 from lowprec.models.folder import read_config, read_generation_config, read_tokenizer
 from lowprec.models.folder_weights import FolderWeights, SeparateHead
@@ -44,7 +44,7 @@ def open_model(name: str, adapter: str | None = None, trust_remote_code: bool = 
         return _open(name, path, repo, trust_remote_code)
 
     if repo and not adapter:
-        hub.fetch_files(repo, path, ["adapter_model.*"])
+        hub.fetch_files(repo, path, ["adapter_model.*", SIDECAR, BASE_BLOCKS])
     loaded = read_adapter(adapter_folder)
     if adapter and _is_merged_into(path, loaded):
         raise ConfigError(f"{name} has this adapter merged in already, so it would count twice. Leave adapter= out.")

@@ -17,7 +17,8 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
-from lowprec.models.adapter import Adapter, TokenRows, Update, write_adapter
+from lowprec.formats.plan import coarsest
+from lowprec.models.adapter import Adapter, TokenRows, Update, write_adapter, write_sidecar
 from lowprec.models.assemble import Blueprint, stored_tensors
 from lowprec.models.causal_lm import CausalLM
 from lowprec.models.source import ModelSource
@@ -40,7 +41,9 @@ def trained_adapter(model: CausalLM, blueprint: Blueprint) -> Adapter:
     name = str(base.resolve()) if base.exists() else source.name
     tables = blueprint.token_tables if blueprint.tokens else []
     rows = {table: TokenRows(blueprint.tokens, whole(tensors[table.replace(".weight", ".rows")])) for table in tables}
-    return Adapter(name, updates, {}, blueprint.base_format, blueprint.formats, token_rows=rows)
+    return Adapter(
+        name, updates, {}, blueprint.base_format, blueprint.formats, token_rows=rows, blocks=blueprint.blocks
+    )
 
 
 def _save_tokenizer(folder: Path, tokenizer: Any) -> None:
@@ -175,6 +178,8 @@ def _save_description(folder: Path, model: Any, blueprint: Blueprint, dtype: tor
     generation.to_json_file(folder / "generation_config.json")
     _save_tokenizer(folder, source.tokenizer)
     source.remembered.save(folder)
+    if not blueprint.lora and (formats := source.started_in):  # the weights stay near those blocks' levels
+        write_sidecar(folder, coarsest(formats.values()), formats)
     config.save_pretrained(folder)
     for file in folder.glob("*.safetensors"):  # safetensors makes its files private
         shutil.copymode(folder / "config.json", file)

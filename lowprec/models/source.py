@@ -102,13 +102,22 @@ class ModelSource:
 
     @property
     def trained_on_format(self) -> str | None:
-        """The block format of the base, if this is a QLoRA adapter or the merged model that was saved beside one."""
+        """The block format of the base, if this is a QLoRA adapter or result, or a full fine-tune of a GGUF."""
         from lowprec.models.adapter import read_sidecar
 
         if self.adapter:
             return self.adapter.base_format
-        with reading(folder := user_path(self.name) / "adapter"):
-            return read_sidecar(folder).get("base_format")
+        with reading(folder := user_path(self.name)):
+            return (read_sidecar(folder / "adapter") or read_sidecar(folder)).get("base_format")
+
+    @property
+    def started_in(self) -> dict[str, str]:
+        """The format of each weight that is a GGUF's blocks, or was before a full fine-tune."""
+        from lowprec.models.adapter import read_sidecar
+
+        with reading(folder := user_path(self.name)):
+            formats = getattr(self.stored, "formats", None) or read_sidecar(folder).get("grids", {})
+            return {name: format for name, format in formats.items() if self.layout.is_quantizable(name)}
 
     @property
     def block_formats(self) -> list[str]:

@@ -8,6 +8,8 @@ from pathlib import Path
 import psutil
 import torch
 
+from lowprec.calibration.layers import gptq_bytes
+from lowprec.calibration.windows import CALIBRATION_TOKENS
 from lowprec.distributed.world import World
 from lowprec.errors import ConfigError
 from lowprec.models.assemble import Blueprint, decoder_layers
@@ -68,7 +70,19 @@ class Footprint:
         held = self.weights + self.state + (0 if cfg.optimizer_in_bwd else self.gradients)
         if self._blueprint.qat_format:
             held += self.weights // size * 5 // 8
-        return held + max(work.objective_bytes + kept + passing, self._merging()) + (PROCESS_BYTES if on_cpu else 0)
+        return (
+            held
+            + max(work.objective_bytes + kept + passing, self._merging(), self._rounding())
+            + (PROCESS_BYTES if on_cpu else 0)
+        )
+
+    @property
+    def _keeps_base(self) -> bool:
+        """Whether each adapter that is saved has the base's blocks with it."""
+        return bool(self._blueprint.blocks or (self.cfg.lora and self.cfg.lora.base_method))
+
+    def _rounding(self) -> int:
+        return gptq_bytes(self._blueprint.source, CALIBRATION_TOKENS) - PROCESS_BYTES if self._keeps_base else 0
 
     def _merging(self) -> int:
         """A shard of merged or decoded weights, and one layer's in fp32 before and after its update."""
@@ -103,7 +117,8 @@ class Footprint:
         model += others
         checkpoint = self.gradients + self.state + (0 if self.cfg.lora else others)
         result = self.gradients * bool(self.cfg.lora) + model * (not self.cfg.save_adapter_weights_only)
-        return result + model // 2 * bool(self.cfg.qat) + checkpoints * checkpoint
+        base = self.weights * self._keeps_base
+        return result + base + model // 2 * bool(self.cfg.qat) + checkpoints * (checkpoint + base)
 
 
 def available_memory(device: torch.device) -> int:

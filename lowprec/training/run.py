@@ -42,6 +42,7 @@ from lowprec.training.objectives.sft import Sft
 from lowprec.training.objectives.table import section_that_is_on
 from lowprec.training.passes import pack, token_budget
 from lowprec.training.plan import Plan
+from lowprec.training.qlora_base import round_base, wants_gptq
 from lowprec.training.resources import Footprint, Workload, available_memory, require_disk, settings_that_fit
 from lowprec.training.settings import TrainingConfig
 
@@ -87,6 +88,7 @@ class Run:
         if self.checkpoint and self._may_leave_fp16 and self.checkpoint.state["identity"]["dtype"] != "fp16":
             self.dtype = self._instead_of_fp16()
         self._check_settings()
+        self._rounds_base = not self.checkpoint and wants_gptq(self.blueprint)
         self.answering = scorer and Answering(scorer, self.blueprint, device, self.dtype, self.strategy == "fsdp")
 
         self._identity: dict[str, Any] | None = None
@@ -297,6 +299,8 @@ class Run:
         cfg, checkpoint = self.cfg, self.checkpoint.path if self.checkpoint else None
         used = (token for example in self.examples for token in example.input_ids.tolist())
         self.blueprint.settle(used, checkpoint)
+        if self._rounds_base and not self.blueprint.blocks:
+            round_base(self.blueprint, self.examples, self.device, self.world)
         model = self.blueprint.build(
             self.device, self.dtype, cfg.seed, checkpoint, self._shard if self.strategy == "fsdp" else None
         )

@@ -59,7 +59,7 @@ def rewritten(path, change):
     change(file.metadata, tensors)
     parts = ((key, "f16" if tensor.dtype == torch.float16 else "f32", tensor) for key, tensor in tensors.items())
     with (other := path.with_name("other.gguf")).open("wb") as out:
-        write_file(out, file.metadata, {key: tuple(tensor.shape) for key, tensor in tensors.items()}, parts)
+        write_file(out, lambda _: file.metadata, {key: tuple(tensor.shape) for key, tensor in tensors.items()}, parts)
     return other
 
 

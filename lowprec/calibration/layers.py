@@ -1,15 +1,17 @@
 """Take GPTQ through a model, with one layer in memory at a time."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from lowprec.compression.experts import RoutedInputs
+from lowprec.calibration.experts import RoutedInputs
 from lowprec.formats.plan import only_blocks
 from lowprec.kernels.close_products import CloseProducts
 from lowprec.models.layerwise import Layerwise, float_rows
+from lowprec.models.memory import PROCESS_BYTES
 from lowprec.models.source import ModelSource
 from lowprec.models.weights import weight_reader
 from lowprec.nn.experts import STACKS
@@ -29,6 +31,17 @@ def round_layers(source: ModelSource, formats: dict[str, str], calibration: Tens
         compensation = Compensation(hessian_of(model.finish().split(calibration.shape[1])))
         head = weight_reader(source)(model.head)
         yield model.head, compensation.round(float_rows(head, slice(None)), format)
+
+
+def layer_bytes(source: ModelSource) -> int:
+    """Of one layer in fp32."""
+    embedding = max(math.prod(shape) for shape in source.layout.shapes.values())
+    return 4 * (source.parameter_count - embedding) // len(source.size.layers)
+
+
+def gptq_bytes(source: ModelSource, tokens: int) -> int:
+    """About what `round_layers` needs: copies of a layer, the widest Hessian and its factors, the hidden states."""
+    return PROCESS_BYTES + 4 * layer_bytes(source) + 32 * source.size.inner**2 + 4 * source.size.width * tokens
 
 
 def hessian_of(windows: Sequence[Tensor]) -> Tensor:

@@ -1,0 +1,79 @@
+"""A QLoRA base that GPTQ rounded, and full fine-tunes that start from a GGUF."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+import lowprec
+from lowprec import ConfigError
+from lowprec.compression import compare
+from lowprec.data import DatasetConfig, load_examples
+from lowprec.models import open_model
+from lowprec.models.weights import read_weights
+from tests import llama_cpp
+
+GPTQ = "lora.base_method=gptq", "dtype=fp32"
+
+
+def weights(name):
+    return dict(read_weights(open_model(name)))
+
+
+def same(first, second):
+    return all(torch.equal(weight, second[name]) for name, weight in first.items())
+
+
+@pytest.mark.parametrize("arch", ["gpt2", "qwen3_moe"])
+def test_the_base_is_nearer_the_original_and_the_adapter_opens_on_it(arch, finetune, models, data, tmp_path):
+    original, lost = open_model(models(arch)), {}
+    ids = load_examples(DatasetConfig(str(data)), original.tokenizer, 256)[4].input_ids.long()[None]
+    for method in ("rtn", "gptq"):
+        settings = f"lora.base_method={method}", "dtype=fp32", "max_steps=1", "optimizer.lr=0"
+        folder = finetune(method, *settings, config="qlora", arch=arch)
+        lost[method] = compare(original, open_model(folder), ids, torch.device("cpu"))["kl_divergence"]
+    assert lost["gptq"] < 0.6 * lost["rtn"]
+    moved = shutil.move(folder / "adapter", tmp_path / "moved")
+    assert same(weights(moved), weights(folder))
+    (moved / "adapter_base.safetensors").unlink()
+    with pytest.raises(ConfigError, match="lacks adapter_base.safetensors"):
+        open_model(moved)
+
+
+def test_a_run_resumes_and_an_adapter_trains_on_without_rounding_again(finetune, monkeypatch):
+    settings = *GPTQ, "lr_scheduler.name=constant"
+    whole = finetune("whole", *settings, "max_steps=2", config="qlora")
+    finetune("parts", *settings, "max_steps=1", config="qlora")
+    monkeypatch.setattr("lowprec.training.qlora_base.round_layers", lambda *_: pytest.fail("it was rounded again"))
+    parts = finetune("parts", *settings, "max_steps=2", "resume_from_checkpoint=true", config="qlora")
+    assert same(weights(parts / "adapter"), weights(whole))
+    more = finetune("more", f"model={whole / 'adapter'}", "dtype=fp32", "max_steps=1", "optimizer.lr=0", config="lora")
+    assert same(weights(more / "adapter"), weights(whole))
+
+
+def test_a_method_that_cannot_apply_is_refused_or_named(finetune, models, tmp_path, capsys):
+    with pytest.raises(ConfigError, match="set lora.base_format"):
+        finetune("out", *GPTQ, config="lora")
+    with pytest.raises(ConfigError, match="rtn or gptq"):
+        finetune("out", "lora.base_method=awq", config="qlora")
+    base = llama_cpp.export(models("llama"), tmp_path / "base.gguf", "q4_0")
+    folder = finetune("out", f"model={base}", *GPTQ, "max_steps=1", config="qlora")
+    assert "lora.base_method is not used" in capsys.readouterr().err
+    assert json.loads((folder / "adapter/lowprec.json").read_text())["format_version"] == 1
+
+
+@pytest.mark.parametrize("format", ["q4_0", "q8_0"])
+def test_a_full_fine_tune_of_a_gguf_records_its_formats_and_keeps_its_update(format, finetune, models, tmp_path):
+    base = llama_cpp.export(models("llama"), tmp_path / "base.gguf", format)
+    folder = finetune("out", f"model={base}", "dtype=fp32", "optimizer.lr=5e-5", "max_steps=2")
+    assert json.loads((folder / "lowprec.json").read_text())["grids"] == open_model(base).stored_formats
+    if format == "q4_0":
+        with pytest.raises(ConfigError, match="would erase what it learned"):
+            lowprec.run("quantize", None, [f"model={folder}", "quantizer.format=q4_0", "quantizer.method=rtn"])
+        return
+    lowprec.run("quantize", None, [f"model={folder}", f"output_dir={tmp_path / 'gguf'}"])
+    before, after, written = weights(base), weights(folder), weights(tmp_path / "gguf")
+    for name in ("lm_head.weight", "model.layers.0.mlp.up_proj.weight"):
+        learned, kept = ((each[name] - before[name]).flatten() for each in (after, written))
+        assert kept @ learned / (learned @ learned) == pytest.approx(1, abs=0.3)
