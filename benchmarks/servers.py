@@ -1,10 +1,11 @@
-"""llama-server and Ollama, each started from PATH on a free port of 127.0.0.1, and stopped again."""
+"""lowprec's server, llama-server and Ollama, each started on a free port of 127.0.0.1, and stopped again."""
 
 import contextlib
 import json
 import os
 import socket
 import subprocess
+import sys
 import time
 import urllib.error
 import urllib.request
@@ -41,6 +42,19 @@ def _serving(command: list[str], ready: str, log: Path, environment: dict | None
                     raise RuntimeError(f"{command[0]} did not start:\n{log.read_text()[-2000:]}")
                 time.sleep(0.1)
             yield
+        finally:
+            server.terminate()
+
+
+@contextlib.contextmanager
+def lowprec_server(model: str, *keys: str) -> Iterator[tuple[str, int]]:
+    """The URL of `tune run serve`, and its process id."""
+    command = [sys.executable, "-m", "lowprec", "run", "serve", f"model={model}", "port=0", *keys]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            if not (url := server.stdout.readline().strip()):
+                raise RuntimeError("The server did not start")
+            yield url, server.pid
         finally:
             server.terminate()
 

@@ -1,13 +1,15 @@
-"""Fine-tune SmolLM2-135M-Instruct in bf16, quantize it to GGUF, and ask it a question before and after.
+"""Teach SmolLM2-135M-Instruct to sort support messages, quantize it to GGUF, and score it before and after.
 
-The bundled data is synthetic. It teaches one style of answer, and does not hold this question.
+The bundled data is synthetic: 64 messages with four labels. A quarter of them are held out for the scores.
 """
 
+import json
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
-QUESTION = "prompt=Why do we wear coats in winter?"
+TUNED, GGUF = "runs/demo/tuned", "runs/demo/gguf"
 
 
 def tune(title, *words):
@@ -16,9 +18,18 @@ def tune(title, *words):
         sys.exit(code)
 
 
+def report(folder):
+    return json.loads(Path(folder, "report.json").read_text(encoding="utf-8"))
+
+
 if __name__ == "__main__":
-    tuned, gguf, again = "runs/demo/tuned", "runs/demo/gguf", "overwrite=true"
-    tune("Before", "generate", QUESTION, "max_new_tokens=48")
-    tune("Fine-tune", "finetune", "dataset_val.source=sample_val", f"output_dir={tuned}", again)
-    tune("Quantize", "quantize", f"model={tuned}", f"output_dir={gguf}", again)
-    tune("After", "generate", f"model={gguf}/model.gguf", QUESTION, "max_new_tokens=48")
+    task = ("--config", "task", "val_fraction=0.25", "generation.choices=labels")
+    tune("Fine-tune", "finetune", *task, f"output_dir={TUNED}", "overwrite=true")
+    tune("Quantize", "quantize", f"model={TUNED}", f"output_dir={GGUF}", "overwrite=true")
+    tune("Ask", "generate", f"model={GGUF}", "prompt=My package is two weeks late.")
+
+    tuned, quantized = report(TUNED), report(GGUF)
+    stages = {"Untuned": tuned["initial_scores"], "Fine-tuned": tuned["scores"], "In 8 bits": quantized["scores"]}
+    print(f"\n== Right answers to {tuned['scored_examples']} held-out messages ({TUNED}/report.html has more)")
+    for stage, scores in stages.items():
+        print(f"{stage:<12}{scores['exact_match']:>5.0%}")
