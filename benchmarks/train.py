@@ -54,12 +54,13 @@ def _contend(pipe, task, log, function, *arguments):
         os.dup2(file.fileno(), 1), os.dup2(file.fileno(), 2)
     began, on_gpu = 0.0, task.device != "cpu"
 
-    def turn(tokens):
+    def turn(tokens, extra=0.0):
+        """`extra` is seconds that were spent beforehand on this step's behalf."""
         nonlocal began
         if on_gpu:
             torch.cuda.synchronize()
         if tokens is not None:
-            pipe.send((tokens, time.perf_counter() - began))
+            pipe.send((tokens, time.perf_counter() - began + extra))
         else:
             pipe.send("ready")
         pipe.recv()
@@ -88,8 +89,7 @@ def race(entries, task, work, warm_up=1):
         pipes[name], theirs = context.Pipe()
         context.Process(target=_contend, args=(theirs, task, work / name, *entry), daemon=True).start()
         theirs.close()
-    for name in entries:
-        hear(name)
+        hear(name)  # one at a time, since some of the work before a first step is timed
     results = {}
     for _ in range(task.steps):
         for name in entries:

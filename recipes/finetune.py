@@ -37,14 +37,18 @@ def prepare(cfg: Config, device: torch.device, dtype: torch.dtype) -> Run:
     fraction = cfg.val_fraction if cfg.val_fraction is not None else 0.0 if cfg.dataset_val else USUAL_VAL_FRACTION
     source = open_model(cfg.model, cfg.adapter, cfg.trust_remote_code)
     day = first_day(cfg, source)
-    load = functools.partial(load_examples, tokenizer=source.tokenizer, context_length=source.context_length, day=day)
+    form = cfg.data_form
+    load = functools.partial(
+        load_examples, tokenizer=source.tokenizer, context_length=source.context_length, day=day, form=form
+    )
     examples = load(cfg.dataset, keep_cases=bool(cfg.metric and fraction))
-    held_out, validation = cfg.dataset_val and inherit_settings(cfg.dataset_val, cfg.dataset), None
+    held_out, validation = cfg.dataset_val and inherit_settings(cfg.dataset_val, cfg.dataset, form), None
     if held_out:
         validation = load(held_out, keep_template=True, keep_cases=bool(cfg.metric))
     elif fraction:
         examples, validation = examples.split(fraction, cfg.seed)
     remembered = Remembered.of(cfg.dataset, held_out, fraction, cfg.seed)
+    remembered = remembered if form == "examples" else remembered.of_prompts_only()
     return Run(cfg, source, examples, validation, device, dtype, cfg.dataset.system, remembered=remembered)
 
 

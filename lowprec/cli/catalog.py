@@ -15,7 +15,7 @@ from lowprec.paths import user_path
 
 # Each recipe's configs; the first is its default.
 RECIPES = {
-    "finetune": ("full", "lora", "qlora", "qat", "task"),
+    "finetune": ("full", "lora", "qlora", "qat", "task", "dpo", "distillation", "grpo"),
     "quantize": ("quantization",),
     "generate": ("generation",),
     "evaluate": ("evaluation",),

@@ -36,6 +36,7 @@ def _marked(example: Any, tokenizer: Any, colour: bool) -> str:
 
 def preview(job: Job, count: int | None, as_json: bool) -> None:
     from lowprec.data import DatasetConfig, load_examples
+    from lowprec.data.forms import SIDES
     from lowprec.models import open_model
 
     cfg = job.cfg
@@ -45,13 +46,17 @@ def preview(job: Job, count: int | None, as_json: bool) -> None:
     if count is not None and count < 1:
         raise ConfigError(f"--count must be at least 1, not {count}.")
     source = open_model(cfg.model, cfg.adapter, cfg.trust_remote_code)
-    examples = load_examples(section, source.tokenizer, source.context_length)
+    form: Any = getattr(cfg, "data_form", "examples")
+    examples = load_examples(section, source.tokenizer, source.context_length, form=form)
+    size = examples.per_row
     if as_json:
-        for example in itertools.islice(examples, count):
+        for example in itertools.islice(examples, count and count * size):
             print(json.dumps({"input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()}))
         return
-    notice("Trained tokens are between ⟦ and ⟧.")
-    for index, example in enumerate(itertools.islice(examples, count or 3)):
-        size = f"{examples.lengths[index]} tokens, {examples.trained[index]} trained"
-        print(f"--- Example {index + 1} of {len(examples):,}: {size}")
+    marked = "The model writes what is" if form == "prompts" else "Trained tokens are"
+    notice(f"{marked} between ⟦ and ⟧.")
+    for index, example in enumerate(itertools.islice(examples, (count or 3) * size)):
+        title = f"{'Example' if size == 1 else 'Pair'} {index // size + 1} of {len(examples) // size:,}"
+        side = f", {SIDES[index % 2]}" if size == 2 else ""
+        print(f"--- {title}{side}: {examples.lengths[index]} tokens, {examples.trained[index]} trained")
         print(_marked(example, source.tokenizer, sys.stdout.isatty()))

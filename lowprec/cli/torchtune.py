@@ -5,6 +5,7 @@ is one of ours, and is otherwise refused, since it might change what is learned.
 """
 
 import difflib
+from pathlib import Path
 from typing import Any
 
 from lowprec.config.interpolation import interpolate
@@ -20,6 +21,11 @@ ALIASES = {
     "full_finetune_distributed": "full",
     "lora_finetune_single_device": "lora",
     "lora_finetune_distributed": "lora",
+    "lora_dpo_single_device": "dpo",
+    "lora_dpo_distributed": "dpo",
+    "full_dpo_distributed": "dpo",
+    "knowledge_distillation_single_device": "distillation",
+    "knowledge_distillation_distributed": "distillation",
     "qat_single_device": "qat",
     "qat_distributed": "qat",
     "qat_lora_finetune_distributed": "qat",
@@ -31,6 +37,12 @@ _DATASETS: dict[str, Tree] = {
     "slimorca_dataset": {"source": "Open-Orca/SlimOrca-Dedup"},
     "instruct_dataset": {"column_map": {"input": "input", "output": "output"}},
     "chat_dataset": {},
+    "preference_dataset": {},
+    "hh_rlhf_helpful_dataset": {"source": "RLHFlow/HH-RLHF-Helpful-standard"},
+    "stack_exchange_paired_dataset": {
+        "source": "lvwerra/stack-exchange-paired",
+        "column_map": {"input": "question", "chosen": "response_j", "rejected": "response_k"},
+    },
     "text_completion_dataset": {"column_map": {"text": "text"}},
 }
 _DATASET_KEYS = {"new_system_prompt": "system", "subset": "name"}
@@ -41,7 +53,13 @@ _HARMLESS = (
     *("enable_activation_offloading", "fsdp_cpu_offload", "fsdp.cpu_offload", "fsdp_reshard_after_forward"),
     *("custom_sharded_layers", "tensor_parallel_dim", "tensor_parallel_plan", "low_cpu_ram", "ac_mode", "ac_option"),
     *("enable_kv_cache", "log_peak_memory_stats", "log_level", "optimizer.fused", "optimizer.foreach"),
-    *("loss.num_output_chunks", "checkpointer.safe_serialization", "enable_async_checkpointing", "batch_size_val"),
+    *(
+        "loss.num_output_chunks",
+        "kd_loss.num_output_chunks",
+        "checkpointer.safe_serialization",
+        "enable_async_checkpointing",
+        "batch_size_val",
+    ),
 )
 _REDUNDANT = (
     *("checkpointer.checkpoint_files", "checkpointer.model_type", "tokenizer.path", "tokenizer._component_"),
@@ -194,8 +212,7 @@ class Translation:
             self._refuse("lr_scheduler", f"lr_scheduler ({schedule}) has no equivalent. Use the cosine one, or none.")
         self.ours["lr_scheduler.name"] = "cosine" if schedule else "constant"
         self.ours["lr_scheduler.num_warmup_steps"] = self._take("lr_scheduler.num_warmup_steps", 0)
-        if (loss := self._component("loss")) and loss.rpartition(".")[2] not in _LOSSES:
-            self._refuse("loss", f"loss ({loss}) has no equivalent; lowprec trains with cross-entropy.")
+        self._objective()
         if "quantizer._component_" in self._theirs:
             self._int4("qat.format")
             if "lora.rank" in self.ours:
@@ -214,6 +231,27 @@ class Translation:
         if not _is_off(self._theirs.get("resume_from_checkpoint")):
             self.notes.append("resume_from_checkpoint continues from lowprec's checkpoints only, not torchtune's.")
 
+    def _objective(self) -> None:
+        loss = self._component("loss")
+        if loss.endswith(".DPOLoss"):
+            self.ours["dpo.beta"] = self._take("loss.beta", 0.1)
+            if convert(self._take("loss.label_smoothing", 0), float, "loss.label_smoothing"):
+                self._refused.append("loss.label_smoothing has no equivalent. Set it to 0.")
+            reference = self._drop("ref_checkpointer").get("ref_checkpointer.checkpoint_dir")
+            if reference and Path(reference) != Path(self.ours["model"] or ""):
+                self._refused.append("ref_checkpointer must be the model that is trained, which is dpo's reference.")
+        elif loss and loss.rpartition(".")[2] not in _LOSSES:
+            self._refuse("loss", f"loss ({loss}) has no equivalent. Cross-entropy and DPOLoss do.")
+        if divergence := self._component("kd_loss"):
+            if "ForwardKL" not in divergence:
+                self._refuse("kd_loss", f"kd_loss ({divergence}) has no equivalent. The forward KL divergence does.")
+            teacher = self._drop("teacher_checkpointer")
+            if not str(teacher.get("teacher_checkpointer._component_")).endswith("FullModelHFCheckpointer"):
+                self._refused.append("teacher_checkpointer must be a FullModelHFCheckpointer.")
+            self._drop("teacher_model")  # its folder says what it is
+            self.ours["distillation.teacher"] = teacher.get("teacher_checkpointer.checkpoint_dir")
+            self.ours["distillation.ratio"] = self._take("kd_ratio", 0.5)
+
     def _dataset(self, section: str, length: Any) -> None:
         if isinstance(self._theirs.get(section), list):
             self._refuse(section, f"{section} lists several datasets. Put their files in one folder, as its source.")
@@ -227,6 +265,8 @@ class Translation:
         ours |= {our: self._take(f"{section}.{their}") for their, our in _DATASET_KEYS.items()}
         ours["column_map.messages"] = self._take(f"{section}.conversation_column")
         ours["column_map.text"] = self._take(f"{section}.column", ours.get("column_map.text"))
+        if prompts := self._take(f"{section}.column_map.prompt"):  # a preference dataset's name for the input
+            ours["column_map.input"] = prompts
         source = self._take(f"{section}.source", ours.get("source"))
         if source in ("json", "csv", "text", "parquet"):  # the `datasets` library's names for local files
             files = self._take(f"{section}.data_files") or self._take(f"{section}.data_files.train")

@@ -24,7 +24,7 @@ class Transcript:
 
     text: str
     spans: list[Span]  # the trained characters
-    case: Case
+    case: Case | None
 
 
 @dataclass
@@ -66,6 +66,20 @@ class Encoder:
                     yield from self._windows(ids, item.last)
                 else:
                     yield from self._labelled(item, ids, encoded.encodings[index].offsets if encoded.is_fast else None)
+
+    def encode_pairs(self, items: Iterable[Transcript | Passage]) -> Iterator[Labelled]:
+        """From each two items, both examples or neither. `tally` counts pairs, and both have the first's case."""
+        stream = iter(items)
+        for pair in zip(stream, stream, strict=True):
+            single = Encoder(self.tokenizer, self.max_length, self.window, Counter())
+            both = list(single.encode(pair, None))
+            if len(both) < 2:
+                self.tally["cut off"] += 1
+            elif both[0][0] == both[1][0]:
+                self.tally["alike"] += 1
+            else:
+                self.tally["truncated"] += single.tally["truncated"] > 0
+                yield from ((ids, trained, both[0][2]) for ids, trained, _ in both)
 
     def _token_range(self, text: str, span: Span, ids: list[int], offsets: list[Span] | None) -> Span:
         """Every token that overlaps `span`, so one that merges the prompt's end with the answer's start is trained."""

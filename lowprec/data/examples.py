@@ -30,7 +30,8 @@ class Example:
 class TokenFile:
     """Examples end to end, as int32. An untrained token is stored as `~id`, so its sign is its label."""
 
-    def __init__(self, keep_cases: bool = False, template_args: dict[str, Any] | None = None) -> None:
+    def __init__(self, keep_cases: bool = False, template_args: dict[str, Any] | None = None, per_row: int = 1) -> None:
+        self.per_row = per_row  # examples that come from one row, one after another
         self.answers, self.cases = AnswerTally(template_args), CaseFile() if keep_cases else None
         self._file = tempfile.TemporaryFile(prefix="lowprec-tokens-", buffering=0)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
@@ -56,7 +57,8 @@ class TokenFile:
                 f"Cannot keep the dataset's tokens in {tempfile.gettempdir()}: {error.strerror}. "
                 "Free some space, or set TMPDIR to a larger disk."
             ) from None
-        self.answers.add(case)
+        if len(self) % self.per_row == 0:
+            self.answers.add(case)
         self._lengths.append(len(tokens))
         self._trained.append(int(np.count_nonzero(trained)))
 
@@ -65,7 +67,7 @@ class TokenFile:
         lengths, trained = np.asarray(self._lengths), np.asarray(self._trained)
         starts = np.cumsum(lengths, dtype=np.int64)
         starts -= lengths
-        return Examples(self, starts, lengths, trained, self._digest.hexdigest(), day)
+        return Examples(self, starts, lengths, trained, self._digest.hexdigest(), day, self.per_row)
 
     def rows_at(self, starts: np.ndarray) -> np.ndarray:
         """The numbers of the examples that begin at those tokens."""
@@ -89,6 +91,7 @@ class Examples:
     trained: np.ndarray  # of which trained; at least 1
     fingerprint: str  # of the ids and labels, so it follows the content and not the path
     day: datetime.date | None = None  # the date that the chat template was given, if it reads one
+    per_row: int = 1  # 2 where each example is followed by a worse answer to its prompt
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -117,13 +120,18 @@ class Examples:
         starts, lengths, trained = self._starts[chosen], self.lengths[chosen], self.trained[chosen]
         return replace(self, _starts=starts, lengths=lengths, trained=trained, fingerprint=fingerprint)
 
+    def firsts(self) -> "Examples":
+        """One example of each row: of a pair, the chosen answer."""
+        return self if self.per_row == 1 else replace(self.subset(range(0, len(self), self.per_row)), per_row=1)
+
     def split(self, fraction: float, seed: int) -> tuple["Examples", "Examples"]:
         """Training and validation examples, each in the file's order. Any fraction above 0 holds out at least one."""
         if not 0 <= fraction < 1:
             raise ConfigError(f"val_fraction must be at least 0 and below 1, not {fraction}.")
-        held = max(1, round(fraction * len(self))) if fraction else 0
-        if held >= len(self):
-            raise ConfigError(f"val_fraction={fraction} leaves none of {len(self)} example(s) to train on. Lower it.")
+        rows = np.arange(len(self)).reshape(-1, self.per_row)
+        held = max(1, round(fraction * len(rows))) if fraction else 0
+        if held >= len(rows):
+            raise ConfigError(f"val_fraction={fraction} leaves none of {len(rows)} example(s) to train on. Lower it.")
         # NumPy promises a stable stream for its bit generators only, and a resumed run must get the same split.
-        order = np.argsort(np.random.PCG64(seed).random_raw(len(self)), kind="stable")
-        return self.subset(np.sort(order[held:])), self.subset(np.sort(order[:held]))
+        order = np.argsort(np.random.PCG64(seed).random_raw(len(rows)), kind="stable")
+        return self.subset(rows[np.sort(order[held:])].flatten()), self.subset(rows[np.sort(order[:held])].flatten())

@@ -7,9 +7,9 @@ from typing import Any
 from lowprec.data.columns import column_name
 from lowprec.data.examples import Examples
 from lowprec.data.files import TEXT_SUFFIXES, is_hub_name, read_records, suffix
+from lowprec.data.forms import Continuation, Form, reader_for
 from lowprec.data.hub import read_hub
 from lowprec.data.load import load_examples
-from lowprec.data.records import RecordReader
 from lowprec.data.remembered import Remembered, StoredData
 from lowprec.data.sources import list_files
 from lowprec.data.spec import DatasetConfig, Template
@@ -33,10 +33,10 @@ def _first_record(cfg: DatasetConfig, expected: frozenset[str]) -> Record | None
     return next((record for _, record in records), None)
 
 
-def _reads_as(cfg: DatasetConfig, record: Record) -> type | None:
+def _reads_as(cfg: DatasetConfig, record: Record, form: Form) -> type | None:
     """The type of what `cfg` makes of a record: `str` for plain text, and None if it cannot read it."""
     try:
-        items = [item for _, item in RecordReader(cfg, Summary()).read(iter([("", record)]))]
+        items = [item for _, item in reader_for(form, cfg, Summary()).read(iter([("", record)]))]
     except ConfigError:
         return None
     return type(items[0]) if items else object
@@ -62,7 +62,7 @@ def _with_columns(cfg: DatasetConfig, trained: DatasetConfig) -> DatasetConfig:
         return cfg
 
 
-def inherit_settings(cfg: DatasetConfig, trained: DatasetConfig) -> DatasetConfig:
+def inherit_settings(cfg: DatasetConfig, trained: DatasetConfig, form: Form = "examples") -> DatasetConfig:
     """`cfg`, with those of `trained`'s column_map, template, system and template_args that it lacks and that fit it.
 
     A notice names the ones that were taken.
@@ -70,11 +70,11 @@ def inherit_settings(cfg: DatasetConfig, trained: DatasetConfig) -> DatasetConfi
     if not any(getattr(trained, key) for key in _INHERITED):
         return cfg
     mapped = _with_columns(cfg, trained)
-    record = _first_record(cfg, RecordReader(mapped, Summary()).expected)
+    record = _first_record(cfg, reader_for(form, mapped, Summary()).expected)
     if record is None:
         return cfg
-    result = mapped if _reads_as(mapped, record) else cfg
-    if _reads_as(result, record) is not str:
+    result = mapped if _reads_as(mapped, record, form) else cfg
+    if _reads_as(result, record, form) not in (str, Continuation):
         arguments = (trained.template_args or {}) | (cfg.template_args or {})
         system = trained.system if cfg.system is None else cfg.system
         result = replace(result, system=system, template_args=arguments or cfg.template_args)

@@ -1,6 +1,7 @@
 """From a dataset section to examples, with a summary of what became of the records."""
 
 import contextlib
+import dataclasses
 import datetime
 import functools
 import itertools
@@ -19,9 +20,9 @@ from lowprec.data.columns import as_spelled
 from lowprec.data.encode import Encoder, Labelled, Passage, Transcript
 from lowprec.data.examples import Examples, TokenFile
 from lowprec.data.files import TEXT_SUFFIXES, is_hub_name, missing, read_records, refuse_records, suffix
+from lowprec.data.forms import TO_COME, Continuation, Form, reader_for
 from lowprec.data.hub import read_hub
 from lowprec.data.messages import Conversation, is_answer
-from lowprec.data.records import RecordReader
 from lowprec.data.rendering import Rendered
 from lowprec.data.sources import Listing, list_files
 from lowprec.data.spec import DatasetConfig
@@ -42,10 +43,12 @@ class _TemplateAmended(Exception):
 class _Texts:
     """A dataset's records, rendered and ready for the tokenizer."""
 
-    def __init__(self, cfg: DatasetConfig, chat: Callable[[], ChatFormat], files: list[Path] | None) -> None:
-        self.cfg, self.chat, self._files = cfg, chat, files
+    def __init__(
+        self, cfg: DatasetConfig, chat: Callable[[], ChatFormat], files: list[Path] | None, form: Form, end: str
+    ) -> None:
+        self.cfg, self.chat, self._files, self.form, self._end = cfg, chat, files, form, end
         self.summary = Summary()
-        self.reader = RecordReader(cfg, self.summary)
+        self.reader = reader_for(form, cfg, self.summary)
         self.revision: int | None = None  # of the template that the conversations so far were rendered with
 
     def __iter__(self) -> Iterator[Transcript | Passage]:
@@ -60,7 +63,7 @@ class _Texts:
             raise ConfigError(f"name and revision apply to hub datasets, and {cfg.source} is local. Remove them.")
         for path in files:
             self.summary.opened.append(path)
-            if suffix(path) in TEXT_SUFFIXES:
+            if suffix(path) in TEXT_SUFFIXES and self.form == "examples":
                 yield from self._text_file(path)
             else:
                 yield from self._records(read_records(path, self.reader.expected, cfg.name))
@@ -78,11 +81,25 @@ class _Texts:
         yield from self._document(read_chunks(path))
 
     def _records(self, records: Records) -> Iterator[Transcript | Passage]:
-        for where, item in self.reader.read(records):
-            if isinstance(item, Conversation):
-                yield from self._conversation(item, where)
-            else:
-                yield from self._document([_checked(item, where)])
+        texts = (self._texts_of(item, where) for where, item in self.reader.read(records))
+        if self.form != "pairs":
+            yield from itertools.chain.from_iterable(texts)
+            return
+        for chosen in map(list, texts):  # one that is dropped takes the other along, and counts once
+            rejected = next(texts)
+            if chosen and (worse := list(rejected)):
+                yield from chosen + worse
+
+    def _texts_of(self, item: Conversation | Continuation | str, where: str) -> Iterator[Transcript | Passage]:
+        if isinstance(item, Conversation):
+            yield from self._conversation(item, where)
+        elif isinstance(item, str):
+            yield from self._document([_checked(item, where)])
+        elif item.text.strip():
+            text = _checked(item.text, where) + self._end
+            yield Transcript(text, [(item.start, len(text))], None)
+        else:
+            self.summary.tally["empty"] += 1
 
     def _conversation(self, item: Conversation, where: str) -> Iterator[Transcript]:
         questions = [message["content"].strip() for message in item.messages if message["role"] == "user"]
@@ -101,6 +118,8 @@ class _Texts:
         self._count_flaws(rendered, where)
         text = _checked(rendered.text, where)
         case = Case.of(item, as_spelled(item.record), where)
+        if self.form == "prompts" and case.expected == TO_COME:
+            case = dataclasses.replace(case, expected="")
         yield Transcript(text, [(0, len(text))] if self.cfg.train_on_input else rendered.spans, case)
 
     def _count_flaws(self, rendered: Rendered, where: str) -> None:
@@ -138,7 +157,7 @@ def _max_length(cfg: DatasetConfig, context_length: int | None) -> int | None:
     return cfg.max_seq_len or context_length
 
 
-def _with_progress(examples: Iterator[Labelled], cfg: DatasetConfig) -> Iterator[Labelled]:
+def _with_progress(examples: Iterator[Labelled], total: int | None) -> Iterator[Labelled]:
     """A bar appears only once the work proves slow. tqdm's own `delay` leaves a stray bar behind a notice."""
     patience = time.monotonic() + 2
     for done, example in enumerate(examples, 1):
@@ -148,7 +167,7 @@ def _with_progress(examples: Iterator[Labelled], cfg: DatasetConfig) -> Iterator
             yield from tqdm(
                 examples,
                 "Preparing data",
-                cfg.max_examples,
+                total,
                 False,
                 initial=done,
                 unit=" examples",
@@ -159,9 +178,10 @@ def _with_progress(examples: Iterator[Labelled], cfg: DatasetConfig) -> Iterator
 def _tokenize(texts: _Texts, tokenizer: Any, max_length: int | None, keep_cases: bool) -> TokenFile:
     cfg = texts.cfg
     window = min(cfg.max_seq_len or DEFAULT_WINDOW, max_length or DEFAULT_WINDOW)
-    encoded = Encoder(tokenizer, max_length, window, texts.summary.tally).encode(texts, cfg.max_examples)
-    tokens = TokenFile(keep_cases, cfg.template_args)
-    for ids, trained, case in _with_progress(itertools.islice(encoded, cfg.max_examples), cfg):
+    encoder, size = Encoder(tokenizer, max_length, window, texts.summary.tally), 2 if texts.form == "pairs" else 1
+    encoded = encoder.encode_pairs(texts) if size == 2 else encoder.encode(texts, cfg.max_examples)
+    tokens, most = TokenFile(keep_cases, cfg.template_args, size), cfg.max_examples and size * cfg.max_examples
+    for ids, trained, case in _with_progress(itertools.islice(encoded, most), most):
         tokens.append(ids, trained, case)
     return tokens
 
@@ -175,21 +195,23 @@ def load_examples(
     day: datetime.date | None = None,
     keep_cases: bool = False,
     files: list[Path] | None = None,
+    form: Form = "examples",
 ) -> Examples:
     """Read, render and tokenize a dataset, and print a summary.
 
     `tokenizer` is left with the chat template that was used, so that a model is saved with it: its own, amended where
     the data needed that, or else the plain one. For data that is not trained on, `keep_template` leaves it as it was.
     A template that writes the date is given `day`, by default today. Scoring needs `keep_cases`. `files` are read in
-    place of those that the section's source names.
+    place of those that the section's source names. In the `form` "pairs", each chosen answer is followed by its
+    rejected one; in "prompts", a row needs no answer.
     """
     max_length = _max_length(cfg, context_length)
     day = day or datetime.date.today()
     chat = functools.cache(lambda: ChatFormat(tokenizer, cfg.template_args, day))  # plain text needs none
     while True:  # it ends, since there are only so many amendments
-        texts = _Texts(cfg, chat, files)
+        texts = _Texts(cfg, chat, files, form, tokenizer.eos_token or "")
         with contextlib.suppress(_TemplateAmended):
-            tokens = _tokenize(texts, tokenizer, max_length, keep_cases)
+            tokens = _tokenize(texts, tokenizer, max_length, keep_cases or form == "prompts")
             break
     summary, has_conversations = texts.summary, texts.revision is not None
     losses = summary.losses(max_length)
@@ -204,9 +226,10 @@ def load_examples(
     elif cfg.template_args:
         notice(f"{cfg.source} is plain text, so template_args is not used.")
     total = int(examples.lengths.sum())
+    trained = "" if form == "prompts" else f", {examples.trained.sum() / total:.0%} trained"
     headline = (
-        f"Data: {cfg.source} ({summary.columns()}): {len(examples):,} examples, {total:,} tokens, "
-        f"{examples.trained.sum() / total:.0%} trained; {'; '.join(losses) or 'none truncated or dropped'}."
+        f"Data: {cfg.source} ({summary.columns()}): {len(examples.firsts()):,} {form}, {total:,} tokens{trained}; "
+        f"{'; '.join(losses) or 'none truncated or dropped'}."
     )
     notice("\n  ".join([headline, *summary.details()]))
     return examples

@@ -41,7 +41,8 @@ def pair_refusal(pair: Pair, record: Record, where: str) -> ConfigError:
     role = "output" if has_prompt else "messages" if is_conversation else "text"
     return ConfigError(
         f"{where} is preference data ({pair.chosen}, {pair.rejected}), and fine-tuning learns from good answers only. "
-        f"To train on the chosen ones, set column_map.{role}={shlex.quote(pair.chosen)} in the dataset's section."
+        f"To train on the chosen ones, set column_map.{role}={shlex.quote(pair.chosen)} in the dataset's section. "
+        "To learn from both, use --config dpo."
     )
 
 

@@ -34,7 +34,7 @@ def _is_conversation(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
 
-def _as_messages(cell: Any) -> Any:
+def as_messages(cell: Any) -> Any:
     """The messages in an input or output cell, in the form that `read_messages` takes; None if it is not such."""
     if isinstance(cell, dict) and not cell.keys().isdisjoint(("role", "from")):
         return [cell]
@@ -126,7 +126,7 @@ class RecordReader:
     @staticmethod
     def _ends_with_chosen(conversation: Conversation, chosen: Any, where: str) -> bool:
         """Some preference datasets also have a column for fine-tuning, which repeats the chosen answer."""
-        turns = read_messages(_as_messages(chosen), where)
+        turns = read_messages(as_messages(chosen), where)
         answer = turns[-1]["content"] if turns else chosen
         return _said(conversation.messages[-1:]) == [("assistant", answer)]
 
@@ -147,7 +147,7 @@ class RecordReader:
             if roles[role]:
                 column, *material = roles[role]
                 holds_messages = role == "messages" or column in NAMES["messages"]
-                if (cell := record[column] if holds_messages else _as_messages(record[column])) is not None:
+                if (cell := record[column] if holds_messages else as_messages(record[column])) is not None:
                     unread.extend(material)
                     return read_messages(cell, where, column, keys)
             return [{"role": speaker, "content": self._text(role, roles, record, where)}]

@@ -105,6 +105,11 @@ class Remembered(Reading):
         data = {"training_data": StoredData.of(dataset), "validation_data": held_out and StoredData.of(held_out)}
         return cls(**cls.keys_of(dataset), **data, val_fraction=val_fraction, seed=seed)  # type: ignore[arg-type]
 
+    def of_prompts_only(self) -> "Remembered":
+        """For data that holds no examples to learn, such as pairs, and so cannot be read again as such."""
+        columns = {role: column for role, column in self.column_map.items() if role not in ("chosen", "rejected")}
+        return dataclasses.replace(self.without_paths(), column_map=columns)
+
     def without_paths(self) -> "Remembered":
         return dataclasses.replace(self, training_data=None, validation_data=None, val_fraction=0.0, seed=0)
 

@@ -12,7 +12,7 @@ from lowprec.data.files import SUFFIXES, TEXT_SUFFIXES, suffix
 from lowprec.errors import ConfigError
 from lowprec.paths import user_path
 
-BUNDLED = ("sample", "sample_val", "sample_task")
+BUNDLED = ("sample", "sample_val", "sample_task", "sample_pairs", "sample_prompts")
 _NOT_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos")
 # The spellings of each split in a file's path.
 _TRAIN = "train|training"

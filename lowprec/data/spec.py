@@ -7,7 +7,7 @@ from typing import Any
 
 from lowprec.errors import ConfigError
 
-ROLES = ("system", "input", "output", "messages", "text")
+ROLES = ("system", "input", "output", "messages", "text", "chosen", "rejected")
 _SET_BY_LOWPREC = ("messages", "tools", "add_generation_prompt")
 
 
@@ -61,7 +61,7 @@ class DatasetConfig:
                     f"column_map has no role {role!r}. It maps a role ({', '.join(ROLES)}) to one of the file's "
                     f"columns, as in column_map.input={role}."
                 )
-        chosen = {*(self.column_map or {}), *self.templates} - {"system"}
+        chosen = {*(self.column_map or {}), *self.templates} - {"system", "chosen", "rejected"}
         if len(chosen) > 1 and not chosen <= {"input", "output"}:
             raise ConfigError(
                 f"column_map and template name {' and '.join(sorted(chosen))} together. "

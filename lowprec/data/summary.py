@@ -41,6 +41,7 @@ class Summary:
             "cut off": f"dropped, as no answer starts within {max_length} tokens (raise max_seq_len)",
             "empty": "dropped for an empty input or answer",
             "untrained": "dropped, as each answer is marked not to be trained",
+            "alike": "dropped, as both answers are the same" + (f" within {max_length} tokens" if max_length else ""),
             "rejected": "dropped as rejected answers",
         }
         return [f"{self.tally[kind]:,} {phrase}" for kind, phrase in phrases.items() if self.tally[kind]]

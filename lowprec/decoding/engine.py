@@ -188,7 +188,7 @@ class Engine:
 
     def _choose(self, request: Request, row: Tensor) -> int:
         assert request.generator
-        log_probs = None if request.likeliest is None else self._log_probs(row)
+        log_probs = None if request.likeliest is None else self._log_probs(row / request.rating_temperature)
         logits = row[: self.vocabulary]
         penalize(logits, request.prompt, request.tokens, request.sampling)
         if len(request.tokens) < request.sampling.min_new_tokens:

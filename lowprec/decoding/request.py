@@ -23,7 +23,7 @@ class TokenMask(Protocol):
 
 
 class Likelihood(NamedTuple):
-    """What the model itself made of a token, before any penalty, mask or temperature."""
+    """What the model itself made of a token, before any penalty or mask."""
 
     token: int
     log_prob: float
@@ -43,6 +43,7 @@ class Request:
     mask: TokenMask | None = None
     text: AnswerText | None = None  # which follows the tokens, and ends the answer at a stop text
     likeliest: int | None = None  # if set, `likelihoods` are kept, each with so many of the likeliest tokens
+    rating_temperature: float = 1.0  # at which those are taken
     rates_prompt: bool = False  # whether `prompt_likelihoods` are kept as well
     # The engine fills these in.
     tokens: list[int] = field(default_factory=list)  # without the stop token

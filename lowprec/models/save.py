@@ -88,21 +88,22 @@ class Merge:
         return math.sqrt(self._lost / self._learned) if self._learned else 0.0
 
     def __iter__(self) -> Iterator[tuple[str, Tensor]]:
+        return ((name, self.of(name, base, measured=True)) for name, base in own_weights(self._model, self._blueprint))
+
+    def of(self, name: str, base: Tensor, measured: bool = False) -> Tensor:
+        """One weight, from the model's own tensor. Only what is `measured` counts in `drift`."""
         source, formats = self._blueprint.source, self._blueprint.formats
-        for name, base in own_weights(self._model, self._blueprint):
-            if name not in self._adapter.updates:
-                if name in formats:
-                    base = source.layout.as_stored(name, dequantize(Blocks(formats[name], base), self._dtype))
-                yield name, self._adapter.with_token_rows(name, base)
-                continue
-            base = dense(source, name, Blocks(formats[name], base)) if name in formats else base.float()
-            exact = self._adapter.merge(name, base, source.layout)
-            rounded = exact.to(self._dtype)
+        if name not in self._adapter.updates:
+            if name in formats:
+                base = source.layout.as_stored(name, dequantize(Blocks(formats[name], base), self._dtype))
+            return self._adapter.with_token_rows(name, base)
+        base = dense(source, name, Blocks(formats[name], base)) if name in formats else base.float()
+        exact = self._adapter.merge(name, base, source.layout)
+        rounded = exact.to(self._dtype)
+        if measured:
             self._learned += float(torch.dist(exact, base)) ** 2
-            del base
             self._lost += float(exact.sub_(rounded).norm()) ** 2 if rounded is not exact else 0.0
-            del exact
-            yield name, rounded
+        return rounded
 
 
 def shard_bytes(source: ModelSource, dtype: torch.dtype) -> int:

@@ -5,6 +5,7 @@ import math
 import re
 import runpy
 import sys
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
@@ -58,6 +59,12 @@ def _exact_match(answer: Answer, case: Case) -> bool:
     return said(answer.content) == said(case.expected) and _same_calls(answer, case)
 
 
+def _word_overlap(answer: Answer, case: Case) -> float:
+    """The harmonic mean of precision and recall, over words in any order and letter case."""
+    ours, theirs = (Counter(re.findall(r"\w+", said(text).casefold())) for text in (answer.content, case.expected))
+    return 2 * (ours & theirs).total() / words if (words := ours.total() + theirs.total()) else 1.0
+
+
 @dataclass(frozen=True)
 class Metric:
     """A named way to score answers: `metric(answer, case)`."""
@@ -98,6 +105,7 @@ METRICS = {
         Metric("exact_match", _exact_match),
         _comparing("json", _json_value),
         _comparing("number", _last_number),
+        Metric("f1", _word_overlap),
         Metric("tool_call", _same_calls),
     )
 }

@@ -40,7 +40,9 @@ def means(model: CausalLM, objective: Objective, examples: Examples, budget: int
     """The objective's "loss" and other metrics over all of `examples`, which the ranks divide among them."""
     model.eval()
     selection = objective.select(model, examples, np.arange(len(examples)))
-    groups = Groups(selection, objective.group_size, model.shares_prefixes)
+    if not len(selection.indices):  # the objective has measured all by itself
+        return selection.metrics
+    groups = Groups(selection, objective.kept_together, model.shares_prefixes)
     passes = groups.evaluation_passes(budget if model.packs else 1, world)
     own: dict[str, float] = collections.defaultdict(float)
     for indices, counts in _with_progress(passes):

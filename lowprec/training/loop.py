@@ -6,7 +6,7 @@ import functools
 import math
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ from lowprec.training import samples
 from lowprec.training.checkpoints import save_checkpoint, set_aside_later
 from lowprec.training.interrupts import offer_resume, stop_requests
 from lowprec.training.metrics import Line, open_metrics
-from lowprec.training.objectives.base import Objective
+from lowprec.training.objectives.base import Objective, Selection
 from lowprec.training.optimizers import own_embedding
 from lowprec.training.passes import Groups, Pass
 from lowprec.training.run import Run
@@ -43,6 +43,7 @@ class History:
     best_step: int | None = None  # of a run with `keep_best` or `patience`
     scores: Scores | None = None  # of the model to save
     initial_scores: dict[str, Any] | None = None  # the summary of the untuned model's
+    answers: list[dict[str, Any]] = field(default_factory=list)  # the objective's, over time
 
 
 def train(model: CausalLM, run: Run, output: Output | None, objective: Objective | None = None) -> History:
@@ -80,7 +81,7 @@ def _make_updater(model: CausalLM, run: Run) -> Updater:
 
 def _train(model: CausalLM, updater: Updater, run: Run, output: Output | None) -> History:
     cfg, last = run.cfg, run.plan.steps
-    if run.objective.group_size > 1 and not model.packs:
+    if run.objective.kept_together > 1 and not model.packs:
         raise SharedError("This objective needs several examples in one pass, which this model cannot keep apart.")
     if run.checkpoint:
         run.checkpoint.restore(updater, run.source.wrapper)
@@ -92,7 +93,8 @@ def _train(model: CausalLM, updater: Updater, run: Run, output: Output | None) -
         done, earlier, before = 0, [], samples.before_training(model, run)
     count = sum(parameter.numel() for parameter in updater.parameters.values())
     spread = f", on {run.world.size} ranks with {run.strategy}" if run.strategy else ""
-    notice(f"Training {count:,} parameters for {last:,} steps of {run.plan.examples_per_step} examples{spread}.")
+    size = f"{run.plan.examples_per_step // run.examples.per_row} {run.objective.reads}"
+    notice(f"Training {count:,} parameters for {last:,} steps of {size}{spread}.")
 
     signals = stop_requests() if output else contextlib.nullcontext(threading.Event())
     with open_metrics(cfg, output, earlier, done, last) as metrics, signals as stop:
@@ -124,7 +126,8 @@ def _train(model: CausalLM, updater: Updater, run: Run, output: Output | None) -
                 notice(f"Stopping at step {step}: patience={cfg.patience}, and step {validation.best_step} was better.")
             scores = validation.conclude(step)
     best_step = validation.best_step if cfg.keep_best or cfg.patience else None
-    return History(metrics.lines, samples.after_training(model, run, before), best_step, scores, validation.initial)
+    after = samples.after_training(model, run, before)
+    return History(metrics.lines, after, best_step, scores, validation.initial, run.objective.answers_over_time())
 
 
 def train_step(model: CausalLM, updater: Updater, run: Run, step: int) -> dict[str, Any]:
@@ -133,11 +136,20 @@ def train_step(model: CausalLM, updater: Updater, run: Run, step: int) -> dict[s
     # Dropout follows from the step, so it needs no saved state.
     torch.manual_seed(make_key(cfg.seed, step, run.world.rank))
     selection = objective.select(model, run.examples, run.plan.indices(step))
+    lr_factor = cfg.lr_scheduler.factor(step, run.plan.steps)
+    idle = {"loss": 0.0, "grad_norm": 0.0, "tokens": 0, "computed_tokens": 0}
+    line = _update(model, updater, run, selection, step, lr_factor) if len(selection.indices) else idle
+    return line | selection.metrics | {"lr": cfg.optimizer.lr * lr_factor, "seconds": time.perf_counter() - began}
+
+
+def _update(
+    model: CausalLM, updater: Updater, run: Run, selection: Selection, step: int, lr_factor: float
+) -> dict[str, Any]:
+    objective = run.objective
     weight = objective.weight(selection.examples, selection.indices)
-    groups = Groups(selection, objective.group_size, model.shares_prefixes)
+    groups = Groups(selection, objective.kept_together, model.shares_prefixes)
     passes = _passes(model, run, groups)
 
-    lr_factor = cfg.lr_scheduler.factor(step, run.plan.steps)
     updater.begin(step, lr_factor)
     if objective.dropout:
         model.train()
@@ -160,10 +172,7 @@ def train_step(model: CausalLM, updater: Updater, run: Run, step: int) -> dict[s
         updater.backward(shares["loss"], last)
     norm = updater.finish()
     model.weights_changed()
-
-    tokens = {"tokens": groups.tokens, "computed_tokens": int(logged.pop("computed_tokens"))}
-    line = logged | selection.metrics | {"lr": cfg.optimizer.lr * lr_factor, "grad_norm": norm}
-    return line | tokens | {"seconds": time.perf_counter() - began}
+    return logged | {"grad_norm": norm, "tokens": groups.tokens, "computed_tokens": int(logged["computed_tokens"])}
 
 
 def _passes(model: CausalLM, run: Run, groups: Groups) -> list[Pass]:

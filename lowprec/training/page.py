@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
 from statistics import fmean
@@ -98,6 +99,7 @@ def write_page(
     samples: list[dict[str, str]],
     config: dict[str, Any],
     scores: Scores | None = None,
+    answers: Sequence[dict[str, Any]] = (),
 ) -> None:
     """The page of a fine-tune."""
 
@@ -116,7 +118,17 @@ def write_page(
     ]
     charts = [_chart(*curve) for curve in curves if curve[1]]
     models = {"Fine-tuned": "", "Untuned": "initial_"}
-    _render(path, config, scores, kind="Fine-tune", report=report, models=models, charts=charts, samples=samples)
+    _render(
+        path,
+        config,
+        scores,
+        kind="Fine-tune",
+        report=report,
+        models=models,
+        charts=charts,
+        samples=samples,
+        answers=answers,
+    )
 
 
 def write_scores(output: Output, report: dict[str, Any], scores: Scores) -> None:

@@ -75,7 +75,9 @@ def _check_merge(model: CausalLM, run: Run) -> None:
     """Warn if rounding the merged weights to 16 bits costs a part of what the adapter learned."""
     if not run.blueprint.lora or run.cfg.save_adapter_weights_only or run.dtype == torch.float32:
         return
-    examples = run.validation or run.examples
+    if run.objective.reads == "prompts":  # there is no answer to measure the loss of
+        return
+    examples = (run.validation or run.examples).firsts()
     examples = examples.subset(range(min(len(examples), _MERGE_EXAMPLES)))
     adapted = means(model, Sft(), examples, run.budget, World())["loss"]
     with as_merged(model):
@@ -124,6 +126,14 @@ def _write(model: CausalLM, run: Run, history: History, output: Output) -> dict[
         notice(f"{report['skipped_steps']} of {report['steps']} steps overflowed fp16 and were skipped.")
     if history.scores:
         history.scores.write_predictions(output.path)
-    write_page(output.path / "report.html", report, history.metrics, history.samples, output.config, history.scores)
+    write_page(
+        output.path / "report.html",
+        report,
+        history.metrics,
+        history.samples,
+        output.config,
+        history.scores,
+        history.answers,
+    )
     output.write_report(report)
     return report

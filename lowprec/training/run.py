@@ -36,6 +36,7 @@ from lowprec.training.identity import (
     require_agreement,
     require_same,
 )
+from lowprec.training.live_decoding import LiveDecoding
 from lowprec.training.loggers import require_logger
 from lowprec.training.objectives.base import Objective, Setup
 from lowprec.training.objectives.sft import Sft
@@ -89,7 +90,8 @@ class Run:
             self.dtype = self._instead_of_fp16()
         self._check_settings()
         self._rounds_base = not self.checkpoint and wants_gptq(self.blueprint)
-        self.answering = scorer and Answering(scorer, self.blueprint, device, self.dtype, self.strategy == "fsdp")
+        self._decoding = LiveDecoding(self.blueprint, device, self.dtype, self.strategy == "fsdp")
+        self.answering = scorer and Answering(scorer, self._decoding)
 
         self._identity: dict[str, Any] | None = None
         section = section_that_is_on(cfg)
@@ -103,7 +105,7 @@ class Run:
         """Replace what the source remembers of an earlier run, and make the scorer, which reads the new labels."""
         source, answers = self.source, self.examples.answers
         source.remembered = dataclasses.replace(remembered, labels=answers.labels, calls_tools=answers.calls_tools)
-        scorer = self.cfg.scorer(source, self.validation, self.cfg.seed)
+        scorer = self.cfg.scorer(source, self.validation and self.validation.firsts(), self.cfg.seed)
         if scorer:
             built_in = [metric.name for metric in scorer.metrics if metric.is_built_in]
             source.remembered = dataclasses.replace(
@@ -115,7 +117,16 @@ class Run:
     def setup(self) -> Setup:
         """What the objective is told of this run."""
         cfg, data = self.cfg, (self.examples, self.validation)
-        return Setup(self.source, *data, self.device, self.dtype, cfg.seed, self.world, self.budget)
+        own = self._steps, self._untrained_model, self._decoding, self.checkpoint is not None
+        return Setup(self.source, *data, self.device, self.dtype, cfg.seed, self.world, self.budget, *own)
+
+    def _steps(self) -> Iterator[np.ndarray]:
+        return map(self.plan.indices, range(1, self.plan.steps + 1))
+
+    def _untrained_model(self) -> CausalLM:
+        model = self.blueprint.build(self.device, self.dtype, self.cfg.seed).requires_grad_(False)
+        model.shares_prefixes &= self.cfg.share_prefixes
+        return model
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -148,10 +159,12 @@ class Run:
         self.objective, self._objective_key = objective, key
         self._identity = None
         self._checkpoint_is_checked = False
-        size = objective.group_size
+        size = objective.kept_together
         for examples in (self.examples, self.validation):
             if examples is not None and len(examples) % size:
                 raise ConfigError(f"This objective takes examples in groups of {size}, and there are {len(examples)}.")
+        if self.cfg.lora and self.cfg.lora.dropout and not objective.dropout:
+            notice(f"lora.dropout is not used: {key} compares with fixed predictions, and dropout would be noise.")
         objective.check(self.setup)
         saved = self.checkpoint.state if self.checkpoint else {}
         self.plan = Plan(self.cfg, len(self.examples), saved.get("examples_per_step", self._asked_step_size), size)
@@ -160,7 +173,7 @@ class Run:
     def _asked_step_size(self) -> int:
         """How many examples the config puts in a step, over all ranks."""
         groups = self.cfg.batch_size * self.cfg.gradient_accumulation_steps * self.world.size
-        return groups * self.objective.group_size
+        return groups * self.objective.kept_together
 
     def _check_checkpoint(self) -> None:
         self._checkpoint_is_checked = True
@@ -250,16 +263,17 @@ class Run:
                 )
 
     def _workload(self) -> Workload:
-        lengths = self.examples.lengths
+        copies, added = self.objective.growth()
+        lengths = self.examples.lengths + added
         count = min(self.plan.steps, self.plan.steps_per_epoch, _SAMPLED_STEPS)
         steps = [lengths[self.plan.indices(step)] for step in range(1, count + 1)]
-        longest_group = max(int(step.reshape(-1, self.objective.group_size).sum(1).max()) for step in steps)
-        largest_step = max(int(step.sum()) for step in steps)
+        longest_group = max(int(step.reshape(-1, self.objective.kept_together).sum(1).max()) for step in steps)
+        largest_step = copies * max(int(step.sum()) for step in steps)
         # Groups are dealt to the rank that has least, so none gets more than its even share and one group.
         largest_share = min(largest_step, largest_step // self.world.size + longest_group)
         prefix = self._usual_prefix()
         computed = lengths.sum(dtype=np.int64) - prefix * (len(lengths) - len(lengths) / len(steps[0]))
-        trained_share = float(self.examples.trained.sum(dtype=np.int64) / max(1, computed))
+        trained_share = 1.0 if added else float(self.examples.trained.sum(dtype=np.int64) / max(1, computed))
         extra = self.objective.extra_memory(self.setup) + (self.answering.memory_bytes if self.answering else 0)
         return Workload(longest_group, largest_share, trained_share, extra, prefix)
 
@@ -310,7 +324,7 @@ class Run:
             del model
             self.dtype = self._instead_of_fp16()
             self._identity = None
-            self.answering = self.answering and dataclasses.replace(self.answering, dtype=self.dtype)
+            self._decoding.dtype = self.dtype
             notice(f"This model's forward pass overflows fp16, so dtype=auto trains it in {dtype_name(self.dtype)}.")
             return self.load_model()
         if cfg.enable_activation_checkpointing:

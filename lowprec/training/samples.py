@@ -17,7 +17,7 @@ def _cases(run: Run) -> Iterator[tuple[list[int], list[int]]]:
     # A run with a metric shows its wrong answers instead. In a sharded one, each token would gather every weight.
     if run.validation is None or run.answering or run.strategy == "fsdp":
         return
-    for example in itertools.islice(run.validation, _COUNT):
+    for example in itertools.islice(run.validation.firsts(), _COUNT):
         ids, trained = example.input_ids.tolist(), (example.labels >= 0).tolist()
         start = trained.index(True)
         if start <= 1:  # plain text, which is trained from its second token

@@ -45,6 +45,16 @@ enable_activation_offloading: True
 """
 INT4 = "quantizer: {_component_: torchtune.training.quantization.Int8DynActInt4Weight%sQuantizer, groupsize: 256}\n"
 
+DPO = TRAINING.replace("alpaca_dataset", "stack_exchange_paired_dataset").replace(
+    "modules.loss.CEWithChunkedOutputLoss", "rlhf.loss.DPOLoss, beta: 0.05, label_smoothing: 0"
+)
+TEACHER = """
+teacher_model: {_component_: torchtune.models.llama3.llama3_70b}
+teacher_checkpointer: {_component_: torchtune.training.FullModelHFCheckpointer, checkpoint_dir: large}
+kd_loss: {_component_: torchtune.modules.loss.ForwardKLWithChunkedOutputLoss}
+kd_ratio: 0.25
+"""
+
 
 @pytest.fixture(autouse=True)
 def in_scratch(tmp_path, monkeypatch):
@@ -122,3 +132,15 @@ def test_translated_configs_train_and_quantize_on_a_cpu():
     overrides = ["device=cpu", "dtype=bf16", "checkpointer.checkpoint_dir=work/out", "output_dir=small"]
     report = lowprec.run("quantize", saved(FULL + INT4 % ""), overrides)
     assert report["bytes"] == Path("small/model.gguf").stat().st_size
+
+
+def test_dpo_and_distillation_translate():
+    Path("dpo.yaml").write_text(COMMON + FULL + DPO + "ref_checkpointer: {checkpoint_dir: base/}")
+    cfg = prepare("full_dpo_distributed", "dpo.yaml", []).cfg
+    assert (cfg.dpo.beta, cfg.dataset.column_map["rejected"], cfg.lora) == (0.05, "response_k", None)
+    for change in ("ref_checkpointer.checkpoint_dir=other", "loss.label_smoothing=0.1"):
+        with pytest.raises(ConfigError, match=change.partition(".")[0]):
+            prepare("full_dpo_distributed", "dpo.yaml", [change])
+    Path("kd.yaml").write_text(COMMON + LORA + TRAINING + TEACHER)
+    cfg = prepare("knowledge_distillation_single_device", "kd.yaml", []).cfg
+    assert (cfg.distillation.teacher, cfg.distillation.ratio, cfg.lora.rank) == ("large", 0.25, 4)

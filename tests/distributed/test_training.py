@@ -19,6 +19,7 @@ from lowprec.optim.shards import local
 from lowprec.training import loop
 from lowprec.training.settings import OptimizerConfig, TrainingConfig
 from lowprec.training.updater import Updater
+from tests.training import test_dpo, test_grpo
 from tests.training.outputs import metrics, report, same_weights, weights
 
 pytestmark = pytest.mark.slow
@@ -125,6 +126,18 @@ def test_ranks_that_share_prefixes_follow_one_process_that_does_not(spread, stra
     for key in ("loss", "grad_norm", "val_loss", "tokens"):
         assert metrics(folder, key) == pytest.approx(metrics(alone, key), rel=1e-4)
     assert metrics(folder, "computed_tokens")[0] < 0.7 * metrics(folder, "tokens")[0]
+
+
+@pytest.mark.parametrize("objective", ["dpo", "grpo"])
+def test_objectives_follow_one_process(spread, tmp_path, objective):
+    (pairs := tmp_path / "pairs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in test_dpo.ROWS))
+    own = test_grpo.write_task(tmp_path) if objective == "grpo" else [f"dataset.source={pairs}", "dpo.beta=0.1"]
+    run = [*own, "dtype=fp32", "max_steps=2", "val_fraction=0.25", "lora.rank=2"]
+    alone, _ = spread(1, "alone", *run, "batch_size=2")
+    for strategy in STRATEGIES:
+        folder, _ = spread(2, strategy, *run, "batch_size=1", f"distributed.strategy={strategy}")
+        for key in ("loss", "grad_norm", "val_loss"):
+            assert metrics(folder, key) == pytest.approx(metrics(alone, key), rel=1e-3, abs=1e-5)
 
 
 KINDS = {

@@ -18,9 +18,10 @@ from lowprec.models.assemble import Blueprint
 from lowprec.models.causal_lm import CausalLM
 from lowprec.recipes import finetune as recipe
 from lowprec.training import Objective, Selection, TrainingConfig, train
+from lowprec.training.objectives.distillation import Distillation
 from lowprec.training.passes import Groups, pack
 from lowprec.training.plan import Plan
-from tests import tiny_models
+from tests import llama_cpp, tiny_models
 from tests.training.outputs import metrics, same_weights
 
 ONE_STEP = ["dtype=fp32", "max_steps=1", "shuffle=false", "max_tokens_per_pass=150"]
@@ -66,7 +67,7 @@ class Ranking(Objective):
     """Prefers the first example of each pair."""
 
     beta: float = 0.01
-    group_size = 2
+    kept_together = 2
     dropout = False
 
     def weight(self, examples, indices):
@@ -207,3 +208,10 @@ def test_a_teacher_may_move_but_not_change(finetune, models, tmp_path):
         finetune("out", "max_steps=3", f"distillation.teacher={other}", RESUME)
     with pytest.raises(ConfigError, match="another vocabulary"):
         finetune("new", f"distillation.teacher={models('gemma2')}")
+
+
+def test_a_gguf_teacher_is_held_as_blocks(finetune, models, tmp_path, monkeypatch):
+    teacher, held, finish = llama_cpp.export(models("llama"), tmp_path / "t.gguf", "q8_0"), [], Distillation.finish
+    monkeypatch.setattr(Distillation, "finish", lambda self: held.extend(self._teacher.parameters()) or finish(self))
+    [divergence] = metrics(finetune("out", *ONE_STEP, f"distillation.teacher={teacher}"), "kl")
+    assert 0 < divergence < 0.01 and {each.dtype for each in held if each.ndim == 2} == {torch.uint8}

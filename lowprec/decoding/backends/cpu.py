@@ -49,6 +49,7 @@ class CpuBackend(Backend):
     def _lower(self, weights: ByRole) -> None:
         library = active_library()
         assert library
+        vars(self).pop("_code", None)  # so that the old weights are gone before the new ones are read
         self._code = Lowered(self._spec, weights, library, self.dtype)
 
     def _lower_file(self, source: GgufSource) -> None:

@@ -1,8 +1,9 @@
 """What the training loop asks of the thing that it minimises."""
 
 import dataclasses
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -10,10 +11,12 @@ from torch import Tensor
 
 from lowprec.config.schema import to_tree
 from lowprec.data import Examples
+from lowprec.data.forms import Form
 from lowprec.distributed.world import World
 from lowprec.models import ModelSource
 from lowprec.models.causal_lm import CausalLM
 from lowprec.models.predictions import Predictions
+from lowprec.training.live_decoding import LiveDecoding
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,10 @@ class Setup:
     seed: int
     world: World
     max_tokens_per_pass: int
+    steps: Callable[[], Iterator[np.ndarray]]  # the examples that each step draws; known from `start` on
+    untrained: Callable[[], CausalLM]  # builds a second model, as the run's was before its first step
+    decoding: LiveDecoding  # with the trained model's weights
+    is_resumed: bool
 
 
 @dataclass(frozen=True)
@@ -48,9 +55,11 @@ class Objective:
 
     # So many consecutive examples, such as a preferred answer and a rejected one, always share a pass. `batch_size`
     # counts these groups.
-    group_size = 1
+    kept_together = 1
     # Whether dropout is on in training. A loss that compares with a fixed model does better without that noise.
     dropout = True
+    # How the recipe reads its data: as "examples", as "pairs" of a chosen and a rejected answer, or as "prompts".
+    reads: ClassVar[Form] = "examples"
 
     def loss(self, predictions: Predictions) -> Tensor | dict[str, Tensor]:
         """The sum of one pass's losses. To log more, give sums by name, with this one as "loss".
@@ -67,6 +76,7 @@ class Objective:
         """What to run for the examples that a step or a validation has drawn: by default, those.
 
         An objective may make new ones here, such as the model's own answers. Every rank must return the same.
+        If it selects nothing, the step changes no weight.
         """
         return Selection(examples, indices)
 
@@ -84,12 +94,20 @@ class Objective:
         """About how many bytes it holds on each rank beside the trained model, for the run's estimate."""
         return 0
 
+    def growth(self) -> tuple[int, int]:
+        """For that estimate: how many examples `select` makes of each one, and the most tokens that it adds to it."""
+        return 1, 0
+
     def start(self, model: CausalLM, setup: Setup, saved: dict[str, Tensor]) -> None:
         """Load or compute what `loss` needs, before the first step. When resuming, `saved` is the earlier `state`."""
 
     def state(self) -> dict[str, Tensor]:
         """Tensors to keep in each checkpoint. Rank 0's are saved, and every rank gets them back."""
         return {}
+
+    def answers_over_time(self) -> list[dict[str, Any]]:
+        """For the report, after the last step: rows of a `step`, a `prompt`, an `answer` and its `reward`."""
+        return []
 
     def finish(self) -> None:
         """Let go of what `start` loaded."""

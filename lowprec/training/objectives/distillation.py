@@ -12,6 +12,7 @@ from lowprec.errors import ConfigError
 from lowprec.models import ModelSource, open_model
 from lowprec.models.assemble import Blueprint
 from lowprec.models.causal_lm import CausalLM
+from lowprec.models.memory import PROCESS_BYTES
 from lowprec.models.predictions import Predictions
 from lowprec.training.objectives.base import Objective, Setup
 
@@ -54,10 +55,12 @@ class Distillation(Objective):
             raise ConfigError(f"The teacher takes at most {context} tokens. Set dataset.max_seq_len={context}.")
 
     def extra_memory(self, setup: Setup) -> int:
-        return self._source.parameter_count * setup.dtype.itemsize
+        return self._source.inference_bytes(setup.dtype, 0) - PROCESS_BYTES
 
     def start(self, model: CausalLM, setup: Setup, saved: dict[str, Tensor]) -> None:
-        self._teacher = Blueprint(self._source).build(setup.device, setup.dtype)
+        blueprint = Blueprint(self._source)
+        blueprint.keep_blocks()
+        self._teacher = blueprint.build(setup.device, setup.dtype)
         model.packs &= self._teacher.packs  # both run the same rows
         model.shares_prefixes &= self._teacher.shares_prefixes
 

@@ -1,0 +1,123 @@
+"""Sample answers from the model in training, and reward them."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from lowprec.data import Case, Examples, Prompt, Prompter
+from lowprec.decoding import Answer, Generation, check_prompt
+from lowprec.decoding.backends.base import Backend
+from lowprec.decoding.engine import Engine
+from lowprec.decoding.sampling import random_stream
+from lowprec.distributed.world import SharedError
+from lowprec.errors import ConfigError, RunError
+from lowprec.models.causal_lm import CausalLM
+from lowprec.scoring import Metric
+from lowprec.training.objectives.base import Setup
+
+_AT_ONCE = 32  # answers in the decoder's batch
+
+
+@dataclass(kw_only=True)
+class SampledGeneration(Generation):
+    temperature: float = 1.0
+
+
+class Rollout(NamedTuple):
+    """One answer."""
+
+    prompt: list[int]
+    tokens: list[int]  # as they were sampled, with the stop token if one came
+    log_probs: list[float]  # the decoder's, at the sampling's temperature
+    answer: Answer
+    reward: float = math.nan
+
+
+class Sampler:
+    """Making one checks every prompt, and needs no weights."""
+
+    def __init__(self, generation: Generation, rewards: Sequence[Metric], setup: Setup) -> None:
+        self._generation, self._rewards, self._setup = generation, rewards, setup
+        self._sampling = generation.sampling(setup.seed)
+        self._form = generation.form(setup.source, setup.examples.answers.labels)
+        self._backend: Backend | None = None
+        self.longest_prompt = 0
+        for examples in filter(None, (setup.examples, setup.validation)):
+            for case in self.cases(examples, np.arange(len(examples))):
+                self._check(case, self._prompt(case, examples))
+
+    def _check(self, case: Case, prompt: Prompt) -> None:
+        check_prompt(prompt.ids, self._setup.source.context_length, f"{case.where}: the prompt")
+        self.longest_prompt = max(self.longest_prompt, len(prompt.ids))
+        for reward in self._rewards:
+            if reward.is_built_in and not (case.expected or case.expected_calls):
+                raise ConfigError(
+                    f"{case.where} has no answer for grpo.reward={reward.name} to compare with. Name its column with "
+                    "dataset.column_map.output, or give a reward of your own as FILE.py:FUNCTION."
+                )
+            reward.check(case)
+
+    @staticmethod
+    def cases(examples: Examples, indices: np.ndarray) -> list[Case]:
+        cases = [case for case in examples.subset(indices).cases() if case]
+        if len(cases) < len(indices):
+            raise ConfigError("grpo needs prompts, and this data was read as plain text. Set dataset.column_map.input.")
+        return cases
+
+    def _prompt(self, case: Case, examples: Examples) -> Prompt:
+        arguments = examples.answers.template_args | (self._generation.template_args or {})
+        prompt = Prompter(self._setup.source.tokenizer, template_args=arguments).of(case.messages, tools=case.tools)
+        return dataclasses.replace(prompt, may_call=prompt.may_call or examples.answers.calls_tools)
+
+    def cached_tokens(self, answers: int) -> int:
+        """The most that the decoder holds at once, in a step of that many answers."""
+        return min(answers, _AT_ONCE) * (self.longest_prompt + self._sampling.max_new_tokens)
+
+    def sample(self, model: CausalLM, examples: Examples, cases: list[Case], count: int, seed: int) -> list[Rollout]:
+        """`count` rewarded answers to each case, one group after another. Each rank samples some, and gets all."""
+        world = self._setup.world
+        self._backend = self._setup.decoding.backend(model, self._backend)
+        engine, asked = Engine(self._backend, self._setup.source.tokenizer, _AT_ONCE), {}
+        total = len(cases) * count
+        for place in range(total * world.rank // world.size, total * (world.rank + 1) // world.size):
+            prompt = self._prompt(cases[place // count], examples)
+            [request] = self._form.requests(prompt, self._sampling)
+            request.generator, request.likeliest = random_stream(seed, place), 0
+            request.rating_temperature = self._sampling.temperature
+            asked[engine.add(request)] = prompt
+        while engine.busy:
+            engine.step()
+        engine.close()
+        own = [
+            Rollout(
+                prompt.ids,
+                [each.token for each in request.likelihoods],
+                [each.log_prob for each in request.likelihoods],
+                self._form.answer(prompt, request),
+            )
+            for request, prompt in asked.items()
+        ]
+        rollouts = [rollout for share in world.gather(own) for rollout in share]
+        rewards = world.broadcast(self._rewarded(rollouts, cases, count) if world.is_main else None)
+        if isinstance(rewards, str):
+            raise SharedError(rewards)
+        return [rollout._replace(reward=reward) for rollout, reward in zip(rollouts, rewards, strict=True)]
+
+    def _rewarded(self, rollouts: list[Rollout], cases: list[Case], count: int) -> list[float] | str:
+        """Each answer's reward, or what went wrong."""
+        totals = []
+        for place, answer in enumerate(rollout.answer for rollout in rollouts):
+            # An answer that was cut short is not yet an answer, whatever number it happens to end in.
+            earned = [reward for reward in self._rewards if not (answer.cut_short and reward.is_built_in)]
+            try:
+                totals.append(float(sum(reward(answer, cases[place // count]) for reward in earned)))
+            except RunError as error:
+                return f"{error} The answer was {answer.text!r:.500}."
+        return totals
+
+    def close(self) -> None:
+        self._backend = None

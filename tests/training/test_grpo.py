@@ -1,0 +1,162 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from lowprec import ConfigError, RunError
+from lowprec.training.objectives.rollouts import Sampler
+from lowprec.training.updater import Updater
+from tests.training.outputs import metrics, report, same_weights
+from tests.training.test_objectives import RESUME, gradient_norm, in_float64
+
+REWARDS = """
+def letters(completion, record):
+    return record["Weight"] * sum(map(str.isalpha, completion))
+
+def nothing(completion, record):
+    return 1
+
+def raises(completion, record):
+    return record["absent"]
+
+def nan(completion, record):
+    return float("nan")
+"""
+
+
+def write_task(folder, reward="letters"):
+    """The settings of a run on four prompts. Every answer to the second has the same reward."""
+    (folder / "rewards.py").write_text(REWARDS)
+    rows = ({"prompt": f"say {n}", "Weight": n != 1} for n in range(4))
+    (folder / "prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    sizes = ["grpo.group_size=4", "grpo.generation.max_new_tokens=6", "batch_size=2", "lr_scheduler.name=constant"]
+    return [f"dataset.source={folder / 'prompts.jsonl'}", f"grpo.reward={folder / 'rewards.py'}:{reward}", *sizes]
+
+
+@pytest.fixture
+def grpo(finetune, tmp_path):
+    return lambda name, *settings, reward="letters": finetune(name, *write_task(tmp_path, reward), *settings)
+
+
+@pytest.fixture
+def rollouts(monkeypatch):
+    """Those of each step."""
+    steps, sample = [], Sampler.sample
+    monkeypatch.setattr(Sampler, "sample", lambda *given: steps.append(sample(*given)) or steps[-1])
+    return steps
+
+
+@pytest.fixture(params=[0.0, 0.3])
+def second_step(grpo, rollouts, request):
+    """The model after one step, beta, and the next step's answers, loss and gradient norm."""
+    settings = ["dtype=fp32", "shuffle=false", "batch_size=4", "grpo.generation.temperature=0.7"]
+    once, twice = (grpo(str(n), *settings, f"grpo.beta={request.param}", f"max_steps={n}") for n in (1, 2))
+    return once, request.param, rollouts[-1], [metrics(twice, key)[1] for key in ("loss", "grad_norm")]
+
+
+def test_a_step_equals_float64(second_step, models):
+    folder, beta, answers, ours = second_step
+    model, reference = in_float64(folder), in_float64(models("llama"))
+
+    def log_probs(of, answer):
+        logits = of(torch.tensor([answer.prompt + answer.tokens])).logits[0, len(answer.prompt) - 1 : -1] / 0.7
+        return logits.log_softmax(-1)[range(len(answer.tokens)), answer.tokens]
+
+    rewards = torch.tensor([each.reward for each in answers], dtype=torch.float64).view(4, 4)
+    advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)
+    terms = []
+    for answer, advantage in zip(answers, advantages.flatten(), strict=True):
+        now = log_probs(model, answer)
+        ratio, distance = (now - now.detach()).exp(), log_probs(reference, answer).detach() - now
+        terms.append(ratio * (beta * (distance.exp() - distance - 1) - advantage))
+    loss = torch.cat(terms).mean()
+    assert ours == pytest.approx([loss.item(), gradient_norm(model, loss)], rel=1e-3, abs=1e-5)
+
+
+@pytest.mark.slow
+def test_a_step_equals_trls(second_step, models, tmp_path, monkeypatch):
+    import transformers
+    import trl
+    from datasets import Dataset
+
+    folder, beta, answers, ours = second_step
+    monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
+    model, tokenizer = (
+        kind.from_pretrained(folder) for kind in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer)
+    )
+    sizes = {"num_generations": 4, "per_device_train_batch_size": 16, "gradient_checkpointing": False}
+    config = trl.GRPOConfig(str(tmp_path), use_cpu=True, bf16=False, report_to=[], beta=beta, temperature=0.7, **sizes)
+    sampled = {
+        "prompt_ids": [a.prompt for a in answers],
+        "completion_ids": [a.tokens for a in answers],
+        "logprobs": None,
+    }
+    prompts = [{"prompt": "given as tokens"}] * 16
+    trainer = trl.GRPOTrainer(
+        model,
+        lambda **_: [each.reward for each in answers],
+        config,
+        Dataset.from_list(prompts),
+        processing_class=tokenizer,
+        rollout_func=lambda *_: dict(sampled),
+    )
+    if beta:
+        trainer.ref_model.load_state_dict(in_float64(models("llama")).state_dict())
+    trainer.current_gradient_accumulation_steps = 1
+    loss = trainer.compute_loss(model.train(), trainer._generate_and_score_completions(prompts))
+    assert ours == pytest.approx([loss.item(), gradient_norm(model, loss)], rel=1e-3, abs=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["dtype=fp16", "lora.rank=8", "lora.base_format=q4_0"])
+def test_the_reward_rises_and_the_decoder_keeps_up_with_the_weights(grpo, kind, tmp_path):
+    held_out = [f"dataset_val.source={tmp_path / 'prompts.jsonl'}", "keep_best=true", "run_val_every_n_steps=12"]
+    folder = grpo("out", kind, "max_steps=12", "optimizer.lr=1e-2", "grpo.generation.max_new_tokens=4", *held_out)
+    before, after = metrics(folder, "val_reward")
+    assert after > before and report(folder)["best_step"] == 12
+    assert max(metrics(folder, "decoder_gap")) < 0.05
+    assert "Answers over time" in (folder / "report.html").read_text()
+
+
+def test_an_answer_ends_in_a_stop_token_only_if_it_stopped(grpo, rollouts):
+    folder = grpo("out", "max_steps=1", "grpo.generation.max_new_tokens=200", "grpo.generation.temperature=5")
+    stops = np.ravel(json.loads((folder / "generation_config.json").read_text())["eos_token_id"])
+    ends = {(each.answer.cut_short, each.tokens[-1] in stops, len(each.tokens) == 200) for each in rollouts[0]}
+    assert ends == {(True, False, True), (False, True, False)}
+
+
+def test_equal_rewards_cost_no_backward_pass(grpo, rollouts, monkeypatch, capsys):
+    [tokens] = metrics(grpo("half", "max_steps=1", "shuffle=false"), "tokens")
+    assert tokens == sum(len(each.prompt + each.tokens) for each in rollouts[0][:4])
+    assert "No signal" not in capsys.readouterr().err
+    monkeypatch.delattr(Updater, "backward")
+    grpo("none", "max_steps=3", reward="nothing")
+    assert "No signal in 3 step" in capsys.readouterr().err
+    assert metrics(grpo("none", "max_steps=4", RESUME, reward="nothing"), "reward_std") == [0] * 4
+
+
+def test_a_resumed_run_is_exact(grpo):
+    unbroken = grpo("unbroken", "max_steps=4")
+    grpo("out", "max_steps=1")
+    assert same_weights(resumed := grpo("out", "max_steps=4", RESUME), unbroken)
+    assert metrics(resumed, "reward") == metrics(unbroken, "reward")
+
+
+@pytest.mark.parametrize("reward", ["raises", "nan"])
+def test_a_failing_reward_names_the_row_and_the_answer(grpo, reward):
+    with pytest.raises(RunError, match=r"prompts.jsonl, line \d.*The answer was"):
+        grpo("out", reward=reward)
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("grpo.reward=number", "has no answer"),
+        ("grpo.generation.temperature=0", "all the same"),
+        ("grpo.group_size=1", "from 2"),
+        ("dpo.beta=0.1", "each an objective"),
+    ],
+)
+def test_what_cannot_work_is_refused(grpo, setting, message):
+    with pytest.raises(ConfigError, match=message):
+        grpo("out", setting)
