@@ -95,7 +95,15 @@ class GrammarMask:
         bits = np.frombuffer(self._matcher.compute_bitmask(), dtype=np.uint8)
         self._check()
         allowed = np.unpackbits(bits, count=len(logits), bitorder="little").view(bool)
-        np.putmask(logits.numpy(), ~allowed, -math.inf)
+        values = logits.numpy()
+        # Nearly always few tokens are allowed or few are not, and touching only those is several times faster.
+        if np.count_nonzero(allowed) > len(values) // 2:
+            values[np.flatnonzero(~allowed)] = -math.inf
+        else:
+            tokens = np.flatnonzero(allowed)
+            kept = values[tokens]
+            values.fill(-math.inf)
+            values[tokens] = kept
 
     def advance(self, token: int) -> bool:
         self._matcher.consume_token(token)
