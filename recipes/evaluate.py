@@ -59,7 +59,7 @@ def main(cfg: Config) -> dict[str, Any]:
     with open_output(cfg, "evaluate", optional=scorer is None, models=sources) as output:
         scores = [scorer.score(load_for_decoding(source, device, dtype)) for source in sources] if scorer else []
         model, *reference = (load_model(source, device, dtype) for source in sources)
-        measured = evaluate(model, examples, *reference, share_prefixes=cfg.share_prefixes)
+        measured = evaluate(model, examples, reference[0] if reference else None, cfg.share_prefixes)
         report = dict(measured)
         for prefix, each in zip(("", "reference_"), scores, strict=False):
             report |= {prefix + key: value for key, value in each.summary().items()}

@@ -62,5 +62,5 @@ def discard(stream: TextIO) -> None:
 def plain_log() -> Iterator[None]:
     """A terminal and a notebook keep their bars."""
     is_log = isinstance(sys.stderr, io.TextIOWrapper) and not sys.stderr.isatty()
-    with contextlib.redirect_stderr(_Log(sys.stderr)) if is_log else contextlib.nullcontext():  # type: ignore[type-var]
+    with contextlib.redirect_stderr(_Log(sys.stderr)) if is_log else contextlib.nullcontext():
         yield

@@ -55,7 +55,7 @@ def in_text_names(adapter: Adapter, wrapper: Wrapper | None) -> Adapter:
         return {own: value for name, value in table.items() if (own := names[name])}
 
     keys = ("updates", "replaced", "formats", "token_rows", "blocks")
-    tables = {key: renamed(getattr(adapter, key)) for key in keys}
+    tables: dict[str, Any] = {key: renamed(getattr(adapter, key)) for key in keys}
     return dataclasses.replace(adapter, **tables, copies={own for name in adapter.copies if (own := names[name])})
 
 

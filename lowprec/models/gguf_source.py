@@ -61,7 +61,7 @@ class GgufSource(ModelSource):
 
     @property
     def context_length(self) -> int | None:
-        return self.spec and self.spec.context
+        return self.spec.context if self.spec else None
 
     @property
     def embedding_rows(self) -> int:

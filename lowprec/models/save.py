@@ -118,7 +118,8 @@ def save_folder(
     folder.mkdir(parents=True, exist_ok=True)
     source = blueprint.source
     limit = shard_bytes(source, dtype)
-    spare = getattr(source.stored, "spare_tensors", tuple)()  # such as a vision tower's, which go back as they came
+    # Such as a vision tower's, which go back as they came.
+    spare: Iterable[tuple[str, Tensor]] = getattr(source.stored, "spare_tensors", tuple)()
     shards: list[list[str]] = []
     total = 0
     for shard in _in_shards(itertools.chain(weights, spare), limit):

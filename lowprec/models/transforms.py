@@ -118,7 +118,8 @@ def weights_read_directly(model: Any) -> set[str]:
     found = set()
     for prefix, module in model.named_modules():
         layers = {name for name, child in module.named_children() if is_linear(child)}
-        found |= {f"{prefix}.{name}.weight".lstrip(".") for name in layers and layers & _weights_named_in(type(module))}
+        kind: Any = type(module)
+        found |= {f"{prefix}.{name}.weight".lstrip(".") for name in layers and layers & _weights_named_in(kind)}
     return found
 
 

@@ -69,7 +69,7 @@ class WeightFiles:
 
     @functools.cached_property
     def _contents(self) -> dict[str, tuple[Path, Tensor]]:
-        contents = {}
+        contents: dict[str, tuple[Path, Tensor]] = {}
         for path in self.paths():
             with reading(path):
                 contents |= {key: (path, tensor) for key, tensor in _outline(path).items()}

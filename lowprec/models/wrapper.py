@@ -139,4 +139,5 @@ def _causal_class(text_config: Any, body: Any, head: nn.Linear) -> Any:
     for name, kind in vars(importlib.import_module(type(body).__module__)).items():
         if name.endswith("ForCausalLM") and getattr(kind, "config_class", None) is type(text_config):
             return kind
-    return text_only_class(type(body), head.bias is not None)
+    body_class: Any = type(body)
+    return text_only_class(body_class, head.bias is not None)

@@ -46,8 +46,10 @@ class _Adapted(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, *factors = ctx.saved_tensors
-        for_x, for_down, for_up = low_rank.adapted_matmul_backward(grad, x, weight, ctx.format, *factors, ctx.scale)
+        x, weight, down, up, low = ctx.saved_tensors
+        for_x, for_down, for_up = low_rank.adapted_matmul_backward(
+            grad, x, weight, ctx.format, down, up, low, ctx.scale
+        )
         return None if weight is None else for_x, for_down, for_up, None, None, None, None
 
 

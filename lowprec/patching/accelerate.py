@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from lowprec.nn.experts import DenseStack, Experts, Stack
+from lowprec.nn.lora import LoraLinear
 from lowprec.notices import notice_once
 from lowprec.patching import kinds, recurrent
 from lowprec.patching.patch import patch_of
@@ -91,7 +92,7 @@ def _patch(module: nn.Module, rules: list[Rule]) -> bool:
     """Whether the module now runs on our kernels."""
     if "forward" in module.__dict__:  # ours, or another library's that must stay
         return patch_of(module) is not None
-    if isinstance(module, Experts | Stack | DenseStack):
+    if isinstance(module, Experts | Stack | DenseStack | LoraLinear):  # ours already
         return True
     for recognises, new_forward in rules:
         if recognises(module):

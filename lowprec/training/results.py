@@ -32,7 +32,7 @@ def _summary(run: Run, history: History) -> dict[str, Any]:
         "steps": len(steps),
         "loss": steps[-1]["loss"],
         "tokens": sum(line["tokens"] for line in steps),
-        "computed_tokens": sum(line.get("computed_tokens", line["tokens"]) for line in steps),  # older runs lack it
+        "computed_tokens": sum(line["computed_tokens" if "computed_tokens" in line else "tokens"] for line in steps),
         "tokens_per_second": tokens_per_second(steps),
         "skipped_steps": sum(line["grad_norm"] is None for line in steps),
         "device": str(run.device),

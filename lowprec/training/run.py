@@ -116,9 +116,20 @@ class Run:
     @property
     def setup(self) -> Setup:
         """What the objective is told of this run."""
-        cfg, data = self.cfg, (self.examples, self.validation)
-        own = self._steps, self._untrained_model, self._decoding, self.checkpoint is not None
-        return Setup(self.source, *data, self.device, self.dtype, cfg.seed, self.world, self.budget, *own)
+        return Setup(
+            self.source,
+            self.examples,
+            self.validation,
+            self.device,
+            self.dtype,
+            self.cfg.seed,
+            self.world,
+            self.budget,
+            self._steps,
+            self._untrained_model,
+            self._decoding,
+            is_resumed=self.checkpoint is not None,
+        )
 
     def _steps(self) -> Iterator[np.ndarray]:
         return map(self.plan.indices, range(1, self.plan.steps + 1))

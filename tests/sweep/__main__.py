@@ -72,7 +72,6 @@ def main() -> int:
     parser.add_argument("types", nargs="*")
     parser.add_argument("--again", action="store_true")
     args = parser.parse_args()
-    os.nice(10)
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     quiet()

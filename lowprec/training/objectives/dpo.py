@@ -69,7 +69,8 @@ class Dpo(Objective):
 
     @torch.no_grad()
     def _computed(self, model: CausalLM, examples: Examples, indices: np.ndarray) -> Tensor:
-        setup, own = self._setup, {}
+        setup = self._setup
+        own: dict[int, float] = {}
         groups = Groups(Selection(examples, indices), 2, model.shares_prefixes)
         divide = groups.training_passes if examples is setup.examples else groups.evaluation_passes
         for chosen, counts in divide(setup.max_tokens_per_pass, setup.world):

@@ -66,7 +66,7 @@ class Grpo(Objective):
         self._setup = setup
         self._reference = setup.untrained() if self.beta else None
         fresh = {"step": 0, "had_signal": False, "shown": []}
-        self._history = json.loads(saved["history"].numpy().tobytes()) if saved else fresh
+        self._history: dict[str, Any] = json.loads(saved["history"].numpy().tobytes()) if saved else fresh
 
     def state(self) -> dict[str, Tensor]:
         return {"history": torch.frombuffer(bytearray(json.dumps(self._history).encode()), dtype=torch.uint8)}
