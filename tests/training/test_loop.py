@@ -46,20 +46,22 @@ def test_training_equals_a_plain_loop_on_one_large_batch(finetune, models, data)
     torch.testing.assert_close(tuned.state_dict(), model.state_dict(), rtol=0, atol=2e-5)
 
 
-@pytest.mark.parametrize(
-    "settings",
-    ["dtype=bf16", "dtype=fp16", "optimizer.state_bits=8", "optimizer.rounding=kahan", "max_tokens_per_pass=1"],
-)
-def test_16_bit_training_ends_at_fp32s_loss(finetune, settings):
+@pytest.mark.slow
+def test_16_bit_training_ends_at_fp32s_loss(finetune):
     common = ["max_steps=25", "optimizer.lr=1e-4", "val_fraction=0.2"]  # an update is a fifth of bf16's step
     exact = report(finetune("fp32", *common, "dtype=fp32", "optimizer._component_=torch.optim.AdamW"))
     gained = exact["initial_val_loss"] - exact["val_loss"]
-    assert report(finetune("ours", *common, settings))["val_loss"] == pytest.approx(
-        exact["val_loss"], abs=0.05 * gained
-    )
-    assert (
-        report(finetune("lost", *common, "optimizer.rounding=nearest"))["val_loss"] > exact["val_loss"] + 0.3 * gained
-    )
+    for setting in (
+        "dtype=bf16",
+        "dtype=fp16",
+        "optimizer.state_bits=8",
+        "optimizer.rounding=kahan",
+        "max_tokens_per_pass=1",
+    ):
+        ours = report(finetune(setting, *common, setting))["val_loss"]
+        assert ours == pytest.approx(exact["val_loss"], abs=0.05 * gained), setting
+    lost = report(finetune("lost", *common, "optimizer.rounding=nearest"))["val_loss"]
+    assert lost > exact["val_loss"] + 0.3 * gained
 
 
 def test_many_small_passes_add_up_in_16_bits():
