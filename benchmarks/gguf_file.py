@@ -40,9 +40,9 @@ def ours(path):
     import torch
 
     from lowprec.decoding import Decoder, Sampling
-    from lowprec.models import load_for_decoding, open_model
+    from lowprec.models import load_for_decoding, open_for_decoding
 
-    source = open_model(str(path))
+    source = open_for_decoding(str(path))
     model = load_for_decoding(source, torch.device("cpu"), torch.bfloat16)
 
     def run(prompt, new):

@@ -23,6 +23,11 @@ def _codes(device: torch.device) -> Tensor:
     return (centres[:, None] - _levels(device)).abs().argmin(1).to(torch.int8)
 
 
+def _look_up(table: Tensor, indices: Tensor) -> Tensor:
+    """`table[indices]`, by an op that is faster on a CPU."""
+    return table.index_select(0, indices.flatten()).view(indices.shape)
+
+
 class IQ4_NL(Format):
     name = "iq4_nl"
     ggml_type = 20
@@ -34,8 +39,8 @@ class IQ4_NL(Format):
     more_peaks = (-104, -112, -118, -123, -127, -131, -136, -142, -150, 100, 107, 113, 119, 126)
 
     def levels(self, codes: Tensor) -> Tensor:
-        return _levels(codes.device)[codes.int()]
+        return _look_up(_levels(codes.device), codes.int())
 
     def code_of(self, level: Tensor) -> Tensor:
         interval = level.mul_(2).floor_().clamp_(-_HALF_UNITS, _HALF_UNITS - 1).int()
-        return _codes(level.device)[interval + _HALF_UNITS]
+        return _look_up(_codes(level.device), interval.add_(_HALF_UNITS))

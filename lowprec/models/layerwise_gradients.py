@@ -8,7 +8,7 @@ import math
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lowprec.models.layerwise import Layerwise, float_rows
 from lowprec.models.source import ModelSource
@@ -23,11 +23,11 @@ class LayerwiseGradients(Layerwise):
     def __init__(self, source: ModelSource, windows: Tensor, traced: int, device: torch.device) -> None:
         super().__init__(source, windows, device)
         self.traced = traced
-        named = {self._names.get(module): module for module in self._body.modules() if hasattr(module, "weight")}
-        self._outside: dict[str, Any] = {
-            self._weight_of(module): module.weight.requires_grad_()
-            for module in named.values()
-            if self._weight_of(module) in source.layout.matrices
+        modules: list[Any] = list(self._body.modules())  # without the layers, in whose place it has recorders
+        holders = [module for module in modules if isinstance(getattr(module, "weight", None), nn.Parameter)]
+        weights = {self._weight_of(module): module.weight for module in holders}
+        self._outside = {
+            name: weight.requires_grad_() for name, weight in weights.items() if source.layout.is_quantizable(name)
         }
         with torch.enable_grad():  # again, so that each layer's arguments lead back to those weights
             for window in range(traced):
