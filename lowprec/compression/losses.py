@@ -81,7 +81,7 @@ def measure_losses(
             return
         compensation = None if hessian is None else Compensation(hessian)
         for sample, rounded in zip(samples, _rounded(samples, candidates, compensation), strict=True):
-            for format, loss in sample.losses(rounded, compensation and compensation.hessian).items():
+            for format, loss in sample.losses(rounded, compensation.hessian if compensation else None).items():
                 losses[sample.name][format] += loss / judging.numel()
 
     progress = tqdm(desc="Choosing formats", total=2 * len(model), unit="layer", leave=False, mininterval=5)

@@ -4,6 +4,7 @@ import gguf
 import pytest
 import torch
 
+from benchmarks.importance import write_importance
 from lowprec.models import load_model, open_model
 from lowprec.models.weights import read_weights
 from tests import llama_cpp, tiny_models
@@ -37,6 +38,18 @@ def test_each_tensor_takes_llama_cpps_type_and_loses_no_more(arch, format, chang
     assert errors[0] <= 1.005 * errors[1]
     source = open_model(theirs)
     assert source.stored_formats.keys() == source.layout.matrices.keys()  # nothing is expanded
+
+
+def test_the_benchmarks_give_llama_cpp_the_importance_matrix_that_it_would_make(tmp_path):
+    folder = tiny_models.build("gpt2", tmp_path / "model")
+    whole = llama_cpp.export(folder, tmp_path / "f16.gguf")
+    windows = torch.tensor(llama_cpp.tokenize(whole, "what is this, and how is that? " * 40)[:128]).view(2, 64)
+    options = "-f", whole.with_suffix(".txt"), "-c", 64, "--chunks", 2, "--no-ppl", "-t", 1
+    llama_cpp.run("llama-imatrix", "-m", whole, "-o", tmp_path / "theirs.gguf", *options)
+    write_importance(tmp_path / "ours.gguf", open_model(folder), windows)
+    ours, theirs = (tensors_of(tmp_path / f"{name}.gguf") for name in ("ours", "theirs"))
+    assert ours.keys() == theirs.keys()
+    assert all(ours[key].data.ravel() == pytest.approx(theirs[key].data.ravel(), rel=0.02) for key in ours)
 
 
 def test_blocks_that_qwen3_5s_order_of_heads_would_split_are_not_written_and_are_read_expanded(tmp_path, capsys):
