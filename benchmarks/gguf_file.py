@@ -74,7 +74,8 @@ def serve(pipe, load, *arguments):
     while True:
         peak = 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
         pipe.send((time.perf_counter() - began, peak))
-        job = pipe.recv()
+        if (job := pipe.recv()) is None:
+            return
         began = time.perf_counter()
         run(*job)
 
@@ -108,6 +109,8 @@ def main():
                 pipe.send(job)
                 seconds, peaks[name] = pipe.recv()
                 times[name, phase].append(seconds)
+    for pipe in pipes.values():
+        pipe.send(None)
 
     print(f"{args.file.stat().st_size / 1e6:,.0f} MB, {THREADS} threads\n")
     print("| | Prompt, tokens/s | Decoding, tokens/s | Peak RSS, MB | Importing and loading, s |\n" + "|---" * 5 + "|")
