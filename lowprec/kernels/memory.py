@@ -7,7 +7,9 @@ long-lived ones split the rest. Left to it, a training step is slower and holds 
 import bisect
 import collections
 import contextlib
+import ctypes
 import math
+import platform
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
@@ -67,6 +69,12 @@ def reusing() -> Iterator[None]:
         yield
     finally:
         _pool = outer
+
+
+def give_back() -> None:
+    """Return freed memory that lies between blocks in use, which glibc's malloc would keep."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def empty(like: Tensor, shape: Sequence[int] | None = None, dtype: torch.dtype | None = None) -> Tensor:

@@ -9,6 +9,7 @@ from lowprec.decoding.backends.parts import PARTS
 from lowprec.formats.plan import only_blocks
 from lowprec.kernels.dispatch import active_library
 from lowprec.kernels.layers import soft_cap
+from lowprec.kernels.memory import give_back
 from lowprec.kernels.program import Cache, Token
 from lowprec.models import ModelSource
 from lowprec.models.gguf_source import GgufSource
@@ -33,6 +34,7 @@ class CpuBackend(Backend):
             self._lower_file(source)
         else:
             self._replace_weights(weight_reader(source, blocks=True))
+        give_back()  # what reading the weights left between the panels
         self.can_rewind = not self._spec.is_recurrent
         chunk = _EXPERT_CHUNK if self._spec.has_experts else _CHUNK
         self._work = torch.empty(chunk, self._code.body.width, dtype=torch.float32, device="cpu")
