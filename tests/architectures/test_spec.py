@@ -15,6 +15,7 @@ from tests import llama_cpp, tiny_models
 ROPES = [
     {"rope_type": "default"},
     {"rope_type": "linear", "factor": 3.0},
+    {"rope_type": "proportional", "partial_rotary_factor": 0.25, "factor": 2.0},
     {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, ORIGINAL_CONTEXT: 64},
     {"rope_type": "yarn", "factor": 6.0, ORIGINAL_CONTEXT: 50},
     {"rope_type": "yarn", "factor": 6.0, "beta_fast": 4.0, "truncate": False, ORIGINAL_CONTEXT: 50},

@@ -19,6 +19,7 @@ def windows(count, seed):
     return torch.randint(300, (count, 48), generator=torch.Generator().manual_seed(seed))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("arch", tiny_models.ARCHITECTURES)
 def test_streamed_figures_equal_those_of_whole_models(arch, tmp_path):
     original = open_model(tiny_models.build(arch, tmp_path / "model", vocab_size=5000))  # several slices
@@ -32,6 +33,7 @@ def test_streamed_figures_equal_those_of_whole_models(arch, tmp_path):
     assert report["top1_agreement"] == (ours.argmax(-1) == theirs.argmax(-1)).double().mean().item()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("arch", ["llama", "gemma3", "phi3", "gpt2", "gemma4", "qwen3_5_moe"])
 def test_gptq_loses_less_than_rtn_on_text_that_it_never_saw(arch, tmp_path):
     source, lost = open_model(tiny_models.build(arch, tmp_path / "model")), {}
@@ -42,6 +44,7 @@ def test_gptq_loses_less_than_rtn_on_text_that_it_never_saw(arch, tmp_path):
     assert lost["gptq"] < 0.9 * lost["rtn"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("arch", "format"), [("gemma2", "q4_0"), ("gpt2", "iq4_nl"), ("qwen3_moe", "q4_0")])
 def test_distilling_moves_only_scales_and_loses_less_than_gptq(arch, format, tmp_path):
     source, lost, layers = open_model(tiny_models.build(arch, tmp_path / "model")), {}, {}
@@ -55,6 +58,7 @@ def test_distilling_moves_only_scales_and_loses_less_than_gptq(arch, format, tmp
     assert torch.equal(layers["distill"][:, 2:], layers["gptq"][:, 2:])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("tied", [True, False])
 def test_each_method_writes_q4_k_m_at_one_size_and_loses_less_than_the_last(tied, tmp_path):
     changes = tiny_models.WIDE | {"num_hidden_layers": 1, "tie_word_embeddings": tied}

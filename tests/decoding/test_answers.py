@@ -47,6 +47,7 @@ def answers(model, source, **keys):
     return next(decoder.answers([Prompt(IDS[:9])], 8))
 
 
+@pytest.mark.sweep
 def test_constraints_hold_on_every_backend(source, load):  # noqa: F811
     model = load(source)
     chosen = {answer.text for answer in answers(model, source, choices=CHOICES, temperature=20.0, n=40)}

@@ -26,6 +26,7 @@ def tokens(decoder, ids=PROMPT):
     return [token for _, token in decoder.tokens([ids], [torch.Generator().manual_seed(decoder.sampling.seed)])]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("arch", "changes"),
     [
@@ -57,6 +58,7 @@ def test_stops_at_any_stop_token_but_not_before_the_minimum(tmp_path):
     assert tokenizer.convert_tokens_to_ids("<|over|>") in Decoder(model, tokenizer, Sampling()).stops
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("arch", ["llama", "gemma2", "gpt2", "bloom"])
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
 def test_prompts_of_unequal_length_in_a_batch_equal_their_results_alone(arch, temperature, tmp_path):

@@ -38,6 +38,7 @@ def request(start, length, seed):
     return Request(IDS[start : start + length], Sampling(2 + seed, temperature=seed % 2, seed=seed))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("arch", ["llama", "gemma2"])
 def test_requests_join_and_leave_at_any_time(arch, load, tmp_path):
     source = source_of(arch, tmp_path)

@@ -77,6 +77,7 @@ def exported(request, tmp_path_factory):
     return folder, llama_cpp.export(folder, tmp_path_factory.mktemp("gguf") / "model.gguf")
 
 
+@pytest.mark.sweep
 def test_reading_back_gives_the_same_model(exported):
     folder, path = exported
     original, again = open_model(folder), open_model(path)

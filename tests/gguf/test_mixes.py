@@ -22,6 +22,7 @@ def tensors_of(path):
     return {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("arch", "format", "changes"), MODELS)
 def test_each_tensor_takes_llama_cpps_type_and_loses_no_more(arch, format, changes, tmp_path):
     folder = tiny_models.build(arch, tmp_path / "model", **changes)

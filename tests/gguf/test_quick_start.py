@@ -31,6 +31,7 @@ def logits(source):
     return model.logits({model.new(): IDS[:40]}, 8)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("arch", "changes"), [*((arch, {}) for arch in tiny_models.ARCHITECTURES), ("gemma4", tiny_models.GEMMA4_MOE)]
 )

@@ -31,6 +31,7 @@ def stepped(model, lengths):
     return torch.cat([model.logits({sequence: IDS[:length]}).cpu() for length in lengths])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("arch", tiny_models.ARCHITECTURES)
 def test_one_recording_serves_every_position(arch, place, recordings, tmp_path):
     source = source_of(arch, tmp_path)
@@ -53,6 +54,7 @@ def test_the_cache_keeps_its_contents_as_it_grows(place, recordings, tmp_path):
     assert len(recordings) == 2 and model.computed == 259
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("arch", "format"), [("llama", "q4_0"), ("gemma3", "iq4_nl"), ("gpt2", "q8_0")])
 def test_a_gguf_decodes_straight_from_its_blocks(arch, format, place, recordings, tmp_path):
     source = source_of(arch, tmp_path, format)

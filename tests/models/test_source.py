@@ -35,6 +35,7 @@ def edit(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("arch", [*tiny_models.ARCHITECTURES, "mixtral", "gpt_neox"])
 def test_loads_what_transformers_loads_and_says_nothing(arch, tmp_path, capfd):
     folder = tiny_models.build(arch, tmp_path)

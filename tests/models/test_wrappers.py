@@ -56,6 +56,7 @@ def test_a_resumed_run_keeps_all_that_is_not_text(bases, tmp_path, capsys):
         assert error(model(IDS).logits, logits(out)) < 1e-5
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", ["gemma3", "qwen3_5", "qwen3_vl"])
 def test_adapters_pass_to_and_from_peft(bases, tmp_path, kind, capsys):
     base = bases(kind)

@@ -55,6 +55,7 @@ def flat_gradient(model):
     return torch.cat([p.grad.flatten().double() for p in model.parameters()])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", FAMILIES)
 def test_packed_loss_and_gradients_are_the_stock_models(folders, name):
     source = open_model(str(folders(name)))

@@ -40,6 +40,7 @@ def held_out(model, data, *extra):
     return lowprec.run("evaluate", overrides=[f"model={model}", f"dataset.source={data}", "dtype=fp32", *extra])["loss"]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("arch", ["qwen2", "phi3", "gpt2"])
 def test_peft_loads_our_adapter_and_agrees_with_the_merged_model(finetune, models, data, arch):
     folder = finetune("out", "dtype=fp32", "lora.alpha=24", f"dataset_val.source={data}", config="lora", arch=arch)
@@ -111,6 +112,7 @@ def test_lora_gradients_are_pefts(finetune, models):
     assert len(got) == 28 and all(error(*pair) < 1e-4 for pair in zip(got, expected, strict=True))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("arch", "format"), [("llama", "q4_0"), ("gemma2", "iq4_nl"), ("gpt2", "q8_0")])
 def test_qlora_is_merged_and_rebuilt_on_the_weights_it_trained_against(finetune, models, data, arch, format):
     settings = ["dtype=fp32", f"lora.base_format={format.upper()}", f"dataset_val.source={data}"]
@@ -159,6 +161,7 @@ def test_an_adapter_on_q4_k_m_opens_with_the_very_blocks_that_it_was_trained_on(
     assert all(torch.equal(adapted[name], weight) for name, weight in merged.items())
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("format", ["q4_0", "iq4_nl", "q8_0"])
 def test_a_small_qlora_update_survives_q8_0(finetune, tmp_path, format):
     folder = finetune("out", f"lora.base_format={format}", "dtype=fp32", "optimizer.lr=3e-4", config="qlora")
@@ -203,6 +206,7 @@ def test_an_adapter_for_another_model_or_cut_short_is_refused(finetune, models):
         opened(adapter)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("arch", "format"), [("llama", "q4_0"), ("gemma2", "iq4_nl"), ("gpt2", "q4_0")])
 def test_qat_exports_the_bytes_that_it_trained(finetune, data, tmp_path, arch, format):
     folder = finetune(

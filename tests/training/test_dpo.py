@@ -78,6 +78,7 @@ def test_a_step_equals_trls(second_step, models, pairs, tmp_path):
     assert [ours["loss"], ours["grad_norm"]] == pytest.approx([loss.item(), gradient_norm(model, loss)], rel=1e-4)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", ["dtype=fp16", "lora.rank=4", "lora.base_format=q4_0"])
 def test_it_learns_and_shares_each_prompt(dpo, kind):
     folder = dpo(

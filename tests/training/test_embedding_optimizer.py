@@ -9,6 +9,7 @@ ROWWISE = ["embedding_optimizer.name=rowwise_adagrad", "embedding_optimizer.lr=0
 EMBEDDING = "model.embed_tokens.weight"
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("extra", ["dtype=fp16", "optimizer_in_bwd=true", "qat.format=q4_0"])
 def test_one_number_a_row_and_an_exact_resume(finetune, extra):
     run = [*ROWWISE, extra, "max_steps=4", "save_every_n_steps=2"]

@@ -54,6 +54,7 @@ def test_the_gradient_is_that_of_the_merged_stock_model(format, tmp_path):
     torch.testing.assert_close(*slopes, atol=1e-5, rtol=1e-3)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("arch", MODELS)
 def test_peft_loads_our_adapter_and_agrees_with_the_merged_model(arch, tmp_path):
     base = tiny_models.build(arch, tmp_path / "base", **MODELS[arch])
@@ -82,6 +83,7 @@ def test_pefts_adapters_of_experts_load(settings, tmp_path):
     torch.testing.assert_close(ours(tmp_path / "adapter"), theirs(IDS).logits, atol=1e-3, rtol=0)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("config", ["qlora", "qat"])
 def test_rounded_experts_resume_to_the_same_bits(config, tmp_path):
     base = tiny_models.build("lfm2_moe", tmp_path / "base")

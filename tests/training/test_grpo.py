@@ -108,6 +108,7 @@ def test_a_step_equals_trls(second_step, models, tmp_path, monkeypatch):
     assert ours == pytest.approx([loss.item(), gradient_norm(model, loss)], rel=1e-3, abs=1e-5)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", ["dtype=fp16", "lora.rank=8", "lora.base_format=q4_0"])
 def test_the_reward_rises_and_the_decoder_keeps_up_with_the_weights(grpo, kind, tmp_path):
     held_out = [f"dataset_val.source={tmp_path / 'prompts.jsonl'}", "keep_best=true", "run_val_every_n_steps=12"]

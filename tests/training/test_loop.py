@@ -73,6 +73,7 @@ def test_many_small_passes_add_up_in_16_bits():
     assert float(weight.grad.float().mean()) == pytest.approx(600, rel=0.005)  # autograd's own sum stops at 256
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("arch", ["qwen2", "gpt2"], ids=["tied", "dropout"])
 @pytest.mark.parametrize("lean", ["optimizer_in_bwd=true", "enable_activation_checkpointing=true"])
 def test_lean_settings_change_no_bit(finetune, arch, lean):
@@ -99,6 +100,7 @@ def test_a_compiled_model_learns_the_same_and_saves_plain_names(finetune, monkey
     assert metrics(compiled, "loss") == pytest.approx(metrics(plain, "loss"), rel=2e-3)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("arch", ["qwen2", "gemma3", "gpt2", "mixtral"])
 def test_the_result_loads_in_transformers_still_tied_and_in_shards(finetune, models, data, monkeypatch, arch):
     monkeypatch.setattr(save, "_SHARD_BYTES", 40_000)

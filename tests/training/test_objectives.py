@@ -81,6 +81,7 @@ class Ranking(Objective):
         }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("arch", ["gemma2", "gpt2"], ids=["capped", "dropout"])
 @pytest.mark.parametrize("lean", [False, True])
 def test_a_loss_on_pairs_equals_float64(with_objective, models, data, arch, lean):

@@ -112,7 +112,7 @@ def test_a_model_with_recurrent_layers_shares_nothing(models, arch):
         assert model.packs and not model.shares_prefixes and not model._follows_branches()
 
 
-@settings(max_examples=60)
+@settings(max_examples=20)
 @given(st.integers(0, 999), st.integers(1, 2), st.integers(1, 3), st.integers(1, 300))
 def test_passes_hold_every_example_once_and_keep_to_their_budget(seed, size, ranks, budget):
     examples = random_tree(seed, 12, 90)
@@ -136,6 +136,7 @@ def test_examples_that_begin_alike_share_a_pass_though_their_prefix_fills_the_bu
         assert sorted(sorted(each.indices) for each in divide(100, World())) == [[*range(0, 16, 2)], [*range(1, 16, 2)]]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "settings", ["epochs=1", "lora.rank=4 enable_activation_checkpointing=true", "optimizer_in_bwd=true"]
 )

@@ -112,6 +112,7 @@ def test_running_out_of_gpu_memory_gives_advice_and_keeps_the_checkpoint(finetun
     assert same_weights(finetune("out", *RUN, RESUME), finetune("unbroken", *RUN))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("what", "extra"), [("loss", []), ("gradient", []), ("gradient", ["optimizer_in_bwd=true"])])
 def test_a_nan_is_never_applied_or_saved(finetune, monkeypatch, what, extra):
     def spoil(model):
@@ -126,6 +127,7 @@ def test_a_nan_is_never_applied_or_saved(finetune, monkeypatch, what, extra):
     assert same_weights(finetune("out", *RUN, *extra, RESUME), finetune("unbroken", *RUN, *extra))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("file", ["model.safetensors", "state/optimizer.safetensors", "state/state.json"])
 @pytest.mark.parametrize("zeroed", [False, True])
 def test_a_damaged_checkpoint_is_named_and_passed_over(finetune, tmp_path, capsys, file, zeroed):

@@ -38,6 +38,7 @@ def settings_of(folder):
     return json.loads((folder / "adapter/adapter_config.json").read_text())
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("arch", "config"), [("llama", "lora"), ("qwen2", "qlora")])
 def test_it_learns_to_stop(finetune, tmp_path, arch, config):
     base, end = raw_base(arch, tmp_path / "base")
@@ -52,6 +53,7 @@ def test_it_learns_to_stop(finetune, tmp_path, arch, config):
     assert set(map(tuple, settings_of(tmp_path / "auto")["trainable_token_indices"].values())) == {(end,)}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("arch", ["llama", "qwen2", "gemma2", "gpt2"])
 @pytest.mark.parametrize("recompute", [False, True])
 def test_peft_loads_the_rows_and_has_the_same_gradient(finetune, models, monkeypatch, arch, recompute):
