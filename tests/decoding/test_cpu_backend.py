@@ -44,7 +44,8 @@ def error(ours, source, ids):
         stock = load_model(source, CPU, torch.float32)
         stock.set_attn_implementation("eager")  # the others drop Gemma 2's soft cap
         exact = stock(torch.tensor([ids])).logits[0, -len(ours) :]
-    if source.spec and source.spec.has_experts:  # rounding sends the odd token, whose scores nearly tie, to another expert
+    # Rounding sends the odd token, whose scores nearly tie, to another expert.
+    if source.spec and source.spec.has_experts:
         return float(((ours - exact).norm(dim=1) / exact.norm(dim=1)).quantile(0.9))
     return float((ours - exact).norm() / exact.norm())
 

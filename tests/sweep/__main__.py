@@ -10,7 +10,6 @@ import gc
 import io
 import json
 import multiprocessing
-import os
 import tempfile
 import traceback
 import warnings
