@@ -17,7 +17,7 @@ epochs: 4  # at most
 batch_size: 8
 clip_grad_norm: 1.0
 optimizer:
-  lr: 3e-4  # chosen for this model; a larger one may want less
+  lr: 3e-4  # a larger model may want less
 lr_scheduler:
   name: linear
   num_warmup_steps: 10
