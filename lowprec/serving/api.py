@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import json
 import time
 import traceback
@@ -149,8 +148,10 @@ class Api:
     ) -> AsyncIterator[Progress]:
         """Give the engine the reply's requests. They are cancelled when `held` closes, if they have not finished."""
         news: asyncio.Queue[Progress | None] = asyncio.Queue()
-        tell = functools.partial(asyncio.get_running_loop().call_soon_threadsafe, news.put_nowait)
-        self._worker.add(reply.requests, tell, each_step)  # type: ignore[arg-type]
+        loop = asyncio.get_running_loop()
+        self._worker.add(
+            reply.requests, lambda progress: loop.call_soon_threadsafe(news.put_nowait, progress), each_step
+        )
         held.callback(self._worker.cancel, reply.requests)
         watcher = asyncio.create_task(_hang_up(request))
         watcher.add_done_callback(lambda _: news.put_nowait(None))

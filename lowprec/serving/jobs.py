@@ -68,8 +68,10 @@ class JobReader:
         self.context = cfg.context(source.context_length)
         self._seeds = random.Random(seed)  # for the requests that bring none
         defaults = {key: getattr(cfg, key) for key in Generation.names()}
-        self._defaults = Generation(**defaults | {"json_schema": cfg.schema()})  # its file is read now, and once
-        self._defaults.sampling(seed), self._defaults.form(source)  # which check them
+        defaults["json_schema"] = cfg.schema()  # its file is read now, and once
+        self._defaults = Generation(**defaults)
+        self._defaults.sampling(seed)  # these two check the keys
+        self._defaults.form(source)
 
     def chat(self, body: bytes) -> Job:
         fields = Fields.parse(body)

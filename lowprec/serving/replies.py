@@ -36,7 +36,8 @@ class _Choice:
     def news(self, progress: Progress) -> Json | None:
         """What is new, as an item of `choices`. Told only of the end, it gives the whole answer."""
         job = self._job
-        text, calls, finish = progress.text, [], None
+        calls: list[Call] = []
+        text, finish = progress.text, None
         if progress.is_finished:
             text, calls, finish = self._ending(progress.request)
         elif job.must_call or not text:

@@ -25,7 +25,7 @@ class Progress(NamedTuple):
 
 
 class _Listener(NamedTuple):
-    tell: Callable[[Progress], None]
+    tell: Callable[[Progress], object]
     hears_each_step: bool
 
 
@@ -37,7 +37,7 @@ class Worker:
         self._orders: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._listeners: dict[Request, _Listener] = {}
 
-    def add(self, requests: list[Request], tell: Callable[[Progress], None], each_step: bool) -> None:
+    def add(self, requests: list[Request], tell: Callable[[Progress], object], each_step: bool) -> None:
         """`tell` is called on the engine's thread: when a request ends and, with `each_step`, before that too."""
         self._orders.put(functools.partial(self._add, requests, _Listener(tell, each_step)))
 
