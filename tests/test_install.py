@@ -93,9 +93,8 @@ def test_the_drop_in_example_learns(tmp_path):
     assert losses[-1] < losses[1] and losses[-2] < losses[0]
 
 
-@pytest.mark.slow
 def test_the_example_of_trls_trainers_learns(tmp_path):
-    losses = runpy.run_path(ROOT / "examples/trl_trainers.py")["main"](str(lowprec.testing.tiny_model(tmp_path)))
+    losses = runpy.run_path(str(ROOT / "examples/trl_trainers.py"))["main"](str(lowprec.testing.tiny_model(tmp_path)))
     assert losses[-1] < losses[0]
 
 

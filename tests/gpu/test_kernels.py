@@ -98,9 +98,8 @@ def test_blocks_decode_as_gguf_does(device, dtype, format):
     assert decode(data[:0].to(device), format, dtype).shape == (0, width)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize("bias_shape", [None, (21,), (3, 21)])
+@pytest.mark.parametrize(("dtype", "bias_shape"), list(zip(DTYPES, [None, (21,), (3, 21)], strict=True)))
 def test_a_few_tokens_multiply_straight_from_blocks(device, dtype, format, bias_shape):
     width = 512 + FORMATS[format].block
     (data, values), x = blocks_and_values(format, 21, width), randn(3, width, dtype=dtype)

@@ -79,7 +79,11 @@ def load(name, cache):
                     subprocess.run(
                         [compiler, Path(__file__).with_name("remote.cpp"), "-ldl", "-o", cache / name], check=True
                     )
-                build.compile_library([compiler], flags, library)
+                installed = build.SOURCES.with_name(build.library_name("portable"))
+                if name == "no-avx-on-qemu" and installed.exists():  # the very file that such a CPU would load
+                    shutil.copy(installed, library)
+                else:
+                    build.compile_library([compiler], flags, library)
             except subprocess.CalledProcessError as error:  # once, not again for each test
                 pytest.exit(f"{name} does not compile: {error}", 1)
     return EmulatedLibrary(name, [*emulator, cache / name, library]) if emulator else Library(name, library)
