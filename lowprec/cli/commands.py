@@ -12,12 +12,14 @@ from typing import NoReturn
 
 import lowprec
 from lowprec.cli import catalog, launch, preflight
+from lowprec.cli.keys import list_keys
 from lowprec.cli.runner import prepare
 from lowprec.cli.streams import discard, plain_log
 from lowprec.config.redact import redact
 from lowprec.errors import ConfigError, RunError
 from lowprec.notices import is_main_process
 
+_HELP = ("-h", "--help")
 _RANK_PATIENCE = 20  # seconds
 _NO_MEMORY = re.compile("out of memory|can't allocate memory|not enough memory")  # torch's, on a GPU and on a CPU
 
@@ -38,6 +40,7 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     run = command("run", "Run a recipe.", "tune run [torchrun options] RECIPE [--config X] [key=value ...]")
     run.add_argument("recipe", metavar="RECIPE", help=f"{', '.join(catalog.RECIPES)}, or your own recipe's file")
     run.add_argument("--config", metavar="X", help="a built-in name or a YAML file (default: the recipe's own)")
+    run.epilog = "`tune run RECIPE --help` lists that recipe's keys."
     command("ls", "List the built-in recipes and configs.")
     copy = command("cp", "Copy a built-in recipe or config, to edit it.")
     copy.add_argument("name", metavar="NAME")
@@ -79,10 +82,24 @@ def _parse(parser: _Parser, words: list[str]) -> argparse.Namespace:
     return args
 
 
+def _help(parser: _Parser, words: list[str]) -> None:
+    try:
+        args = _parse(parser, words)
+    except ConfigError:  # they name no recipe
+        parser.print_help()
+        return
+    parser.epilog = None
+    parser.print_help()
+    list_keys(args.recipe, args.config)
+
+
 def _run(parser: _Parser, words: list[str]) -> None:
     options: list[str] = []
-    if words and words[0].startswith("-") and words[0].partition("=")[0] not in ("-h", "--help", "--config"):
+    if words and words[0].startswith("-") and words[0].partition("=")[0] not in (*_HELP, "--config"):
         options, words = launch.split_options(words)
+    if any(word in _HELP for word in words):
+        _help(parser, [word for word in words if word not in _HELP])
+        return
     args = _parse(parser, words)
     job = prepare(args.recipe, args.config, args.overrides)
     if options:

@@ -87,7 +87,7 @@ def _import_file(path: Path) -> ModuleType:
     return module
 
 
-def _load_recipe(recipe: str) -> tuple[str, ModuleType]:
+def load_recipe(recipe: str) -> tuple[str, ModuleType]:
     if recipe in RECIPES:
         return recipe, importlib.import_module(f"lowprec.recipes.{recipe}")
     for path in (user_path(recipe), user_path(f"{recipe}.py")):
@@ -103,7 +103,7 @@ def _load_recipe(recipe: str) -> tuple[str, ModuleType]:
 
 def _translated(recipe: str, tree: Tree, overrides: list[str]) -> Job:
     """The job for a torchtune config, after printing its equivalent."""
-    name, module = _load_recipe(recipe)
+    name, module = load_recipe(recipe)
     translation = torchtune.Translation(torchtune.recipe_of(tree), module.Config, tree, overrides)
     given = {"recipe": name} | {key: value for key, value in translation.ours.items() if value is not None}
     given = merge(Key(module.Config), given, ())
@@ -143,7 +143,7 @@ def prepare(recipe: str | None, config: str | None, overrides: Iterable[str], ot
         raise ConfigError(f"{config} is for {named}, not {recipe}. Use: {command_line(named, '--config', config)}")
     if foreign:
         return _translated(recipe, tree, overrides)
-    name, module = _load_recipe(recipe)
+    name, module = load_recipe(recipe)
     if "recipe" in keys(module.Config):
         tree["recipe"] = name
     return Job(name, module, parse_config(module.Config, tree, overrides))

@@ -26,6 +26,11 @@ def is_text(kind: Any) -> bool:
     return all(option in (str, Path, types.NoneType) for option in alternatives(kind))
 
 
+def accepted(kind: Any) -> str:
+    """What a key of that type takes, in words."""
+    return " or ".join(_describe(option) for option in alternatives(kind) if option is not types.NoneType)
+
+
 def convert(value: Any, kind: Any, key: str) -> Any:
     """`value` as a `kind`. Text is a union's last resort, so `bool | str` reads `true` as a flag."""
     options = [option for option in alternatives(kind) if option is not types.NoneType]
@@ -35,7 +40,7 @@ def convert(value: Any, kind: Any, key: str) -> Any:
     for option in sorted(options, key=lambda option: (option in (str, Path), option is bool, option is float)):
         with contextlib.suppress(ValueError, OverflowError):
             return _convert(value, option, key)
-    wanted = " or ".join(_describe(option) for option in options)
+    wanted = accepted(kind)
     if value is None or value == "":
         raise ConfigError(f"{key} has no value. Give it {wanted}, or leave it out (~{key}) for its default.")
     advice = " In YAML, put text that holds a colon or brackets in quotes." if is_text(kind) else ""

@@ -12,6 +12,7 @@ import lowprec
 from lowprec.cli import launch, main
 from lowprec.cli.catalog import CONFIGS, RECIPES
 from lowprec.cli.runner import prepare
+from lowprec.config.schema import Key, find_key, paths
 from lowprec.testing import tiny_model
 
 ROOT = Path(__file__).parents[2]
@@ -66,6 +67,30 @@ def test_help_ls_and_cat_do_not_import_torch():
     )
     shown = subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True).stdout
     assert all(name in shown for name in (*CONFIGS, "doctor")) and (ROOT / "configs/lora.yaml").read_text() in shown
+
+
+def listed_keys(capsys, *words):
+    assert main(["run", *words]) == 0
+    lines = capsys.readouterr().out.partition("\nkeys of ")[2].splitlines()[1:]
+    return dict(line.split()[0].split("=", 1) for line in lines)
+
+
+@pytest.mark.parametrize("config", CONFIGS)
+def test_help_lists_each_key_of_a_recipe_with_its_value(config, capsys):
+    job = prepare(CONFIGS[config], config, [])
+    listed = listed_keys(capsys, CONFIGS[config], "--config", config, "--help")
+    values = {path for path in paths(type(job.cfg)) if not find_key(Key(type(job.cfg)), path).section}
+    assert values - listed.keys() == {"recipe"} and listed["model"] == job.cfg.model
+    if job.name == "finetune":
+        assert float(listed["optimizer.lr"]) == job.cfg.optimizer.lr
+        assert ("lora" in listed) == (job.cfg.lora is None)
+
+
+def test_help_lists_the_keys_of_your_own_recipe(tmp_path, capsys):
+    (tmp_path / "mine.py").write_text(
+        "import dataclasses\n@dataclasses.dataclass\nclass Config:\n  size: int\n  rate: float = 0.5\nmain = print"
+    )
+    assert listed_keys(capsys, "-h", str(tmp_path / "mine.py")) == {"size": "", "rate": "0.5"}
 
 
 @pytest.mark.parametrize("config", CONFIGS)
