@@ -1,4 +1,4 @@
-"""Fine-tune a causal language model: all of it, a LoRA adapter, or through a quantization grid."""
+"""Fine-tune a causal language model: all of it, a LoRA adapter, or through a block format."""
 
 import functools
 from dataclasses import dataclass, field

@@ -142,6 +142,9 @@ def tokenizer_parts(name: str, metadata: Values) -> tuple[Tokenizer, str | dict[
     vocab = {token: index for index, token in enumerate(tokens[:count])}
     roles = {f"{role}_token": tokens[keys[key]] for role, key in _ROLES.items() if 0 <= keys.get(key, -1) < count}
     merges = [tuple(merge.split(" ")) for merge in keys.get("merges", ())]
+    needs_merges = keys["model"] in ("gpt2", "gemma4") or _PIPELINE in metadata  # else the scores give them
+    if needs_merges and not merges and _is_mostly_words(tokens, types):
+        raise ValueError("its tokenizer has no merges")  # every word would be split into letters
     if _PIPELINE in metadata:
         stored = json.loads(metadata[_PIPELINE])
         if stored["version"] != _PIPELINE_VERSION:
@@ -158,6 +161,12 @@ def tokenizer_parts(name: str, metadata: Values) -> tuple[Tokenizer, str | dict[
             [AddedToken(t, special=k in special, normalized=False, rstrip=strips and t not in keep) for t, k in added]
         )
     return backend, _read_templates(metadata), roles
+
+
+def _is_mostly_words(tokens: list[str], types: list[int]) -> bool:
+    """As against single letters, which need no merges."""
+    lengths = [len(token) for token, kind in zip(tokens, types, strict=True) if kind == TokenType.NORMAL]
+    return lengths.count(1) < len(lengths) / 2
 
 
 def _foreign_backend(name: str, keys: Values, vocab: dict[str, int], merges: list[Any], roles: Values) -> Tokenizer:

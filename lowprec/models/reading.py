@@ -19,6 +19,8 @@ def reading(what: object) -> Iterator[None]:
         if "trust_remote_code" in str(error):
             raise ConfigError(f"{what} {NEEDS_TRUST}") from error
         cause = " ".join(str(error).split())[:200]
+        if isinstance(error, KeyError) and " " not in cause:  # a bare name
+            cause = f"it lacks {cause}"
         if isinstance(error, ImportError):
             raise ConfigError(f"{what} needs a library that is not installed: {cause}") from error
         raise ConfigError(

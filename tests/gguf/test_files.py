@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 from tokenizers import pre_tokenizers
 
 from lowprec import ConfigError, RunError
-from lowprec.models import load_model, open_model
+from lowprec.gguf.vocabulary import tokenizer_parts
+from lowprec.models import load_model, open_for_decoding, open_model
 from lowprec.models.gguf import check_exportable, write_gguf
 from lowprec.models.weights import read_weights
 from lowprec.quant import Blocks, quantize
@@ -150,6 +151,23 @@ def test_a_wrong_length_or_offset_is_refused(after, skip, code, value, path, tmp
     (tmp_path / "bad.gguf").write_bytes(data)
     with pytest.raises(ConfigError, match="incomplete or corrupt"):
         open_model(tmp_path / "bad.gguf")
+
+
+@pytest.mark.parametrize("opener", [open_model, open_for_decoding])
+def test_a_missing_key_is_named(opener, path, tmp_path):
+    (tmp_path / "bad.gguf").write_bytes(path.read_bytes().replace(b".block_count", b".BLOCK_COUNT"))
+    with pytest.raises(ConfigError, match="it lacks 'block_count'"):
+        opener(tmp_path / "bad.gguf")
+
+
+def test_words_without_their_merges_are_refused_and_letters_need_none():
+    def read(tokens):
+        keys = {"model": "gpt2", "pre": "gpt-2", "tokens": tokens}
+        return tokenizer_parts("file", {f"tokenizer.ggml.{key}": value for key, value in keys.items()})[0]
+
+    assert read(["a", "b"]).encode("ba").ids == [1, 0]
+    with pytest.raises(ValueError, match="no merges"):
+        read(["a", "b", "ab", "ba", "aba"])
 
 
 @settings(max_examples=60, deadline=None, derandomize=True)
