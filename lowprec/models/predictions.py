@@ -59,7 +59,7 @@ class Batch:
 
     def at_targets(self, states: Tensor) -> Tensor:
         """From a row for each token to a row for each target."""
-        if not self.branches:
+        if len(self.bounds) > len(self.indices):  # each example is a tree of its own
             return states.index_select(0, self.rows)
         # A shared token may have many targets, whose gradients torch would add up in 16 bits.
         return wide(states).index_select(0, self.rows).to(states.dtype)
