@@ -111,6 +111,7 @@ def _inputs(tree: dict[str, Any]) -> dict[str, Path]:
         for settings in (folder / "adapter_config.json", folder / "adapter" / "adapter_config.json"):
             with contextlib.suppress(OSError, ValueError, AttributeError):  # opening the model reports those
                 named["its adapter's base"] = json.loads(settings.read_bytes()).get("base_model_name_or_path")
+    named["prompts_file"] = tree.get("prompts_file")
     named |= {f"{key}.source": value.get("source") for key, value in tree.items() if isinstance(value, dict)}
     return {key: user_path(value).resolve() for key, value in named.items() if isinstance(value, str)}
 

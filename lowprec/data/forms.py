@@ -3,14 +3,14 @@
 import dataclasses
 import itertools
 import operator
-import re
 from collections.abc import Iterator
 from os.path import commonprefix
 from typing import Any, Literal, NamedTuple
 
+from lowprec.data.cells import parsed, spells_messages
 from lowprec.data.columns import LABELS, NAMES, column_name
-from lowprec.data.json_files import parse_json
-from lowprec.data.messages import Conversation, as_text, is_answer, read_messages
+from lowprec.data.json_files import as_record
+from lowprec.data.messages import Conversation, as_list, as_text, is_answer, is_missing, read_messages
 from lowprec.data.preferences import Pair, find_pair
 from lowprec.data.records import RecordReader, as_messages
 from lowprec.data.spec import DatasetConfig
@@ -22,7 +22,6 @@ Form = Literal["examples", "pairs", "prompts"]
 SIDES = ("chosen", "rejected")
 TO_COME = "(the model's answer)"  # stands in for the answer of a row that has none
 _PROMPT_COLUMNS = (*NAMES["input"], *NAMES["messages"], *NAMES["text"])
-_JSON_MESSAGES = re.compile(r'\s*\[?\s*\{(?=.*"(role|from)"\s*:)\s*"(role|content|from|value)"\s*:', re.DOTALL)
 
 
 class Continuation(NamedTuple):
@@ -35,19 +34,20 @@ class Continuation(NamedTuple):
 Item = Conversation | Continuation | str
 
 
-def _reader(cfg: DatasetConfig, summary: Summary, **roles: str) -> RecordReader:
+def _reader(cfg: DatasetConfig, summary: Summary, heeds_verdicts: bool = False, **roles: str) -> RecordReader:
     """A reader of ordinary examples, for which the user's `column_map` has these roles too."""
     kept = {role: column for role, column in (cfg.column_map or {}).items() if role not in SIDES}
     if "output" in roles and (conversation := kept.pop("messages", None) or kept.pop("text", None)):
         kept["input"] = conversation
-    return RecordReader(dataclasses.replace(cfg, column_map=kept | roles), summary)
+    return RecordReader(dataclasses.replace(cfg, column_map=kept | roles), summary, heeds_verdicts)
 
 
-def _only(reader: RecordReader, record: Record, where: str) -> Conversation:
-    prompts = {column: _parsed(record[column], where, column) for column in NAMES["input"] if column in record}
-    [(_, conversation)] = reader.read(iter([(where, record | prompts)]))
-    assert isinstance(conversation, Conversation)
-    return conversation
+def _conversations(reader: RecordReader, record: Record, where: str) -> list[Conversation]:
+    """Here, a prompt that spells messages is those messages."""
+    mapped = column_name((reader.cfg.column_map or {}).get("input", ""))
+    columns = record.keys() & {*NAMES["input"], mapped}
+    prompts = {column: parsed(record[column], where, column) for column in columns}
+    return [item for _, item in reader.read(iter([(where, record | prompts)])) if isinstance(item, Conversation)]
 
 
 class PairReader:
@@ -77,30 +77,37 @@ class PairReader:
     def read(self, records: Records) -> Iterator[tuple[str, Item]]:
         for where, record in records:
             pair = self._pair(record, where)
-            rest = {column: cell for column, cell in record.items() if column not in (pair.chosen, pair.rejected)}
-            cells = [_parsed(record[column], where, column) for column in (pair.chosen, pair.rejected)]
+            self._summary.begin_pair()
+            cells = [_side(record[column], where, column) for column in (pair.chosen, pair.rejected)]
+            rest = _prompt_columns(record, pair, cells[0], where)
             has_prompt = (
                 self._cfg.templates or self._mapped.keys() - {*SIDES, "system"} or rest.keys() & _PROMPT_COLUMNS
             )
             if all(_is_whole_conversation(cell, where) for cell in cells):
-                items = self._conversations(rest, cells, where, "messages", pair.chosen)
+                items = self._sides(rest, cells, where, "messages", pair.chosen)
             elif has_prompt:
-                items = self._conversations(rest, cells, where, "output", pair.chosen)
+                items = self._sides(rest, cells, where, "output", pair.chosen)
             else:
                 items = self._continuations(rest, cells, where, pair)
             self._summary.readings[f"rejected={pair.rejected}"] = None
             for item in items:
                 yield where, dataclasses.replace(item, record=record) if isinstance(item, Conversation) else item
 
-    def _conversations(self, rest: Record, cells: list[Any], where: str, role: str, column: str) -> list[Item]:
+    def _sides(self, rest: Record, cells: list[Any], where: str, role: str, column: str) -> list[Item]:
         if role == "messages" and (self._cfg.templates or self._mapped.keys() - {*SIDES, "system"}):
             role = "output"  # after the prompt that the user chose
         if (key := f"{role}={column}") not in self._readers:
-            self._readers[key] = _reader(self._cfg, self._summary, **{role: column})
-        chosen, rejected = (_only(self._readers[key], rest | {column: cell}, where) for cell in cells)
+            self._readers[key] = _reader(self._cfg, self._summary, False, **{role: column})
+        (chosen, *more), (rejected, *_) = (
+            _conversations(self._readers[key], rest | {column: cell}, where) for cell in cells
+        )
+        if more:
+            raise ConfigError(f"{where} has one pair of answers and several instances. Give each a record of its own.")
         alike = sum(
             1 for _ in itertools.takewhile(bool, map(operator.eq, chosen.messages[:-1], rejected.messages[:-1]))
         )
+        if any(turn["role"] != "assistant" for each in (chosen, rejected) for turn in each.messages[alike : alike + 1]):
+            self._summary.flaw("the two sides differ before their answers, so they answer different prompts", where)
         for each in (chosen, rejected):  # the turns that both begin with are the prompt
             each.messages[:alike] = [turn | {"weight": 0} for turn in each.messages[:alike]]
         return [chosen, rejected]
@@ -122,10 +129,28 @@ class PairReader:
         return [Continuation(text, max(0, start)) for text in texts]
 
 
-def _parsed(cell: Any, where: str, column: str) -> Any:
-    """A table holds a message or a conversation as JSON."""
-    is_json = isinstance(cell, str) and _JSON_MESSAGES.match(cell)
-    return parse_json(cell, f"{where}, in {column}") if is_json else cell
+def _side(cell: Any, where: str, column: str) -> Any:
+    """One side of a pair: a text, a message or a conversation."""
+    if isinstance(cell, list | dict) and cell and as_messages(cell) is None:
+        raise ConfigError(f"{where}: {column} must be one answer, as a text or as messages, not {cell!r:.60}.")
+    return "" if cell in ([], {}) else parsed(cell, where, column)
+
+
+def _prompt_columns(record: Record, pair: Pair, chosen: Any, where: str) -> Record:
+    """The columns beside a pair, without the chosen answer where a conversation among them ends with it."""
+    rest = {column: cell for column, cell in record.items() if column not in (pair.chosen, pair.rejected)}
+    if isinstance(rest.get("input"), dict) and "messages" in rest["input"]:  # OpenAI's form, with any tools
+        rest |= as_record(rest.pop("input"), where)
+    if _is_whole_conversation(chosen, where):
+        return rest
+    turns = read_messages(as_messages(chosen), where)
+    answer = turns[-1]["content"] if turns else chosen
+    for column in rest.keys() & NAMES["messages"]:
+        if earlier := as_messages(parsed(rest[column], where, column)):
+            [last] = read_messages(earlier[-1:], where, column)
+            if answer and (last["role"], last["content"]) == ("assistant", answer):
+                rest[column] = earlier[:-1]
+    return rest
 
 
 def _is_whole_conversation(cell: Any, where: str) -> bool:
@@ -137,34 +162,52 @@ class PromptReader:
     """Reads rows as examples. One that has no answer is given `TO_COME`."""
 
     def __init__(self, cfg: DatasetConfig, summary: Summary) -> None:
-        self._ordinary = RecordReader(cfg, summary)
-        self._mapped, self._names_answer = cfg.column_map or {}, "output" in (*(cfg.column_map or {}), *cfg.templates)
-        self._unanswered = self._ordinary if self._names_answer else _reader(cfg, summary, output=TO_COME)
-        self._templates, self.expected = cfg.templates, self._ordinary.expected
+        self._cfg, self._summary = cfg, summary
+        self._mapped = {role: column_name(column) for role, column in (cfg.column_map or {}).items()}
+        self._readers = {"": RecordReader(cfg, summary)}
+        self.expected = self._readers[""].expected
 
-    def _is_ordinary(self, record: Record) -> bool:
-        """Whether it holds a conversation or one column that is plainly its answer."""
-        if self._names_answer or "messages" in self._mapped:
-            return True
-        if record.keys() & NAMES["messages"] and not ("input" in self._mapped or self._templates):
-            return True
-        has_input = "input" in self._mapped or self._templates or record.keys() & NAMES["input"]
-        return bool(has_input) and len(record.keys() & NAMES["output"]) == 1
+    def _roles(self, record: Record, where: str) -> dict[str, str]:
+        """The roles to add to the user's; none if the row is an ordinary example as it stands."""
+        chosen = {*self._mapped, *self._cfg.templates} - {"system"}
+        if "output" in chosen or (not chosen and "instruction" in record and as_messages(record.get("instances"))):
+            return {}
+        answers, labels = (
+            [name for name in names if name in record and name not in self._mapped.values()]
+            for names in (NAMES["output"], LABELS)
+        )
+        if len(answers) != 1:
+            answers = [name for name in labels if not is_missing(record[name])]
+        has_answer = len(answers) == 1 and _can_be_answer(record[answers[0]])
+        chats = [self._mapped.get("messages")] if chosen else [name for name in NAMES["messages"] if name in record]
+        if chats and (chat := chats[0]):
+            last = read_messages(as_list(record.get(chat), where, chat)[-1:], where, chat)
+            is_open = len(chats) == 1 and last and last[0]["role"] != "assistant"
+            return {"input": chat, "output": answers[0]} if has_answer and is_open else {}
+        has_input = "input" in chosen or (not chosen and record.keys() & NAMES["input"])
+        if has_answer and has_input and answers[0] in NAMES["output"]:
+            return {}
+        return {"output": answers[0] if has_answer else TO_COME}
 
     def read(self, records: Records) -> Iterator[tuple[str, Item]]:
         for where, record in records:
-            if self._is_ordinary(record):
-                conversation = _only(self._ordinary, record, where)
-            else:
-                labels = [record[column] for column in LABELS if isinstance(record.get(column), str)]
-                answer = labels[0] if len(labels) == 1 else TO_COME
-                conversation = _only(self._unanswered, record | {TO_COME: answer}, where)
-            turns = conversation.messages
-            if turns and turns[-1]["role"] == "assistant" and not is_answer(turns[-1]):
-                turns.pop()
-            if turns and turns[-1]["role"] != "assistant":
-                turns.append({"role": "assistant", "content": TO_COME})
-            yield where, dataclasses.replace(conversation, record=record)
+            roles = self._roles(record, where)
+            if (key := " ".join(roles.values())) not in self._readers:
+                self._readers[key] = _reader(self._cfg, self._summary, False, **roles)
+            cells = record | {TO_COME: TO_COME} if TO_COME in roles.values() else record
+            answers = {name: parsed(record[name], where, name) for name in record.keys() & NAMES["output"]}
+            for conversation in _conversations(self._readers[key], cells | answers, where):
+                turns = conversation.messages
+                if turns and turns[-1]["role"] == "assistant" and not is_answer(turns[-1]):
+                    turns.pop()
+                if turns and turns[-1]["role"] != "assistant":
+                    turns.append({"role": "assistant", "content": TO_COME})
+                yield where, dataclasses.replace(conversation, record=record)
+
+
+def _can_be_answer(cell: Any) -> bool:
+    """Other values, such as a list of tests, are for a reward function."""
+    return not isinstance(cell, list | dict) or (as_messages(cell) is not None and spells_messages(repr(cell)))
 
 
 def reader_for(form: Form, cfg: DatasetConfig, summary: Summary) -> RecordReader | PairReader | PromptReader:

@@ -11,7 +11,7 @@ from lowprec.data.forms import Continuation, Form, reader_for
 from lowprec.data.hub import read_hub
 from lowprec.data.load import load_examples
 from lowprec.data.remembered import Remembered, StoredData
-from lowprec.data.sources import list_files
+from lowprec.data.sources import BUNDLED, list_files
 from lowprec.data.spec import DatasetConfig, Template
 from lowprec.data.summary import Summary
 from lowprec.data.text import Record
@@ -62,11 +62,24 @@ def _with_columns(cfg: DatasetConfig, trained: DatasetConfig) -> DatasetConfig:
         return cfg
 
 
+def _name_shared_files(cfg: DatasetConfig, trained: DatasetConfig) -> None:
+    """A folder or a glob of training data can take in the held-out file too."""
+    if trained.source in BUNDLED or cfg.name != trained.name:
+        return
+    held, read = ({path.resolve() for path in list_files(each.source, each.split).files} for each in (cfg, trained))
+    if shared := sorted(held & read):
+        notice(
+            f"{len(shared)} held-out file(s), such as {shared[0].name}, are in the training data too, which flatters "
+            "their scores. Move them, or narrow dataset.source."
+        )
+
+
 def inherit_settings(cfg: DatasetConfig, trained: DatasetConfig, form: Form = "examples") -> DatasetConfig:
     """`cfg`, with those of `trained`'s column_map, template, system and template_args that it lacks and that fit it.
 
     A notice names the ones that were taken.
     """
+    _name_shared_files(cfg, trained)
     if not any(getattr(trained, key) for key in _INHERITED):
         return cfg
     mapped = _with_columns(cfg, trained)

@@ -4,6 +4,8 @@ An array is streamed through Python's own decoder, so that a record means the sa
 pandas writes for an empty cell, turns half a character into "?", and cannot say on which line a file is broken.
 """
 
+import ast
+import contextlib
 import json
 import re
 from collections.abc import Iterator
@@ -16,6 +18,7 @@ from lowprec.errors import ConfigError
 from lowprec.notices import notice_once
 
 _SPACE = re.compile(r"[\s\ufeff]*")
+_TEXT_OR_GAP = re.compile(r"""('[^'\\]*(?:\\.[^'\\]*)*'|"[^"\\]*(?:\\.[^"\\]*)*")|\}\s+\{""")  # NumPy prints no commas
 _WRAPPERS = ("data", "examples", "records", "rows", "items")
 
 
@@ -41,6 +44,15 @@ def parse_json(text: str, where: str) -> Any:
         return _DECODER.decode(text)
     except (ValueError, RecursionError) as error:
         raise _broken(where, error) from None
+
+
+def parse_literal(text: str, where: str) -> Any:
+    """The value of a cell in JSON, or as Python prints it: that is how pandas and datasets save a list in a table."""
+    if re.match(r"[\[{\s]*'", text):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            with_commas = _TEXT_OR_GAP.sub(lambda found: found[1] or "}, {", text.strip())
+            return json.loads(json.dumps(ast.literal_eval(with_commas)))
+    return parse_json(text, where)
 
 
 def as_record(value: Any, where: str) -> Record:

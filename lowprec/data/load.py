@@ -227,8 +227,9 @@ def load_examples(
         notice(f"{cfg.source} is plain text, so template_args is not used.")
     total = int(examples.lengths.sum())
     trained = "" if form == "prompts" else f", {examples.trained.sum() / total:.0%} trained"
+    columns = summary.columns("only a reward function sees") if form == "prompts" else summary.columns()
     headline = (
-        f"Data: {cfg.source} ({summary.columns()}): {len(examples.firsts()):,} {form}, {total:,} tokens{trained}; "
+        f"Data: {cfg.source} ({columns}): {len(examples.firsts()):,} {form}, {total:,} tokens{trained}; "
         f"{'; '.join(losses) or 'none truncated or dropped'}."
     )
     notice("\n  ".join([headline, *summary.details()]))

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from lowprec.data.json_files import as_record, parse_json
+from lowprec.data.json_files import as_record, parse_json, parse_literal
 from lowprec.data.tables import Struct
 from lowprec.errors import ConfigError
 
@@ -19,7 +19,7 @@ _SPEAKERS = {
     "assistant": ("assistant", "gpt", "chatgpt", "bot", "model", "ai", "function_call"),
     "tool": ("tool", "function", "observation", "ipython", "function_response"),
 }
-_ROLES = {name: role for role, names in _SPEAKERS.items() for name in names}
+ROLES = {name: role for role, names in _SPEAKERS.items() for name in names}
 _CONTENT_KEYS = ("content", "value", "text")
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "thought")
 _CALL_KEYS = ("tool_calls", "function_call")
@@ -62,9 +62,9 @@ def as_text(value: Any, where: str, name: str) -> str:
 
 
 def as_list(value: Any, where: str, name: str) -> list:
-    """A list, which a table's cell holds as JSON."""
+    """A list, which a table's cell holds as text."""
     if isinstance(value, str) and value.lstrip().startswith("["):
-        value = parse_json(value, f"{where}, in {name}")
+        value = parse_literal(value, f"{where}, in {name}")
     if is_missing(value) or value == "":
         return []
     if not isinstance(value, list):
@@ -136,9 +136,9 @@ def _message(raw: Any, where: str, unread: list[str]) -> Message:
     speaker = str(_take(fields, ("role", "from")) or "").strip().lower()
     if not speaker or not says_something:
         raise ConfigError(f"{where}: a message needs role and content (or from and value), not {raw!r:.60}.")
-    if speaker not in _ROLES:
+    if speaker not in ROLES:
         raise ConfigError(f"{where}: unknown role {speaker!r}. Use {', '.join(_SPEAKERS)}.")
-    role, content = _ROLES[speaker], _take(fields, _CONTENT_KEYS)
+    role, content = ROLES[speaker], _take(fields, _CONTENT_KEYS)
     calls = as_list(fields.pop("tool_calls", None), where, "tool_calls")
     if speaker == "function_call":  # ShareGPT holds one call or a list of them as the message's text
         is_list = isinstance(content, list) or str(content).lstrip().startswith("[")
@@ -179,7 +179,7 @@ def read_messages(value: Any, where: str, name: str = "messages", unread: list[s
 def read_tools(value: Any, where: str) -> list[dict] | None:
     """The schemas of a cell that lists tools; None if it holds something else, such as their names alone."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        value = parse_json(value, f"{where}, in tools")
+        value = parse_literal(value, f"{where}, in tools")
     if is_missing(value) or value == "":
         return []
     tools = [

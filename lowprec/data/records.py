@@ -6,9 +6,11 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
+from lowprec.data.cells import parsed, spells_messages
 from lowprec.data.columns import LABELS, NAMES
 from lowprec.data.json_files import as_record
 from lowprec.data.messages import (
+    ROLES,
     Conversation,
     Message,
     as_list,
@@ -18,7 +20,7 @@ from lowprec.data.messages import (
     read_tools,
     with_system,
 )
-from lowprec.data.preferences import pair_refusal, rejecting_column
+from lowprec.data.preferences import Pair, pair_refusal, rejecting_column
 from lowprec.data.roles import Reading, RoleFinder, Roles, labels_in_words
 from lowprec.data.spec import DatasetConfig
 from lowprec.data.summary import Summary
@@ -36,7 +38,7 @@ def _is_conversation(value: Any) -> bool:
 
 def as_messages(cell: Any) -> Any:
     """The messages in an input or output cell, in the form that `read_messages` takes; None if it is not such."""
-    if isinstance(cell, dict) and not cell.keys().isdisjoint(("role", "from")):
+    if isinstance(cell, dict) and str(cell.get("role") or cell.get("from")).strip().lower() in ROLES:
         return [cell]
     return cell if _is_conversation(cell) else None
 
@@ -64,10 +66,21 @@ def _said(messages: list[Message]) -> list[tuple[str, str]]:
     return [(message["role"], message["content"]) for message in messages]
 
 
+def _joined(asked: list[Message], answered: list[Message]) -> list[Message]:
+    """An input and its output, which may be a whole conversation that repeats it. Only what follows it is trained."""
+    for start in range(len(answered) - len(asked)):
+        end = start + len(asked)
+        if _said(answered[start:end]) == _said(asked) and not (start and answered[0]["role"] == "assistant"):
+            asked, answered = answered[:start] + asked, answered[end:]
+            break
+    return [turn | {"weight": 0} for turn in asked] + answered
+
+
 class RecordReader:
     """Reads each record by the columns that it has, so the files of one dataset may differ."""
 
-    def __init__(self, cfg: DatasetConfig, summary: Summary) -> None:
+    def __init__(self, cfg: DatasetConfig, summary: Summary, heeds_verdicts: bool = True) -> None:
+        self._heeds_verdicts = heeds_verdicts  # whether `label: false` can mark the output as a bad one
         self.cfg, self.summary, self.templates = cfg, summary, cfg.templates
         self._finder = RoleFinder(cfg, summary)
         self.expected = self._finder.expected  # the names by which to find a table's header
@@ -102,16 +115,28 @@ class RecordReader:
                 raise ConfigError(f"{where} is plain text, which has no place for a system prompt. Remove system.")
             self.summary.unread_columns |= dict.fromkeys(unread)
             return self._text("text", roles, record, where)
-        if verdict := rejecting_column(record, unread):
+        if self._heeds_verdicts and (verdict := rejecting_column(record, unread)):
             self._drop_rejected(verdict, roles, where)
             return None
-        conversation = self._conversation(roles, record, where, unread)
+        cells = self._with_messages(roles, record, where, pair)
+        conversation = self._conversation(roles, cells, where, unread)
+        conversation.record = record
         by_name = not self._finder.chosen_by_user
         if pair and by_name and not self._ends_with_chosen(conversation, record[pair.chosen], where):
             raise pair_refusal(pair, record, where)
         self.summary.unread_columns |= dict.fromkeys(unread)
         self.summary.unread_keys |= dict.fromkeys(conversation.unread_keys)
         return conversation
+
+    def _with_messages(self, roles: Roles, record: Record, where: str, pair: Pair | None) -> Record:
+        """The record with the messages that its input and output spell. One alone may be meant as text."""
+        columns = [roles[role][0] for role in ("input", "output") if roles.get(role)]
+        spelled = [column for column in columns if column not in NAMES["messages"] and spells_messages(record[column])]
+        if len(spelled) == 2 or (pair and pair.chosen in spelled):
+            return record | {column: parsed(record[column], where, column) for column in spelled}
+        for column in spelled:
+            self.summary.flaw(f"{column} is used as text, though it spells messages; JSON Lines can hold those", where)
+        return record
 
     def _drop_rejected(self, verdict: str, roles: Roles, where: str) -> None:
         if not self._finder.chosen_by_user:
@@ -156,10 +181,9 @@ class RecordReader:
             messages = turns("messages", "") if record[roles["messages"][0]] is not None else []
         else:
             asked, answered = turns("input", "user"), turns("output", "assistant")
-            if len(answered) > len(asked) and _said(answered[: len(asked)]) == _said(asked):
-                answered = answered[len(asked) :]  # a chosen conversation often repeats its prompt
-            # Only the output is trained, even where the input is a conversation with answers of its own.
-            messages = [turn | {"weight": 0} for turn in asked] + answered
+            if asked and answered and asked[-1]["role"] == answered[0]["role"] == "assistant":
+                self.summary.flaw("the input ends with an answer, and the output is a turn of its own after it", where)
+            messages = _joined(asked, answered)
             if "history" in unread and _has_history(record):
                 unread.remove("history")
                 earlier = read_messages(_history(record["history"], where), where, "history", keys)

@@ -22,6 +22,7 @@ _HELD_OUT = (
     "eval|evaluation",
     "hold[-_ ]?out|held[-_ ]?out",
 )
+_RUN_LOGS = ("metrics.jsonl", "report.json")
 _OTHER_SPLIT = "another split; choose one with split=NAME"
 
 
@@ -61,6 +62,9 @@ def _walk(folder: Path) -> Iterator[tuple[Path, str | None]]:
             if _is_hidden(path) or leads_back or folder.resolve().is_relative_to(target):
                 folders.remove(name)
                 yield path, "hidden" if _is_hidden(path) else "a link to a folder that is already listed"
+            elif (path / "recipe.yaml").is_file() and any((path / log).is_file() for log in _RUN_LOGS):
+                folders.remove(name)
+                yield path, "a run's results"
             else:
                 seen.add(target)
         folders.sort()

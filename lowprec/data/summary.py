@@ -28,9 +28,18 @@ class Summary:
     tally: Counter[str] = field(default_factory=Counter)  # of examples that were cut or dropped, by cause
     _flaws: Counter[str] = field(default_factory=Counter)
     _first_flawed: dict[str, str] = field(default_factory=dict)
+    _in_this_pair: set[str] | None = None
+
+    def begin_pair(self) -> None:
+        """Both sides of a pair are one record, so from here each flaw counts once."""
+        self._in_this_pair = set()
 
     def flaw(self, what: str, where: str) -> None:
         """Count a record that is used, but not whole. `what` follows "in 3 records,"."""
+        if self._in_this_pair is not None:
+            if what in self._in_this_pair:
+                return
+            self._in_this_pair.add(what)
         self._flaws[what] += 1
         self._first_flawed.setdefault(what, where)
 
@@ -46,9 +55,9 @@ class Summary:
         }
         return [f"{self.tally[kind]:,} {phrase}" for kind, phrase in phrases.items() if self.tally[kind]]
 
-    def columns(self) -> str:
+    def columns(self, others: str = "not using") -> str:
         """Which columns were read as what, and which were not read."""
-        unread = [f"not using {_some(list(self.unread_columns))}"] if self.unread_columns else []
+        unread = [f"{others} {_some(list(self.unread_columns))}"] if self.unread_columns else []
         return "; ".join([*self.readings, *unread])
 
     def _file_lines(self) -> list[str]:

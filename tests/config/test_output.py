@@ -152,3 +152,13 @@ def test_overwrite_leaves_another_programs_checkpoints_and_logs():
         path.write_text("x")
     finish(Config(output_dir="project", overwrite=True))
     assert contents("project").keys() == {*theirs, "recipe.yaml", "report.json"}
+
+
+def test_the_prompts_of_a_run_are_never_overwritten():
+    @dataclass
+    class Asking(RecipeConfig):
+        prompts_file: str = "out/predictions.jsonl"
+
+    finish(Config(output_dir="out"), "predictions.jsonl")
+    with pytest.raises(ConfigError, match=r"this run's input \(prompts_file\)"):
+        finish(Asking(output_dir="out", overwrite=True))

@@ -154,3 +154,16 @@ def test_a_few_examples_of_a_hub_dataset_are_streamed(monkeypatch):
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", False)
     assert answers("owner/sums", max_examples=2) == ["0", "1"] and served == [0, 1]
+
+
+@pytest.mark.parametrize(("source", "is_shared"), [(".", True), ("*.jsonl", True), ("a.jsonl", False)])
+def test_a_held_out_file_among_the_training_files_is_named(tmp_path, capsys, source, is_shared):
+    folder_of(tmp_path, "a.jsonl", "check.jsonl")
+    inherit_settings(DatasetConfig("check.jsonl"), DatasetConfig(source))
+    assert ("check.jsonl, are in the training data too" in capsys.readouterr().err) == is_shared
+
+
+def test_a_runs_results_in_the_datas_folder_are_not_data(tmp_path, capsys):
+    folder_of(tmp_path, "a.jsonl", "out/metrics.jsonl", "out/predictions.jsonl")
+    (tmp_path / "out/recipe.yaml").touch()
+    assert len(answers(tmp_path)) == 1 and "Not read (a run's results): out." in capsys.readouterr().err

@@ -22,8 +22,9 @@ def load(tmp_path):
 
     def read(form, rows, suffix="jsonl", **keys):
         with (path := tmp_path / f"data.{suffix}").open("w", newline="") as file:
-            if suffix == "csv":
-                cells = ([cell if isinstance(cell, str) else json.dumps(cell) for cell in row.values()] for row in rows)
+            if suffix != "jsonl":
+                spell = json.dumps if suffix == "csv" else lambda cell: repr(cell).replace("}, {", "}\n {")
+                cells = ([cell if isinstance(cell, str) else spell(cell) for cell in row.values()] for row in rows)
                 csv.writer(file).writerows([[name.title() for name in rows[0]], *cells])
             else:
                 file.writelines(json.dumps(row) + "\n" for row in rows)
@@ -36,7 +37,7 @@ def load(tmp_path):
     return read
 
 
-@pytest.mark.parametrize("suffix", ["jsonl", "csv"])
+@pytest.mark.parametrize("suffix", ["jsonl", "csv", "numpy.csv"])
 @pytest.mark.parametrize(
     "row",
     [
@@ -45,6 +46,8 @@ def load(tmp_path):
         {"chosen": [ASK, GOOD], "rejected": [ASK, BAD]},
         {"prompt": "why", "chosen": [ASK, GOOD], "rejected": [ASK, BAD], "messages": [ASK, GOOD]},
         {"instruction": "why", "input": "", "chosen": "good", "rejected": "bad"},
+        {"prompt": "why", "chosen": "good", "rejected": "bad", "label": False},
+        {"messages": [ASK, GOOD], "chosen": "good", "rejected": "bad"},
         {"prompt": [ASK], "chosen": [GOOD], "rejected": [BAD]},
         {
             "conversations": [{"from": "human", "value": "why"}],
@@ -93,7 +96,7 @@ def test_what_is_no_pair_is_refused(load, row, message):
         load("pairs", [row])
 
 
-@pytest.mark.parametrize("suffix", ["jsonl", "csv"])
+@pytest.mark.parametrize("suffix", ["jsonl", "csv", "numpy.csv"])
 @pytest.mark.parametrize(
     ("row", "expected"),
     [
@@ -106,9 +109,72 @@ def test_what_is_no_pair_is_refused(load, row, message):
         ({"question": "why", "answer": ""}, ""),
         ({"text": "why", "label": "good"}, "good"),
         ({"messages": [ASK, GOOD]}, "good"),
+        ({"messages": [ASK], "answer": 42}, "42"),
+        ({"prompt": [ASK], "completion": [GOOD]}, "good"),
+        ({"prompt": "why", "label": 3}, "3"),
+        ({"prompt": "why", "label": "false"}, "false"),
     ],
 )
 def test_a_prompt_keeps_its_columns_and_any_answer(load, row, expected, suffix):
     [case] = load("prompts", [row], suffix).cases()
     assert ([turn["content"] for turn in case.messages], case.expected) == (["why"], expected)
     assert [name.lower() for name in case.record] == list(row)
+
+
+def test_an_answer_in_json_is_not_taken_for_a_message(load):
+    sides = ['{"from": "Paris", "to": "Rome"}', '{"role": "user", "id": ']
+    examples = load("pairs", [{"prompt": "why", "chosen": sides[0], "rejected": sides[1]}])
+    assert [trained for _, trained in load.shown(examples)] == sides
+
+
+def test_openais_pairs_are_read(load):
+    row = {"input": {"messages": [ASK]}, "preferred_output": [GOOD], "non_preferred_output": [BAD]}
+    assert load.shown(load("pairs", [row])) == [(f"<user>why<assistant>{end}", end) for end in ("good", "bad")]
+
+
+def test_what_is_odd_in_a_pair_is_counted_once(load, capsys):
+    rows = [{"chosen": [ASK, GOOD], "rejected": [says("user", "how"), BAD]}]
+    load("pairs", [*rows, {"prompt": [ASK, says("assistant", "so")], "chosen": "good", "rejected": "bad"}])
+    said = capsys.readouterr().err
+    assert "In 1 record(s), the two sides differ" in said and "In 1 record(s), the input ends with an answer" in said
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "csv", "numpy.csv"])
+@pytest.mark.parametrize(("form", "roles"), [("pairs", {"input": "prompt"}), ("examples", {"output": "chosen"})])
+def test_a_prompt_that_its_conversation_repeats_is_asked_once(load, form, roles, suffix):
+    opening = [says("system", "so"), ASK]
+    row = {"prompt": "why", "chosen": [*opening, GOOD], "rejected": [*opening, BAD]}
+    assert load.shown(load(form, [row], suffix, column_map=roles))[0] == ("<system>so<user>why<assistant>good", "good")
+
+
+@pytest.mark.parametrize("suffix", ["csv", "numpy.csv"])
+def test_messages_in_a_table_are_read_as_messages_or_named(load, suffix, capsys):
+    for row in ({"prompt": [ASK], "completion": [GOOD]}, {"messages": [ASK, GOOD]}):
+        assert load.shown(load("examples", [row], suffix)) == [("<user>why<assistant>good", "good")]
+    load("examples", [{"prompt": [ASK], "completion": "good"}], suffix)
+    assert "prompt is used as text" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("row", "roles", "expected"),
+    [
+        ({"instruction": "why", "instances": [{"output": "good"}, {"output": "so"}]}, None, ["good", "so"]),
+        ({"prompt": "how", "answer": "good", "t": "why"}, {"text": "t"}, ["good"]),
+        ({"prompt": "why", "answer": ["good", "fine"]}, None, [""]),
+        ({"prompt": "why", "label": False}, None, ["false"]),
+    ],
+)
+def test_other_rows_of_prompts(load, row, roles, expected):
+    cases = load("prompts", [row], column_map=roles).cases()
+    assert [(case.messages[0]["content"], case.expected) for case in cases] == [("why", each) for each in expected]
+
+
+def test_a_printed_conversation_keeps_its_texts(load):
+    text = "it's {\"a\"} {'b'}\n {c} \\"
+    examples = load("examples", [{"messages": [ASK, says("assistant", text)]}], "numpy.csv")
+    assert load.shown(examples)[0][1] == text
+
+
+def test_an_output_may_ask_its_input_again(load):
+    examples = load("examples", [{"prompt": [ASK], "completion": [GOOD, ASK, BAD]}])
+    assert load.shown(examples) == [("<user>why<assistant>good<user>why<assistant>bad", "goodbad")]
