@@ -22,7 +22,8 @@ def _cell_text(value: Any) -> str:
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, float):
-        return f"{value:.15g}"  # a spreadsheet's precision; it also writes 3.0 as 3
+        is_exact = value.is_integer() and abs(value) <= 2**53  # such as an id, of which every digit counts
+        return str(int(value)) if is_exact else f"{value:.15g}"  # a spreadsheet's precision
     if isinstance(value, datetime.datetime):
         return value.isoformat(" ")
     return str(value).replace("\r\n", "\n")

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from lowprec.errors import ConfigError
 from lowprec.gguf.names import is_gguf, models_among
+from lowprec.notices import notice_once
 from lowprec.paths import user_path
 
 _SIGNS_OF_WEIGHTS = ("*.safetensors", "*.bin", "*.index.json", "adapter_config.json")
@@ -37,6 +38,8 @@ def locate(name: str, trust_remote_code: bool) -> tuple[Path, str | None]:
 def _model_in(name: str, path: Path) -> Path:
     """The GGUF file that a folder stands for, if any; else `path` itself."""
     if (path / "model.gguf").is_file():
+        if (path / "config.json").is_file() and not (path / "recipe.yaml").is_file():  # a run's two are one model
+            notice_once(f"{name} is read from its model.gguf. To use its other weights, move that file.")
         return path / "model.gguf"
     found = [] if (path / "config.json").is_file() else models_among(file.name for file in path.glob("*.gguf"))
     if len(found) > 1:

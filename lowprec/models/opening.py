@@ -21,7 +21,7 @@ from lowprec.models.quiet import quiet
 from lowprec.models.reading import reading
 from lowprec.models.skeleton import Layout, build_skeleton
 from lowprec.models.source import ModelSource
-from lowprec.models.weight_files import WeightFiles
+from lowprec.models.weight_files import WeightFiles, has_weights
 from lowprec.models.wrapper import Wrapper, wrapper_class
 from lowprec.notices import notice
 from lowprec.paths import user_path
@@ -33,7 +33,7 @@ def open_model(name: str, adapter: str | None = None, trust_remote_code: bool = 
     name = os.fspath(name)
     path, repo = locate(name, trust_remote_code)
     is_local = bool(adapter) or repo is None
-    adapter_folder = _adapter_in(path) if not (path / "config.json").is_file() else None
+    adapter_folder = None if _is_whole(path, repo) else _adapter_in(path)
     if adapter_folder and adapter:
         raise ConfigError(f"{name} is itself an adapter. Leave adapter= out, or set model= to the base model.")
     if adapter and not (adapter_folder := _adapter_in(user_path(adapter))):
@@ -59,6 +59,15 @@ def open_model(name: str, adapter: str | None = None, trust_remote_code: bool = 
         source.tokenizer = read_tokenizer(adapter_folder, (source.wrapper or source).config, trust_remote_code)
     source.remembered = _remembered(adapter_folder, is_local)
     return source
+
+
+def _is_whole(path: Path, repo: str | None) -> bool:
+    """Whether a folder is a model's own. Some trainers copy the base's config.json into an adapter's folder."""
+    if not (path / "config.json").is_file():
+        return False
+    if not (path / "adapter_config.json").is_file() or has_weights(file.name for file in path.iterdir()):
+        return True
+    return repo is not None and has_weights(hub.list_files(repo))
 
 
 def _adapter_in(path: Path) -> Path | None:

@@ -3,7 +3,7 @@
 import functools
 import json
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import torch
@@ -13,10 +13,16 @@ from torch import Tensor
 from lowprec import hub
 from lowprec.errors import ConfigError
 from lowprec.models.reading import reading
+from lowprec.notices import notice_once
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _COMPARED_ROWS = 8192  # of two embeddings at a time
+
+
+def has_weights(names: Iterable[str]) -> bool:
+    """Whether those files include a whole model's weights."""
+    return any(name.removesuffix(".index.json") in _WEIGHT_FILES for name in names)
 
 
 def _unpickle(path: Path, device: str) -> dict[str, Tensor]:
@@ -47,6 +53,10 @@ class WeightFiles:
     def _file_names(self, present: list[str]) -> list[str]:
         for name in _WEIGHT_FILES:
             if name in present:
+                if f"{name}.index.json" in present and any("-of-" in file for file in present):
+                    notice_once(
+                        f"{self.name} holds {name} and shards too. As in transformers, the shards are not used."
+                    )
                 return [name]
             if (index := self.folder / f"{name}.index.json").is_file():
                 with reading(index):

@@ -167,3 +167,11 @@ def test_a_runs_results_in_the_datas_folder_are_not_data(tmp_path, capsys):
     folder_of(tmp_path, "a.jsonl", "out/metrics.jsonl", "out/predictions.jsonl")
     (tmp_path / "out/recipe.yaml").touch()
     assert len(answers(tmp_path)) == 1 and "Not read (a run's results): out." in capsys.readouterr().err
+
+
+def test_a_long_number_in_a_workbook_keeps_its_digits(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["input", "output"], ["id", 1234567890123456], ["sum", 0.1 + 0.2]):
+        book.active.append(row)
+    book.save(tmp_path / "ids.xlsx")
+    assert answers("ids.xlsx") == ["1234567890123456", "0.3"]

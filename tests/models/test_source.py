@@ -77,21 +77,31 @@ def test_the_text_half_of_a_gemma_3_with_vision(tmp_path):
     assert torch.equal(logits(whole), logits(text))
 
 
-def test_a_gguf_wins_in_an_output_folder(folder):
+def test_a_gguf_wins_in_an_output_folder(folder, capsys):
     path = llama_cpp.export(folder, folder / "model.gguf")
     assert open_model(folder).weight_files() == [path]
+    assert "is read from its model.gguf" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("way", ["adapter=", "adapter folder", "output_dir"])
+def test_shards_beside_a_single_file_are_named(folder, tmp_path, capsys):
+    stock(folder).save_pretrained(tmp_path / "sharded", max_shard_size="200KB")
+    shutil.copytree(tmp_path / "sharded", folder, dirs_exist_ok=True)
+    assert open_model(folder).weight_files() == [folder / "model.safetensors"]
+    assert "the shards are not used" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("way", ["adapter=", "adapter folder", "adapter folder with a config", "output_dir"])
 def test_an_adapter_is_merged_as_peft_applies_it(way, folder, tmp_path):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(r=4, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
     model = peft.get_peft_model(stock(folder), config).eval()
     model.save_pretrained(adapter := tmp_path / "run" / "adapter")
+    if way.endswith("config"):
+        shutil.copy(folder / "config.json", adapter)
     if way == "adapter=":
         ours = logits(folder, adapter=str(adapter))
     else:
-        ours = logits(adapter if way == "adapter folder" else adapter.parent)
+        ours = logits(adapter if way.startswith("adapter folder") else adapter.parent)
     torch.testing.assert_close(ours, model(IDS).logits, atol=1e-4, rtol=0)
     assert not torch.allclose(ours, logits(folder), atol=1e-2)
 
