@@ -116,11 +116,14 @@ def _tool_call(call: Any, where: str, unread: list[str]) -> dict[str, Any]:
     return {"type": "function", **identity, "function": {"name": name, "arguments": arguments}}
 
 
-def _is_trained(fields: dict[str, Any]) -> bool:
-    """Remove the flags that say whether to train on a message. One that is neither true nor false stays, unread."""
+def _is_trained(fields: dict[str, Any], role: str) -> bool:
+    """Remove the flags that say whether to train on a message.
+
+    One that is neither true nor false stays, unread, as does one that asks to train on what is not an answer.
+    """
     flags = {key: as_flag(fields.get(key)) for key in _TRAINING_FLAGS}
     for key, flag in flags.items():
-        if flag is not None:
+        if flag is False or (flag and role == "assistant"):
             del fields[key]
     return False not in flags.values()
 
@@ -154,7 +157,7 @@ def _message(raw: Any, where: str, unread: list[str]) -> Message:
     if (given := _take(fields, _REASONING_KEYS)) is not None or reasoning:
         reasoning = "".join(_content(given, where)) + reasoning
         message |= spell_reasoning(reasoning)
-    if not _is_trained(fields):
+    if not _is_trained(fields, role):
         message["weight"] = 0
     message |= {key: fields.pop(key) for key in ("name", "tool_call_id") if not is_missing(fields.get(key))}
     unread += [key for key, value in fields.items() if not is_missing(value) and value not in ("", [], {})]

@@ -24,7 +24,7 @@ from lowprec.data.preferences import Pair, pair_refusal, rejecting_column
 from lowprec.data.roles import Reading, RoleFinder, Roles, labels_in_words
 from lowprec.data.spec import DatasetConfig
 from lowprec.data.summary import Summary
-from lowprec.data.template import breaks_json, fill
+from lowprec.data.template import breaks_json, empty_fields, fill
 from lowprec.data.text import Record, Records
 from lowprec.errors import ConfigError
 
@@ -162,6 +162,8 @@ class RecordReader:
         if breaks_json(self.templates[role], record, where):
             advice = "write a field as {name|json}, with no quotes around it"
             self.summary.flaw(f"a value breaks the JSON of template.{role}; {advice}", where)
+        for column in sorted(empty_fields(self.templates[role], record)):
+            self.summary.flaw(f"template.{role} finds {column} empty", where)
         return fill(self.templates[role], record, where)
 
     def _conversation(self, roles: Roles, record: Record, where: str, unread: list[str]) -> Conversation:

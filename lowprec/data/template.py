@@ -63,6 +63,12 @@ def fill(template: str, record: Record, where: str) -> str:
     return _FIELD.sub(replace, template)
 
 
+def empty_fields(template: str, record: Record) -> set[str]:
+    """The columns that `template` reads and that hold nothing, which its own words would hide."""
+    read = template_columns(template) & record.keys()
+    return {column for column in read if is_missing(record[column]) or record[column] == ""}
+
+
 def _is_json(text: str) -> bool:
     try:
         return isinstance(json.loads(text), dict | list)

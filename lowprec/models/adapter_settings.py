@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lowprec.errors import ConfigError
+from lowprec.notices import notice
 
 _FOLLOWED = {
     *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform"),
@@ -30,6 +31,11 @@ def check_settings(config: dict[str, Any], folder: Path) -> None:
     if refused:
         setting = f"{refused[0]}={config[refused[0]]}"
         raise ConfigError(f"The adapter in {folder} uses {setting:.200}. Merge it with PEFT, and use the result.")
+    if (revision := config.get("revision")) not in (None, "", "main"):
+        notice(
+            f"The adapter in {folder} was trained on revision {revision!r:.60} of its base, which is not fetched. "
+            f"If the base has changed since, download that revision and pass model=FOLDER adapter={folder}."
+        )
 
 
 def is_named(name: str, targets: str | list[str]) -> bool:

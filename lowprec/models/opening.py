@@ -57,6 +57,9 @@ def open_model(name: str, adapter: str | None = None, trust_remote_code: bool = 
     source = apply_adapter(_open(name, path, repo, trust_remote_code), loaded)
     if (adapter_folder / "tokenizer_config.json").is_file():  # it has the template that the adapter learned
         source.tokenizer = read_tokenizer(adapter_folder, (source.wrapper or source).config, trust_remote_code)
+    elif (template := adapter_folder / "chat_template.jinja").is_file():
+        with reading(template):
+            source.tokenizer.chat_template = template.read_text(encoding="utf-8-sig")
     source.remembered = _remembered(adapter_folder, is_local)
     return source
 

@@ -175,3 +175,16 @@ def test_a_long_number_in_a_workbook_keeps_its_digits(tmp_path):
         book.active.append(row)
     book.save(tmp_path / "ids.xlsx")
     assert answers("ids.xlsx") == ["1234567890123456", "0.3"]
+
+
+def test_a_request_to_train_on_a_question_is_named(tmp_path, capsys):
+    turns = [{"role": "user", "content": "Q", "train": True}, {"role": "assistant", "content": "A", "weight": 1}]
+    write_jsonl(tmp_path / "chat.jsonl", {"messages": turns})
+    assert answers("chat.jsonl") == ["A"]
+    assert "Not using these keys of messages: train." in capsys.readouterr().err
+
+
+def test_a_cell_that_is_empty_inside_a_template_is_counted(tmp_path, capsys):
+    write_workbook(tmp_path / "a.xlsx", All=[["question", "price"], ["Q", 3], ["Q", "#N/A"]])
+    assert answers("a.xlsx", template=Template(output="It is {price}.")) == ["It is 3.", "It is ."]
+    assert "In 1 record(s), template.output finds price empty" in capsys.readouterr().err
