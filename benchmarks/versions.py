@@ -20,9 +20,14 @@ from pathlib import Path
 from benchmarks.random_models import SMALL
 from lowprec.gguf.container import Container
 
-# Runs each job that it is sent, and answers with the report and the steps' times.
+# Runs each job that it is sent, and answers with the report and the steps' times. It waits for its turn at each step.
 WORKER = """
 import contextlib, json, pathlib, resource, sys, lowprec
+from lowprec.training import loop
+def in_turn(*arguments, step=loop.train_step):
+    print("step", file=sys.__stdout__, flush=True), input()
+    return step(*arguments)
+loop.train_step = in_turn
 for line in sys.stdin:
     recipe, config, overrides, folder = json.loads(line)
     with contextlib.redirect_stdout(sys.stderr):
@@ -41,13 +46,20 @@ class Version:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": (folder / "log").open("w")}
         self.worker = subprocess.Popen([python, "-c", WORKER], cwd=folder, text=True, **pipes)
 
-    def run(self, recipe, config, *overrides):
+    def in_steps(self, recipe, config, *overrides):
+        """Yields before each training step, and last of all the folder, the report and the steps."""
         self.runs += 1
         output = self.folder / str(self.runs)
         print(json.dumps([recipe, config, overrides, str(output)]), file=self.worker.stdin, flush=True)
-        if not (answer := self.worker.stdout.readline()):
+        while (answer := self.worker.stdout.readline()) == "step\n":
+            yield None
+            print(file=self.worker.stdin, flush=True)
+        if not answer:
             sys.exit((self.folder / "log").read_text()[-2000:])
-        return output, *json.loads(answer)
+        yield output, *json.loads(answer)
+
+    def run(self, *job):
+        return list(self.in_steps(*job))[-1]
 
 
 def tensor_digest(folder):
@@ -86,34 +98,43 @@ def compare_bytes(versions, data, model):
         print(f"| a sampled answer, {title} | {len(answers) == 1} |", flush=True)
 
 
-def step_speed(_, steps):
-    return sum(step["tokens"] for step in steps[1:]) / sum(step["seconds"] for step in steps[1:])
+def step_speeds(_, steps):
+    return [step["tokens"] / step["seconds"] for step in steps[1:]]
 
 
-def race_of(title, version, gsm8k, banking77):
-    """A job, and how to read its speed."""
-    training = f"model={SMALL}", "keep_last_n_checkpoints=0", "max_steps=3"
+def race_of(title, version, gsm8k, banking77, rounds):
+    """A job, how to read its speeds, and how often to run it. In training, a round is a step."""
+    training = f"model={SMALL}", "keep_last_n_checkpoints=0", f"max_steps={1 + rounds}"
     if title in ("full", "lora", "qlora"):
-        data = f"dataset.source={gsm8k}", "dataset.max_examples=12", "batch_size=4"
-        return ("finetune", title, *training, *data), step_speed
+        data = f"dataset.source={gsm8k}", f"dataset.max_examples={4 * (1 + rounds)}", "batch_size=4"
+        return ("finetune", title, *training, *data), step_speeds, 1
     if title in ("banking77", "labels"):
         path = (banking77 / "ten_each.csv").resolve()
         data = f"dataset.source={path}", "dataset.column_map={input: text, output: category}"
         labels = sorted({row["category"] for row in csv.DictReader(path.read_text(encoding="utf-8").splitlines())})
-        listed = "dataset.system=Answer with one of: " + ", ".join(labels), "batch_size=16", "max_steps=2"
-        return ("finetune", "full", *training, *data, *(listed if title == "labels" else ["batch_size=8"])), step_speed
+        listed = "dataset.system=Answer with one of: " + ", ".join(labels), "batch_size=16"
+        return (
+            ("finetune", "full", *training, *data, *(listed if title == "labels" else ["batch_size=8"])),
+            step_speeds,
+            1,
+        )
     file = version.run("quantize", None, f"model={SMALL}", "quantizer.format=q4_0", "quantizer.method=rtn")[0]
-    decoding = f"model={file}", "prompt=Tell a story about the numbers " + " ".join(map(str, range(100)))
+    decoding = (
+        f"model={file}",
+        "prompt=Tell a story about the numbers " + " ".join(map(str, range(100))),
+        "temperature=1",
+    )
     key = {"prompt": "prompt_tokens_per_second", "decoding": "decode_tokens_per_second"}[title]
-    return ("generate", None, *decoding), lambda report, _: report[key]
+    return ("generate", None, *decoding), lambda report, _: [report[key]], rounds
 
 
-def compare_speed(title, versions, job, speed, rounds):
+def compare_speed(title, versions, job, read_speeds, runs):
     speeds, peaks = {version: [] for version in versions}, {}
-    for turn in range(rounds):
-        for version in versions[:: 1 if turn % 2 else -1]:
-            _, report, steps = version.run(*job)
-            speeds[version].append(speed(report, steps))
+    for turn in range(runs):
+        order = versions[:: 1 if turn % 2 else -1]
+        *_, results = zip(*(version.in_steps(*job) for version in order), strict=True)
+        for version, (_, report, steps) in zip(order, results, strict=True):
+            speeds[version] += read_speeds(report, steps)
             peaks.setdefault(version, report["peak"] * 1024 / 1e9)
     ours, theirs = speeds.values()
     ratio = statistics.median(one / other for one, other in zip(ours, theirs, strict=True))
@@ -151,7 +172,7 @@ def main():
     print("| Job | tokens/s | The other's | Median ratio | Peak, GB | The other's |\n|---|---|---|---|---|---|")
     for title in filter(races.__contains__, chosen):
         with both_versions(args.python) as versions:
-            compare_speed(title, versions, *race_of(title, versions[1], data, args.banking77), args.rounds)
+            compare_speed(title, versions, *race_of(title, versions[1], data, args.banking77, args.rounds))
 
 
 if __name__ == "__main__":

@@ -70,6 +70,17 @@ class _Load:
         self.is_fixed = False  # by the user
         self.most: int | None = None  # while the load is being followed
         self._last, self._room = _Reading.now(), math.inf
+        self._paused_at = -math.inf
+
+    def resume(self, most: int) -> None:
+        """What others took during a long pause says little of what they will take now, so it is not counted."""
+        if time.monotonic() - self._paused_at > _WINDOW:
+            self._last = _Reading.now()
+        self.most = most
+        self.adjust()
+
+    def pause(self) -> None:
+        self.most, self._paused_at = None, time.monotonic()
 
     def adjust(self) -> None:
         if self.most is None:
@@ -111,10 +122,9 @@ def following_load(on_our_kernels: bool = True) -> Iterator[None]:
     if not on_our_kernels or most == 1 or load.is_fixed or load.most:
         yield
         return
-    load.most = most
     try:
-        load.adjust()
+        load.resume(most)
         yield
     finally:
-        load.most = None
+        load.pause()
         _set_threads(most)

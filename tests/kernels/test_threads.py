@@ -59,6 +59,7 @@ def count_beside(monkeypatch):
         return torch.get_num_threads()
 
     monkeypatch.setattr(threads.load, "_room", math.inf)
+    monkeypatch.setattr(threads.load, "_paused_at", -math.inf)
     with torch_threads(4):
         yield count
 
@@ -67,6 +68,13 @@ def test_the_threads_follow_the_load_down_and_up(count_beside):
     with threads.following_load():
         assert [count_beside(cores) for cores in (0.1, 0.7, 2, 4, 0, 1)] == [4, 3, 2, 1, 4, 3]
     assert count_beside(2) == 4
+
+
+def test_the_load_of_a_long_pause_is_not_counted(count_beside, monkeypatch):
+    count_beside(3)
+    monkeypatch.setattr(threads.load, "_paused_at", 0.0)
+    with threads.following_load():
+        assert torch.get_num_threads() == 4
 
 
 def test_the_threads_stay_for_torchs_products_and_when_the_user_chose_them(count_beside):
