@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Without its bytecode, every process that a test starts would compile torch and transformers again.
 unexport PYTHONDONTWRITEBYTECODE
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 .PHONY: install demo test test-slow lint gpu
 

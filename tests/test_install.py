@@ -71,7 +71,8 @@ def checkout(tmp_path_factory):
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="needs a compiler")
 def test_from_a_wheel_built_from_the_sdist(checkout, tmp_path):
-    (quick := tmp_path / "quick.sh").write_text('exec c++ "$@" -Og')  # the packaging is on test here, not the speed
+    # The packaging is on test here, not the speed, so one kernel set is built, and hardly optimized.
+    (quick := tmp_path / "quick.sh").write_text('case "$*" in *-DLOWPREC_AVX*) exit 1;; esac; exec c++ "$@" -Og')
     run(sys.executable, "-m", "build", "--outdir", tmp_path / "dist", folder=checkout, CXX=f"sh {quick}")
     (wheel,) = tmp_path.glob("dist/*-py3-none-*.whl")
     said = install_and_run(wheel, tmp_path)

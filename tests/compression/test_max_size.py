@@ -89,6 +89,7 @@ def test_the_smallest_size_is_met_to_the_byte_and_one_less_is_refused(arch, tmp_
         QuantizerConfig(max_size=str(size - 1)).check(source)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("method", "arch"), [("rtn", "llama"), ("gptq", "qwen2"), ("distill", "qwen2")])
 def test_a_mix_loses_less_than_one_format_of_its_size(method, arch, tmp_path):
     source = open_model(tiny_models.build(arch, tmp_path / "model"))

@@ -58,7 +58,7 @@ def test_distilling_moves_only_scales_and_loses_less_than_gptq(arch, format, tmp
     assert torch.equal(layers["distill"][:, 2:], layers["gptq"][:, 2:])
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 @pytest.mark.parametrize("tied", [True, False])
 def test_each_method_writes_q4_k_m_at_one_size_and_loses_less_than_the_last(tied, tmp_path):
     changes = tiny_models.WIDE | {"num_hidden_layers": 1, "tie_word_embeddings": tied}

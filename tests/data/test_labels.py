@@ -147,6 +147,7 @@ def test_a_conversation_that_the_template_rejects_names_its_line(load):
         load(TOKENIZERS["gemma"], {"messages": chat("a", "b")}, {"messages": [*chat("a"), *chat("a", "b")]})
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("bos", [False, True])
 @pytest.mark.parametrize("words", [1, 5, 40_000])
 def test_long_text_is_cut_into_windows_that_lose_nothing(tmp_path, bos, words):

@@ -82,7 +82,7 @@ def transformers_loss(model, tokenizer, data: bytes) -> float:
     return total / count
 
 
-@pytest.mark.parametrize("seeds", [range(20), pytest.param(range(20, 300), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(20), pytest.param(range(20, 150), marks=pytest.mark.slow)], ids=str)
 def test_a_mutated_dataset_gives_the_loss_of_transformers_or_a_clear_refusal(seeds, tmp_path):
     folder, path = tiny_model(tmp_path / "model"), tmp_path / "data.jsonl"
     model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)

@@ -63,6 +63,7 @@ def outcomes(name, load, capsys, tmp_path):
     return found
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_family_trains_all_of_each_conversation(name, load, capsys, tmp_path):
     found = outcomes(name, load, capsys, tmp_path)

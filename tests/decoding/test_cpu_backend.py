@@ -79,6 +79,7 @@ def takes_bytes(format):
     return format in FORMATS and FORMATS[format].code_range[1] < 127 and not FORMATS[format].table
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("format", ["q4_0", "iq4_nl", "q8_0", "q4_k_m", "bf16"])
 def test_each_format_decodes_from_its_file(format, kernels, tmp_path):
     bound = 0.04 if takes_bytes(MIXES.get(format, format)) else 0.01

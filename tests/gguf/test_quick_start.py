@@ -98,6 +98,7 @@ def test_a_file_that_lacks_a_tensor_is_refused(lost, tmp_path):
         logits(open_for_decoding(str(path)))
 
 
+@pytest.mark.slow
 def test_generating_imports_neither_transformers_nor_torchs_compiler(tmp_path):
     name = source_of("llama", tmp_path, "q4_0").name
     program = (

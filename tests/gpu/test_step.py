@@ -100,7 +100,7 @@ def test_each_config_learns_as_it_does_in_fp32_on_a_cpu(place, finetune, data, c
     assert gain > 0 and ours["val_loss"] == pytest.approx(exact["val_loss"], abs=0.15 * gain)
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["gptq", "distill"])
 def test_quantizing_beats_rounding_to_nearest_and_the_file_generates(place, models, tmp_path, method):
     def quantize(method):

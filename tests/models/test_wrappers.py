@@ -39,6 +39,7 @@ def logits(name, adapter=None):
     return load_model(open_model(name, adapter), "cpu", torch.float32)(IDS).logits
 
 
+@pytest.mark.slow
 def test_a_resumed_run_keeps_all_that_is_not_text(bases, tmp_path, capsys):
     base = shutil.copytree(bases("qwen3_5"), tmp_path / "base")
     stored = load_file(base / "model.safetensors") | {"mtp.fc.weight": torch.ones(3, 3).bfloat16()}

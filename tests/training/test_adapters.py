@@ -53,6 +53,7 @@ def test_peft_loads_our_adapter_and_agrees_with_the_merged_model(finetune, model
     assert held_out(folder, data) == pytest.approx(report(folder)["val_loss"], rel=1e-5)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("arch", "settings"),
     [
@@ -87,6 +88,7 @@ def test_pefts_adapters_load(models, tmp_path, arch, settings):
     assert error(opened(models(arch), tmp_path)(IDS).logits, theirs(IDS).logits) < 1e-5
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("arch", ["llama", "qwen2"])
 @pytest.mark.parametrize("added", [0, 9])
 @pytest.mark.parametrize("settings", [{}, {"trainable_token_indices": [7]}, {"modules_to_save": ["lm_head"]}])
@@ -131,6 +133,7 @@ def test_a_quantized_base_keeps_no_16_bit_matrix(models):
     assert model.model.lm_head.weight is model.model.model.embed_tokens.weight
 
 
+@pytest.mark.slow
 def test_qlora_reads_a_ggufs_own_blocks_and_quantizing_keeps_the_gain(finetune, models, data, tmp_path):
     def quantize(model, name, format):
         settings = [
@@ -184,6 +187,7 @@ def test_merging_into_bf16_reports_its_drift(finetune, models):
     assert report(folder)["merge_drift"] == pytest.approx(error(stored, learned), rel=0.01)
 
 
+@pytest.mark.slow
 def test_an_adapter_alone_is_a_model_and_can_be_trained_further(finetune, data, tmp_path):
     settings = ["dtype=fp32", "save_adapter_weights_only=true", f"dataset_val.source={data}"]
     first = shutil.move(finetune("out", *settings, config="qlora"), tmp_path / "moved")

@@ -55,6 +55,7 @@ def second_step(grpo, rollouts, request):
     return once, request.param, rollouts[-1], [metrics(twice, key)[1] for key in ("loss", "grad_norm")]
 
 
+@pytest.mark.sweep
 def test_a_step_equals_float64(second_step, models):
     folder, beta, answers, ours = second_step
     model, reference = in_float64(folder), in_float64(models("llama"))

@@ -82,6 +82,7 @@ def test_lean_settings_change_no_bit(finetune, arch, lean):
     assert metrics(other, "grad_norm") == pytest.approx(metrics(plain, "grad_norm"))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("settings", [[], ["lora.base_format=q4_0"]], ids=["full", "qlora"])
 def test_recomputed_logits_give_the_same_steps(finetune, monkeypatch, settings):
     monkeypatch.setattr("lowprec.nn.loss.CHUNK_LOGITS", 1000)

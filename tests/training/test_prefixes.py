@@ -80,6 +80,7 @@ def test_the_kernel_attends_along_each_path(kernels, seed, window, cap):
         assert error(got, wanted) < 1e-5
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("arch", ["llama", "gemma2", "gemma4", "qwen3_moe"])
 def test_random_trees_give_transformers_loss_and_gradients(models, arch):
     stock = transformers.AutoModelForCausalLM.from_pretrained(

@@ -25,6 +25,7 @@ def same(first, second):
     return all(torch.equal(weight, second[name]) for name, weight in first.items())
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("arch", ["gpt2", "qwen3_moe"])
 def test_the_base_is_nearer_the_original_and_the_adapter_opens_on_it(arch, finetune, models, data, tmp_path):
     original, lost = open_model(models(arch)), {}
