@@ -29,6 +29,7 @@ def ours(path, device="cpu", dtype=torch.bfloat16):
         decoders[new].engine.close()  # so that the next round finds nothing cached
 
     decoders = {new: Decoder(model, source.tokenizer, Sampling(new, new)) for new in (1, NEW)}
+    decoders[NEW].engine.guesses = False  # random weights repeat themselves, which would flatter guessing ahead
     return run
 
 

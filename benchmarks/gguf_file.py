@@ -47,6 +47,7 @@ def ours(path):
 
     def run(prompt, new):
         decoder = Decoder(model, source.tokenizer, Sampling(new, new))
+        decoder.engine.guesses = False  # what guessing ahead gains depends on the text
         list(decoder.tokens([prompt], [torch.Generator()]))
         decoder.engine.close()  # so that the next round finds nothing cached
 
