@@ -5,7 +5,7 @@ BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
-.PHONY: install demo test test-slow lint gpu
+.PHONY: install demo test test-slow lint versions gpu gpu-check gpu-test-sparse
 
 install: .venv/installed
 
@@ -23,10 +23,31 @@ test: install
 test-slow: install
 	$(PYTEST) -m slow
 
-# Every check and figure that needs a GPU. Once installed, it needs no network.
+# The recipes' tests on the oldest torch and transformers that pyproject.toml allows, and on the newest.
+versions: install
+	$(BIN)/pip install --quiet uv
+	$(BIN)/python -m tests.versions
+
+# Every check and figure that needs a GPU, the most telling first. `make gpu-check` and the like run one part.
+# Once installed, none needs the network, and each is stopped after eight minutes.
+GPU_TESTS := kernels fused step replay recipes
+GPU_TABLES := long decode convert adamw short qlora
+PART := HF_HUB_OFFLINE=1 timeout --kill-after=10 470
+
 gpu: install
-	$(BIN)/pytest tests -k "cuda or billion" --ignore tests/gpu/test_triton.py
-	$(BIN)/python -m benchmarks.gpu
+	$(MAKE) --keep-going -j1 gpu-check $(GPU_TESTS:%=gpu-test-%) gpu-test-sparse $(GPU_TABLES:%=gpu-time-%)
+
+gpu-check:
+	$(PART) $(BIN)/tune doctor --check cuda
+
+gpu-test-sparse:
+	$(PART) $(BIN)/pytest --quiet tests/sparse tests/graph -k cuda
+
+gpu-test-%:
+	$(PART) $(BIN)/pytest --quiet tests/gpu/test_$*.py -k "cuda or billion"
+
+gpu-time-%:
+	$(PART) $(BIN)/python -m benchmarks.gpu --only $*
 
 lint: install
 	$(BIN)/ruff check .

@@ -64,7 +64,7 @@ def prepare(cfg: Config) -> tuple[Sampling, AnswerForm, ModelSource, list[Prompt
 
 
 def check(cfg: Config) -> dict[str, Any]:
-    dtype = get_dtype(cfg.dtype, get_device(cfg.device))
+    dtype = get_dtype(cfg.dtype, get_device(cfg.device, decoding=True))
     *_, source, prompts = prepare(cfg)
     asked = source.context_length or 0 if cfg.interactive else max(len(prompt.ids) for prompt in prompts)
     longest = asked + cfg.max_new_tokens
@@ -129,7 +129,7 @@ def converse(chat: Chat, transcript: list[dict[str, str]]) -> None:
 
 
 def main(cfg: Config) -> dict[str, Any]:
-    device = get_device(cfg.device)
+    device = get_device(cfg.device, decoding=True)
     dtype = get_dtype(cfg.dtype, device)
     sampling, form, source, prompts = prepare(cfg)
     announce(device, dtype)

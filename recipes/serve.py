@@ -23,14 +23,14 @@ def prepare(cfg: Config) -> Server:
 
 
 def check(cfg: Config) -> dict[str, Any]:
-    dtype = get_dtype(cfg.dtype, get_device(cfg.device))
+    dtype = get_dtype(cfg.dtype, get_device(cfg.device, decoding=True))
     server = prepare(cfg)
     memory = server.source.inference_bytes(dtype, server.cached_tokens)
     return {"parameters": server.source.parameter_count, "peak_memory_bytes": memory}
 
 
 def main(cfg: Config) -> dict[str, Any]:
-    device = get_device(cfg.device)
+    device = get_device(cfg.device, decoding=True)
     dtype = get_dtype(cfg.dtype, device)
     server = prepare(cfg)
     announce(device, dtype)

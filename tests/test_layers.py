@@ -14,8 +14,8 @@ from tests.release import surface
 ROOT = Path(__file__).parent.parent
 LAYERS = [
     "__main__",
-    "cli testing",
-    "recipes",
+    "cli",
+    "recipes testing",
     "compression",
     "training",
     "config",  # below training, whose settings extend RecipeConfig and whose loop writes to an Output
@@ -29,7 +29,7 @@ LAYERS = [
     "kernels",
     "formats",
     "precision",
-    "hub notices paths storage",
+    "hub notices paths shell storage",
     "errors",
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer.split()}

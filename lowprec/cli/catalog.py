@@ -1,7 +1,6 @@
 """The built-in recipes and configs: `tune ls`, `cat` and `cp`."""
 
 import difflib
-import shlex
 import shutil
 import sys
 from collections.abc import Iterable
@@ -12,6 +11,7 @@ from lowprec.config import command_line
 from lowprec.errors import ConfigError
 from lowprec.notices import notice
 from lowprec.paths import user_path
+from lowprec.shell import quoted
 
 # Each recipe's configs; the first is its default.
 RECIPES = {
@@ -75,7 +75,7 @@ def copy(name: str, destination: str, *, force: bool, no_clobber: bool, make_par
     if target.exists() and not force:
         raise ConfigError(f"{target} exists. Choose another name, or replace it with --force.")
     if not target.parent.is_dir() and not make_parents:
-        raise ConfigError(f"The folder {shlex.quote(str(target.parent))} does not exist. Add --make-parents.")
+        raise ConfigError(f"The folder {quoted(str(target.parent))} does not exist. Add --make-parents.")
     target.parent.mkdir(parents=True, exist_ok=True)
     shutil.copyfile(source, target)
     recipe, config = (target, RECIPES[name][0]) if name in RECIPES else (CONFIGS[name], target)

@@ -68,7 +68,14 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     download.add_argument("--output-dir", metavar="DIR", help="default: the hub's cache, where model=REPO finds it")
     download.add_argument("--ignore-patterns", metavar="P", help="comma-separated (default: other copies of weights)")
     download.add_argument("--hf-token", metavar="T", help="default: HF_TOKEN, or the saved login")
-    command("doctor", "Show the devices, their dtypes and the kernels in use.")
+    doctor = command("doctor", "Show the devices, their dtypes and the kernels in use.")
+    doctor.add_argument(
+        "--check",
+        nargs="?",
+        const="auto",
+        metavar="DEVICE",
+        help="also compare each kernel, a training step and decoding with the CPU's results (default: auto)",
+    )
     return parser, dict(commands.choices)
 
 
@@ -144,7 +151,12 @@ def _dispatch(argv: list[str]) -> None:
     else:
         from lowprec.cli.doctor import doctor
 
+        device = None if args.check is None else lowprec.get_device(args.check)
         doctor()
+        if device:
+            from lowprec.cli.device_check import check_device
+
+            check_device(device)
 
 
 def _fail(code: int, message: str, on_every_rank: bool = False) -> int:

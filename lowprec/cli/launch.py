@@ -3,6 +3,8 @@
 import argparse
 import contextlib
 import os
+import signal
+import subprocess
 import sys
 from collections.abc import Iterator
 from typing import NoReturn
@@ -70,4 +72,9 @@ def hand_over(options: list[str], words: list[str]) -> NoReturn:
     sys.stdout.flush()
     sys.stderr.flush()
     torchrun = [sys.executable, "-m", "lowprec.cli.supervisor"]
-    os.execv(sys.executable, [*torchrun, *options, "-m", "lowprec", "run", *words])
+    command = [*torchrun, *options, "-m", "lowprec", "run", *words]
+    if sys.platform == "win32":  # whose exec returns to the shell at once, and splits words at their spaces
+        with subprocess.Popen(command) as child:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)  # the console sends Ctrl-C to the child as well
+            sys.exit(child.wait())
+    os.execv(sys.executable, command)

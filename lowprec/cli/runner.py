@@ -43,11 +43,19 @@ class Job:
 
         self._check_ranks()
         threads = self.cfg.threads if isinstance(self.cfg, RecipeConfig) else None
-        with _TURN, plain_log(), _callers_settings_kept(), thread_count(threads):
+        with _TURN, plain_log(), _callers_settings_kept(), thread_count(threads), self._on_its_device():
             try:
                 return self.module.main(self.cfg) or {}
             except OpenAgain:
                 return self.module.main(self.cfg) or {}
+
+    def _on_its_device(self) -> contextlib.AbstractContextManager[None]:
+        from lowprec.precision.device import computing_on, get_device
+
+        if isinstance(self.cfg, RecipeConfig):
+            with contextlib.suppress(ConfigError):  # a recipe that uses the device reports that itself
+                return computing_on(get_device(self.cfg.device))
+        return contextlib.nullcontext()
 
     def _check_ranks(self) -> None:
         if self.name in RECIPES and self.name != "finetune" and _is_one_of_several():

@@ -56,8 +56,9 @@ class Sample:
             measured.append((gradients * errors).sum(-1).square().sum(0) @ self._stands_for / 2)
             bent = errors * squares if hessian is None else errors @ hessian * squares.sum(1, keepdim=True)
             smooth.append((bent * errors).sum(1) @ self._stands_for)
-        levels = (torch.stack(measured).double() / torch.stack(smooth)).nanmean().nan_to_num(0, 0)
-        return {format: float(levels * each) for format, each in zip(rounded, smooth, strict=True)}
+        noisy, even = torch.stack([*measured, *smooth]).cpu().double().chunk(2)
+        level = (noisy / even).nanmean().nan_to_num(0, 0)
+        return dict(zip(rounded, (level * even).tolist(), strict=True))
 
 
 def measure_losses(

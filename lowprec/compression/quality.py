@@ -25,6 +25,7 @@ class Logits:
 
     def __init__(self, source: ModelSource, windows: Tensor, device: torch.device) -> None:
         self.tokens, self.slices = windows.numel(), math.ceil(source.config.vocab_size / _SLICE)
+        self.device = device
         self._model = model = Layerwise(source, windows, device)
         for index in tqdm(range(len(model)), "Measuring", unit="layer", leave=False, disable=None):
             with model.layer(index):
@@ -39,10 +40,12 @@ class Logits:
 def compare_logits(original: Logits, quantized: Logits) -> dict[str, Any]:
     # Each slice of the vocabulary is summarized alone. The summaries go into one buffer, since small tensors kept
     # between large freed ones would stop that memory from being reused.
-    buffer = torch.empty(len(_Summary._fields), original.tokens, original.slices, dtype=torch.float64)
+    buffer = torch.empty(
+        len(_Summary._fields), original.tokens, original.slices, dtype=torch.float32, device=original.device
+    )
     for index, (expected, logits) in enumerate(zip(original, quantized, strict=True)):
         buffer[..., index] = torch.stack(_summarize(expected, logits))
-    by_slice = _Summary(*buffer)
+    by_slice = _Summary(*buffer.cpu().double())  # in two steps, since a Mac's GPU has no float64
 
     # The chain rule: the divergence in the choice of a slice, and then that within the slice, as likely as it is.
     between = kl_divergence(by_slice.expected_log_mass, by_slice.log_mass)

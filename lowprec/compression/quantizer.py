@@ -110,6 +110,12 @@ def _keeping_update(source: ModelSource, weights: Weights, seed: int) -> Weights
         yield name, weight
 
 
+def _on_device(formats: dict[str, str], weights: Weights, device: torch.device) -> Weights:
+    """Move the tensors that are still to be rounded to where that is fastest."""
+    for name, weight in weights:
+        yield name, weight.to(device) if isinstance(weight, Tensor) and formats.get(name) in FORMATS else weight
+
+
 def quantized_weights(
     source: ModelSource,
     quantizer: QuantizerConfig,
@@ -126,6 +132,7 @@ def quantized_weights(
         weights = read_weights(source)
         if quantizer.format == "q8_0" and source.trained_on_format:
             weights = _keeping_update(source, weights, seed)
+        weights = _on_device(source.layout.plan(quantizer.format), weights, device)
         yield from tqdm(weights, "Quantizing", len(source.layout.shapes), leave=False, disable=None)
         return
     distils = quantizer.chosen_method == "distill"
@@ -148,8 +155,8 @@ def quantized_weights(
         del pending[name]
         yield name, blocks
     read = weight_reader(source)
-    for name, format in pending.items():
-        weight = read(name)
+    for name, weight in _on_device(pending, ((name, read(name)) for name in pending), device):
+        format = pending[name]
         if quantizer.max_size is not None and format in FORMATS and isinstance(weight, Tensor):
             weight = quantize(source.layout.by_output(name, weight), format)  # no plan tells `write_gguf` its format
         yield name, weight

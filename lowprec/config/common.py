@@ -1,13 +1,13 @@
 """The keys that every recipe takes, and the lines that every run prints."""
 
 import re
-import shlex
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from lowprec.config.interpolation import escape
 from lowprec.errors import ConfigError
 from lowprec.notices import notice
+from lowprec.shell import quoted
 
 if TYPE_CHECKING:
     import torch
@@ -52,6 +52,6 @@ def command_line(*words: object) -> str:
     def quote(word: str) -> str:
         key, equals, value = word.partition("=")
         value = escape(value) if _PATH_KEY.fullmatch(key) else value
-        return f"{shlex.quote(key)}={shlex.quote(value)}" if equals else shlex.quote(word)
+        return f"{quoted(key)}={quoted(value)}" if equals else quoted(word)
 
     return " ".join(["tune run", *(quote(str(word)) for word in words)])

@@ -1,13 +1,13 @@
 """Recognise preference data, whose rejected answers must never be trained on as good ones."""
 
 import re
-import shlex
 from dataclasses import dataclass
 
 from lowprec.data.columns import NAMES
 from lowprec.data.messages import as_flag
 from lowprec.data.text import Record
 from lowprec.errors import ConfigError
+from lowprec.shell import quoted
 
 _ANSWER_WORD = "(?:answer|completion|conversations?|messages|output|response|text)"
 _VERDICTS = ("label", "kto_tag")
@@ -41,7 +41,7 @@ def pair_refusal(pair: Pair, record: Record, where: str) -> ConfigError:
     role = "output" if has_prompt else "messages" if is_conversation else "text"
     return ConfigError(
         f"{where} is preference data ({pair.chosen}, {pair.rejected}), and fine-tuning learns from good answers only. "
-        f"To train on the chosen ones, set column_map.{role}={shlex.quote(pair.chosen)} in the dataset's section. "
+        f"To train on the chosen ones, set column_map.{role}={quoted(pair.chosen)} in the dataset's section. "
         "To learn from both, use --config dpo."
     )
 

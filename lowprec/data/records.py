@@ -2,7 +2,6 @@
 
 import itertools
 import re
-import shlex
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,6 +26,7 @@ from lowprec.data.summary import Summary
 from lowprec.data.template import breaks_json, empty_fields, fill
 from lowprec.data.text import Record, Records
 from lowprec.errors import ConfigError
+from lowprec.shell import quoted
 
 _TOOL_COLUMNS = ("tools", "functions")
 _LABELS_SEEN = 32  # records that are looked at to tell whether labels are words
@@ -143,7 +143,7 @@ class RecordReader:
             role = "output" if "output" in roles else "messages"
             raise ConfigError(
                 f"{where} is preference data: {verdict} marks its answer as a bad one, and fine-tuning learns from "
-                f"good answers only. To train on those, set column_map.{role}={shlex.quote(roles[role][0])} in the "
+                f"good answers only. To train on those, set column_map.{role}={quoted(roles[role][0])} in the "
                 "dataset's section."
             )
         self.summary.tally["rejected"] += 1

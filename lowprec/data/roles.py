@@ -1,7 +1,6 @@
 """Which of a record's columns is the conversation, the input, the output, the system prompt or the text."""
 
 import re
-import shlex
 from dataclasses import dataclass
 
 from lowprec.data.columns import KNOWN, LABELS, NAMES, column_name
@@ -11,6 +10,7 @@ from lowprec.data.summary import Summary
 from lowprec.data.template import template_columns
 from lowprec.data.text import Record
 from lowprec.errors import ConfigError
+from lowprec.shell import quoted
 
 # Beside an instruction or a question, these hold the material that it is about, as in Alpaca, Dolly and SQuAD.
 _MATERIAL = ("input", "context")
@@ -120,7 +120,7 @@ class RoleFinder:
             return system | {"input": pick("input"), "output": pick("output")}
         others = iter(name for name in free if name not in (*found["input"], *found["output"]))
         example = " ".join(
-            f"dataset.column_map.{role}={shlex.quote(next(others, 'COLUMN'))}"
+            f"dataset.column_map.{role}={quoted(next(others, 'COLUMN'))}"
             for role in ("input", "output")
             if role not in has
         )

@@ -8,14 +8,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from lowprec.decoding.backends.base import Backend, Sequence, shared_length
+from lowprec.decoding.choosing import Chooser
 from lowprec.decoding.guessing import Guesser
 from lowprec.decoding.request import Likelihood, Request, check_prompt
-from lowprec.decoding.sampling import penalize, pick
 from lowprec.errors import RunError
 from lowprec.kernels.threads import following_load
 from lowprec.models.stops import stop_tokens
@@ -46,7 +45,8 @@ class Engine:
         self.backend, self.batch_size = backend, batch_size
         self.stops = stop_tokens(tokenizer, backend.generation_config)
         self.prompts, self.decoding = Pace(), Pace()  # a prompt's time includes its first new token
-        self.vocabulary = max(tokenizer.get_vocab().values()) + 1  # logits beyond it are spare, and have no text
+        self.vocabulary = max(tokenizer.get_vocab().values()) + 1
+        self._chooser = Chooser(self.vocabulary, self.stops, backend.dtype)
         self.guesses = backend.is_native and backend.can_rewind
         self._guesser: Guesser | None = None
         self._waiting: collections.deque[Request] = collections.deque()
@@ -155,50 +155,35 @@ class Engine:
             tokens = request.prompt[start : start + _RATED_AT_ONCE]
             before_the_last = request.prompt[: start + len(tokens) - 1]
             logits = self.backend.logits({sequence: before_the_last}, len(tokens)).cpu()
-            self._check_finite(logits)
+            self._chooser.check_finite(logits)
             for token, row in zip(tokens, logits, strict=True):
-                request.prompt_likelihoods.append(Likelihood.of(token, self._log_probs(row), request.likeliest or 0))
-
-    def _log_probs(self, logits: Tensor) -> Tensor:
-        return logits.log_softmax(0)[: self.vocabulary]
+                log_probs = self._chooser.log_probs(row)
+                request.prompt_likelihoods.append(Likelihood.of(token, log_probs, request.likeliest or 0))
 
     def _next_logits(self, requests: list[Request]) -> Tensor:
         texts = {self._running[request]: request.prompt + request.tokens for request in requests}
         # A batch already shares the reading of the weights, which is all that guessing saves.
         if not (self.guesses and len(self._running) == 1 and requests[0].tokens):
             self._guesser = None
-            return self.backend.logits(texts).cpu()
+            return self.backend.logits(texts)
         [(sequence, ids)] = texts.items()
         if self._guesser is None or self._guesser.sequence is not sequence:
             self._guesser = Guesser(self.backend, sequence)
         return self._guesser.logits(ids)
 
     def _advance(self, requests: list[Request]) -> None:
-        logits = self._next_logits(requests)
-        for request, row in zip(requests, logits, strict=True):
+        choices = self._chooser.choose(requests, self._next_logits(requests))
+        for request, choice in zip(requests, choices, strict=True):
             try:
-                self._check_finite(row[: self.vocabulary])
-                self._record(request, self._choose(request, row))
+                if isinstance(choice, RunError):
+                    raise choice
+                self._record(request, choice)
             except RunError as error:
                 request.finish, request.failure = "failed", str(error)
             if request.finish:
                 self._kept.append(self._running.pop(request))
                 if request.text:
                     request.text.end()
-
-    def _choose(self, request: Request, row: Tensor) -> int:
-        assert request.generator
-        log_probs = None if request.likeliest is None else self._log_probs(row / request.rating_temperature)
-        logits = row[: self.vocabulary]
-        penalize(logits, request.prompt, request.tokens, request.sampling)
-        if len(request.tokens) < request.sampling.min_new_tokens:
-            logits[[stop for stop in self.stops if stop < len(logits)]] = -math.inf
-        if request.mask:
-            request.mask.apply(logits)
-        token = pick(logits, request.sampling, request.generator)
-        if log_probs is not None:
-            request.likelihoods.append(Likelihood.of(token, log_probs, request.likeliest or 0))
-        return token
 
     def _record(self, request: Request, token: int) -> None:
         if token in self.stops:
@@ -212,9 +197,3 @@ class Engine:
             request.finish = "stop"
         elif len(request.tokens) >= min(request.sampling.max_new_tokens, room):
             request.finish = "length"
-
-    def _check_finite(self, logits: Tensor) -> None:
-        if not np.isfinite(logits.numpy().max(-1)).all():
-            in_fp16 = self.backend.dtype == torch.float16
-            remedy = "It overflows fp16: use dtype=bf16 or fp32." if in_fp16 else "Check its weights."
-            raise RunError(f"The model's output is NaN or infinite. {remedy}")

@@ -17,6 +17,7 @@ from lowprec.errors import ConfigError
 from lowprec.models import ModelSource
 from lowprec.models.stops import stop_tokens
 from lowprec.paths import user_path
+from lowprec.shell import quoted
 
 MAX_ANSWERS = 128  # to one prompt
 MAX_STOPS, MAX_STOP_LENGTH = 16, 256
@@ -96,7 +97,7 @@ class Generation:
         if choices == ["labels"] and not labels:
             raise ConfigError(
                 "choices=labels finds none: the model remembers no labels, and there is no data whose answers are "
-                "short and repeat. List them, as in 'choices=[yes, no]'."
+                f"short and repeat. List them, as in {quoted('choices=[yes, no]')}."
             )
         if not 1 <= len(choices) <= MAX_LABELS or not all(choices):
             raise ConfigError(f"choices must be from 1 to {MAX_LABELS:,} texts, none of them blank.")

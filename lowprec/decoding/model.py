@@ -98,7 +98,7 @@ def load(
     as_trained: bool = True,
 ) -> Model:
     """Load anything that `model=` takes. It is asked as it was trained, unless `as_trained` is false."""
-    device = get_device(device)
+    device = get_device(device, decoding=True)
     dtype = get_dtype(dtype, device)
     source = open_for_decoding(os.fspath(model), os.fspath(adapter) if adapter else None, trust_remote_code)
     return Model(source, load_for_decoding(source, device, dtype), as_trained)

@@ -10,6 +10,9 @@ from torch import Tensor
 
 from lowprec.errors import ConfigError
 
+_COLDEST = torch.finfo(torch.float32).tiny  # the lowest temperature that fp32 can divide by
+_WHOLE_WEIGHT = 2.0**40  # the likeliest token's on a GPU; a vocabulary of these still sums within int64
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -52,27 +55,36 @@ def penalize(logits: Tensor, prompt: list[int], answer: list[int], sampling: Sam
     """Make the tokens that have come already less likely, in place."""
     if (penalty := sampling.repetition_penalty) != 1:
         seen = torch.from_numpy(np.unique(prompt + answer))
-        seen = seen[seen < len(logits)]
+        seen = seen[seen < len(logits)].to(logits.device)
         logits[seen] = torch.where(logits[seen] < 0, logits[seen] * penalty, logits[seen] / penalty)
     if answer and (sampling.presence_penalty or sampling.frequency_penalty):
-        written, counts = torch.tensor(answer).unique(return_counts=True)
+        written, counts = (part.to(logits.device) for part in torch.tensor(answer).unique(return_counts=True))
         logits[written] -= sampling.presence_penalty + sampling.frequency_penalty * counts
 
 
-def _nucleus(tokens: np.ndarray, weights: np.ndarray, top_p: float, vocabulary: int) -> tuple[np.ndarray, np.ndarray]:
+def _weights(logits: np.ndarray, temperature: float) -> np.ndarray:
+    """Unnormalized probabilities, of which the largest is 1."""
+    return torch.from_numpy(np.subtract(logits, logits.max(), dtype=np.float64)).div_(temperature).exp_().numpy()
+
+
+def _nucleus(
+    tokens: np.ndarray, logits: np.ndarray, sampling: Sampling, vocabulary: int
+) -> tuple[np.ndarray, np.ndarray]:
     """The fewest of `tokens` that hold `top_p` of their weight, in rising order, and their weights."""
-    total = weights.sum()
-    # Even if every weight were this small, together they would be less than what is cut. So few need sorting.
-    places = np.flatnonzero(weights >= (1 - top_p) * total / len(weights) / 2)
-    likely = weights[places]
+    # One pass in fp32 is enough to find the total, and the few tokens that need sorting.
+    rough = torch.from_numpy(logits - logits.max()).div_(max(sampling.temperature, _COLDEST)).softmax(0).numpy()
+    total = 1 / float(rough.max())
+    # Even if every weight were this small, together they would be less than what is cut.
+    places = np.flatnonzero(rough >= (1 - sampling.top_p) / len(rough) / 2)
+    likely = _weights(logits[places], sampling.temperature)
     ranked = np.sort(likely)[::-1]
-    count = min(len(ranked), int(np.searchsorted(ranked.cumsum(), top_p * total)) + 1)
+    count = min(len(ranked), int(np.searchsorted(ranked.cumsum(), sampling.top_p * total)) + 1)
     if count == len(ranked) or ranked[count] < ranked[count - 1]:
-        kept = places[likely >= ranked[count - 1]]
-        return tokens[kept], weights[kept]
+        kept = likely >= ranked[count - 1]
+        return tokens[places[kept]], likely[kept]
     # The cut falls among equals, as it can with 16-bit logits. A seed keeps those that torch's full sort puts first.
     spread = np.zeros(vocabulary)
-    spread[tokens] = weights
+    spread[tokens] = _weights(logits, sampling.temperature)
     chosen = np.sort(torch.from_numpy(spread).sort(descending=True).indices[:count].numpy())
     return chosen, spread[chosen]
 
@@ -83,10 +95,10 @@ def _candidates(logits: Tensor, sampling: Sampling) -> tuple[np.ndarray, np.ndar
     if sampling.top_k and sampling.top_k < len(logits):
         tokens = np.sort(logits.topk(sampling.top_k).indices.numpy())
         logits = logits[tokens]
-    largest = float(logits.numpy().max())
-    weights = logits.to(torch.float64, copy=True).sub_(largest).div_(sampling.temperature).exp_().numpy()
     if sampling.top_p < 1:
-        tokens, weights = _nucleus(tokens, weights, sampling.top_p, vocabulary)
+        tokens, weights = _nucleus(tokens, logits.numpy(), sampling, vocabulary)
+    else:
+        weights = _weights(logits.numpy(), sampling.temperature)
     if sampling.min_p:
         kept = np.flatnonzero(weights >= sampling.min_p)
         tokens, weights = tokens[kept], weights[kept]
@@ -112,8 +124,33 @@ def pick(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> int:
         return int(logits.numpy().argmax())  # many times faster than torch's
     tokens, weights = _candidates(logits, sampling)
     running = weights.cumsum()
-    draw = float(torch.rand((), dtype=torch.float64, generator=generator)) * running[-1]
-    return int(tokens[np.searchsorted(running, draw, side="right")])
+    return int(tokens[np.searchsorted(running, _draw(generator) * running[-1], side="right")])
+
+
+def _draw(generator: torch.Generator) -> float:
+    return float(torch.rand((), dtype=torch.float64, generator=generator))
+
+
+def pick_on_device(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> Tensor:
+    """As `pick`, as a tensor of one token. It reads nothing back, and needs no float64."""
+    if sampling.temperature == 0:
+        return logits.argmax(0, keepdim=True)
+    shares = ((logits - logits.max()) / max(sampling.temperature, _COLDEST)).exp_()
+    # Integers add up exactly in any order. In floats, a GPU's running sum could rise at a token that has no weight.
+    weights = (shares * _WHOLE_WEIGHT).long()
+    if sampling.top_k and sampling.top_k < len(logits):
+        best = logits.topk(sampling.top_k).indices
+        weights = torch.zeros_like(weights).scatter_(0, best, weights.gather(0, best))
+    if sampling.top_p < 1:
+        ranked, order = weights.sort(descending=True)
+        running = ranked.cumsum(0)
+        is_needed = running - ranked <= ((running[-1] * sampling.top_p).long() - 1).clamp_(min=0)
+        weights = weights.scatter_(0, order, ranked * is_needed)
+    if sampling.min_p:
+        weights *= shares >= sampling.min_p
+    running = weights.cumsum(0)
+    target = (running[-1] * _draw(generator)).long().minimum(running[-1] - 1)
+    return (running <= target).sum(0, keepdim=True).clamp_(max=len(logits) - 1)  # NaN logits could pass the end
 
 
 def random_stream(seed: int, index: int) -> torch.Generator:

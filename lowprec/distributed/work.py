@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lowprec.precision.kinds import kind_of
+
 
 class Work:
     """What `async_op=True` returns. The outputs are whole once `wait` returns."""
@@ -25,7 +27,7 @@ class Work:
         return self._job.done()
 
     def get_future(self) -> "torch.futures.Future[list[Tensor]]":
-        done: Any = torch.futures.Future(devices=None if self._device.type == "cpu" else [self._device])
+        done: Any = torch.futures.Future(devices=None if kind_of(self._device).is_cpu else [self._device])
         result = done.then(lambda _: self._job.result())  # only through `then` does a failure reach C++ as one
         self._job.add_done_callback(lambda _: done.set_result(None))
         return result
@@ -53,7 +55,7 @@ def launch(collective: Callable[[Any], None], outputs: list[Tensor], group: Any,
             collective(on)
         return outputs
 
-    if async_op and device.type == "cpu":
+    if async_op and kind_of(device).is_cpu:
         lane = _LANES.get(group) or _LANES.setdefault(group, _Lane(group))
         return Work(lane.thread.submit(run, lane.group), device)
     job: concurrent.futures.Future[list[Tensor]] = concurrent.futures.Future()

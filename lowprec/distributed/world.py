@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from lowprec.errors import RunError
+from lowprec.precision.kinds import kind_of, runtime_of
 
 _PATIENCE = datetime.timedelta(minutes=30)  # the others wait this long while rank 0 writes a model
 _TRANSPORT = re.compile(r"gloo[/\\]transport|(closed|reset) by peer")  # gloo's failures are plain RuntimeErrors
@@ -45,9 +46,9 @@ class World:
         joins = self.size > 1 and not dist.is_initialized()
         try:
             if joins:
-                if device.type == "cuda":
-                    torch.cuda.set_device(device)
-                dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
+                if kind_of(device).own_memory:
+                    runtime_of(device).set_device(device)
+                dist.init_process_group(kind_of(device).collectives or "gloo", timeout=_PATIENCE)
             yield
         except RuntimeError as error:
             if self.size == 1 or not (isinstance(error, dist.DistError) or _TRANSPORT.search(str(error))):

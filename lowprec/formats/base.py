@@ -11,8 +11,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lowprec.errors import RunError
-
 
 @dataclass(frozen=True)
 class Field:
@@ -130,10 +128,6 @@ class Format:
     def fit(self, values: Tensor, importance: Tensor | None = None) -> Fit:
         """The candidate with the least squared error in each group. `importance` weights it, and widens the search."""
         candidates = self.candidates(values, importance)
-        if not all(part.isfinite().all() for fit in candidates for part in fit if part is not None):
-            raise RunError(
-                f"A weight is NaN, infinite or too large for {self.name}. Check the model that it came from."
-            )
         if len(candidates) == 1:
             return candidates[0]
         errors = []

@@ -43,4 +43,4 @@ class IQ4_NL(Format):
 
     def code_of(self, level: Tensor) -> Tensor:
         interval = level.mul_(2).floor_().clamp_(-_HALF_UNITS, _HALF_UNITS - 1).int()
-        return _look_up(_codes(level.device), interval.add_(_HALF_UNITS))
+        return _look_up(_codes(level.device), interval.add_(_HALF_UNITS).clamp_(min=0))  # a NaN may be any int

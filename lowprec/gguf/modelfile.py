@@ -1,12 +1,12 @@
 """The Modelfile from which `ollama create` makes a model of a GGUF file."""
 
-import shlex
 from pathlib import Path
 from typing import Any
 
 from lowprec.errors import ConfigError
 from lowprec.gguf.go_template import PLAIN_SYSTEM, go_template, writes_tools
 from lowprec.notices import notice
+from lowprec.shell import quoted
 
 
 def _template(tokenizer: Any) -> str | None:
@@ -40,7 +40,7 @@ def write_modelfile(folder: Path, tokenizer: Any, stop_ids: list[int], system: s
 
 def ollama_command(folder: Path) -> str:
     """The command that installs the model in `folder`."""
-    return shlex.join(["ollama", "create", "my-model", "-f", str(folder / "Modelfile")])
+    return f"ollama create my-model -f {quoted(str(folder / 'Modelfile'))}"
 
 
 def system_line(system: str | None) -> list[str]:

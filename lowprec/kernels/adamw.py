@@ -9,7 +9,7 @@ from lowprec.kernels import gpu
 from lowprec.kernels.adamw_state import STREAMS, Numbers, Slot, compress_moment, expand_moment, scale_shape
 from lowprec.kernels.dispatch import library_for, op, require, require_alike, wide
 from lowprec.kernels.random import bits_like
-from lowprec.kernels.rounding import REFERENCE_CHUNK, round_to
+from lowprec.kernels.rounding import reference_chunk, round_to
 
 
 def update(slots: Sequence[Slot], stochastic: bool, numbers: Numbers) -> None:
@@ -53,14 +53,16 @@ def adamw(
         return
 
     rounding = "stochastic" if stochastic else "nearest"
-    rows, chunk = weight.numel() // width, max(1, REFERENCE_CHUNK // width)
+    rows, chunk = weight.numel() // width, max(1, reference_chunk(weight.device) // width)
     for start in range(0, rows, chunk):
 
         def part(tensor: Tensor, start: int = start) -> Tensor:
             return tensor.view(rows, -1)[start : start + chunk]
 
         w, g = wide(part(weight)), wide(part(grad)) * n.grad_scale
-        bits = [bits_like(w, key, offset + start * width) * f & 0xFFFFFFFF if stochastic else None for f in STREAMS]
+        draw = bits_like(w, key, offset + start * width) if stochastic else None
+        factors = STREAMS[1:] if carry is not None else STREAMS[1:-1]
+        bits = [draw, *(None if draw is None else draw * factor for factor in factors)]
         moments = []
         for stored, scales, target, gain, noise in (
             (first, first_scale, g, n.gain1, bits[1]),

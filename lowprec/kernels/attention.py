@@ -15,6 +15,7 @@ from torch import Tensor
 from lowprec.kernels.dispatch import library_for, op, require, require_alike, wide
 from lowprec.kernels.layers import soft_cap
 from lowprec.kernels.memory import empty
+from lowprec.precision.kinds import kind_of
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Visibility:
     spans: Tensor  # int32 [queries, 2]: the first key that each query sees, and the end
     segments: Tensor  # int64 [n, 4]: first query, end, first key, end, of runs of queries that share no key
     depths: Tensor | None = None  # int32 [queries], if each segment is a tree
-    _starts: dict[torch.device, Tensor] = field(default_factory=dict, init=False, repr=False, compare=False)
+    _copies: dict[tuple[str, torch.device], Tensor] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @functools.cached_property
     def causal_lengths(self) -> list[int] | None:
@@ -34,17 +35,24 @@ class Visibility:
         return lengths.tolist() if torch.equal(self.spans.long(), expected) else None
 
     def boundaries(self, device: torch.device) -> Tensor:
-        """Each segment's first query, then the end. Copied once for all layers, since a copy waits for the GPU."""
-        if device not in self._starts:
+        """Each segment's first query, then the end."""
+        return self._copied("boundaries", F.pad(self.segments[:, 1], (1, 0)), device)
+
+    def spans_on(self, device: torch.device) -> Tensor:
+        return self._copied("spans", self.spans, device)
+
+    def _copied(self, name: str, values: Tensor, device: torch.device) -> Tensor:
+        """Once for all layers, since a copy waits for the GPU."""
+        if (name, device) not in self._copies:
             with torch.inference_mode(False):  # it may later be saved for a backward pass
-                self._starts[device] = F.pad(self.segments[:, 1], (1, 0)).to(device, torch.int32)
-        return self._starts[device]
+                self._copies[name, device] = values.to(device, torch.int32, copy=True)
+        return self._copies[name, device]
 
     @classmethod
     def from_intervals(cls, first: Tensor, end: Tensor, keys: int) -> "Visibility":
         """From each query's interval [batch, queries] within its own row of `keys` keys."""
         origin = torch.arange(len(first))[:, None] * keys
-        first, end = (first.cpu() + origin).flatten(), (end.cpu() + origin).flatten()
+        first, end = (first + origin).flatten(), (end + origin).flatten()
         sees = first < end
         # A segment starts at a query if nothing from there on sees a key that an earlier query reaches.
         lowest = first.where(sees, 2**62).flip(0).cummin(0).values.flip(0)
@@ -71,6 +79,7 @@ class Visibility:
         first = flags.argmax(-1)
         count = torch.cat([rows.sum(-1) for rows in flags.split(128, 1)], 1)  # torch widens them to int64 first
         end = (mask.shape[-1] - flags.flip(-1).argmax(-1)).where(count > 0, first)
+        first, end, count = torch.stack([first, end, count]).cpu()
         return cls.from_intervals(first, end, mask.shape[-1]) if torch.equal(end - first, count) else None
 
 
@@ -112,7 +121,7 @@ def reference_attention(
     """`masked_attention`, a segment at a time."""
     require(visible.depths is None, "For a tree, use masked_attention with its tree_mask")
     parts = []
-    spans = visible.spans.to(query.device)
+    spans = visible.spans_on(query.device)
     for start, stop, first, end in visible.segments.tolist():
         index = torch.arange(first, end, device=query.device)
         mask = (index >= spans[start:stop, :1]) & (index < spans[start:stop, 1:])
@@ -122,7 +131,7 @@ def reference_attention(
 
 
 def _flash_serves(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> bool:
-    if not query.is_cuda:
+    if not kind_of(query.device).flash_attention:
         return False
     q, k, v = (x.transpose(0, 1)[None] for x in (query, key, value))
     fits = torch.backends.cuda.can_use_flash_attention(

@@ -7,7 +7,10 @@ from lowprec.kernels import gpu
 from lowprec.kernels.cpu.library import DTYPE_CODES
 from lowprec.kernels.dispatch import library_for, op, require, require_alike, wide
 from lowprec.kernels.random import bits_like, draw_seed, make_key
-from lowprec.kernels.rounding import REFERENCE_CHUNK, ROUNDINGS, round_to
+from lowprec.kernels.rounding import ROUNDINGS, reference_chunk, round_to
+from lowprec.precision.kinds import kind_of
+
+_SUMMED_AT_ONCE = 1 << 24
 
 
 def convert(
@@ -62,10 +65,10 @@ def convert_into(out: Tensor, x: Tensor, rounding: str, key: int, offset: int) -
     elif rounding == "nearest":
         out.copy_(x)
     else:
-        for start in range(0, x.numel(), REFERENCE_CHUNK):
-            part = x.view(-1)[start : start + REFERENCE_CHUNK].float()
+        for start in range(0, x.numel(), chunk := reference_chunk(x.device)):
+            part = x.view(-1)[start : start + chunk].float()
             bits = bits_like(part, key, offset + start) if rounding == "stochastic" else None
-            out.view(-1)[start : start + REFERENCE_CHUNK] = round_to(part, out.dtype, rounding, bits)
+            out.view(-1)[start : start + chunk] = round_to(part, out.dtype, rounding, bits)
 
 
 @op(fake=lambda *_: None, mutates=("total",))
@@ -82,9 +85,9 @@ def accumulate(total: Tensor, x: Tensor, key: int, offset: int) -> None:
     if library := library_for(total):
         library.call("accumulate", total, x, x.dtype, x.numel(), key, offset)
         return
-    for start in range(0, x.numel(), REFERENCE_CHUNK):
-        part = total.view(-1)[start : start + REFERENCE_CHUNK]
-        exact = wide(part) + x.view(-1)[start : start + REFERENCE_CHUNK]
+    for start in range(0, x.numel(), chunk := reference_chunk(x.device)):
+        part = total.view(-1)[start : start + chunk]
+        exact = wide(part) + x.view(-1)[start : start + chunk]
         part.copy_(round_to(exact, total.dtype, "stochastic", bits_like(part, key, offset + start)))
 
 
@@ -96,7 +99,7 @@ def sum_squares(x: Tensor) -> Tensor:
         sums = x.new_empty(-(-x.numel() // grain), dtype=torch.float32)
         library.call("sum_squares", x.contiguous(), x.dtype, x.numel(), grain, sums)
         return sums.sum(dtype=torch.float64).float()
-    if x.is_cuda:  # where torch widens as it reads
+    if kind_of(x.device).linear_algebra and not x.is_cpu:  # where torch widens as it reads
         return torch.linalg.vector_norm(x, dtype=torch.promote_types(x.dtype, torch.float32)).square().float()
-    parts = x.reshape(-1).split(REFERENCE_CHUNK * 16)
+    parts = x.reshape(-1).split(_SUMMED_AT_ONCE)
     return torch.stack([part.float().square().sum() for part in parts]).sum()

@@ -16,6 +16,7 @@ from lowprec.kernels.cpu.library import DTYPE_CODES, Library
 from lowprec.kernels.cpu.selfcheck import agrees
 from lowprec.notices import notice_once
 from lowprec.precision.facts import cpu_features
+from lowprec.precision.kinds import kind_of
 
 LIBRARIES = Path(__file__).parent / "cpu"
 _AVX2 = {"avx2", "fma3", "f16c"}
@@ -32,6 +33,14 @@ _DOT_PRODUCTS = {"avx512": "avx512_vnni", "avx2": "avx_vnni", "neon": "dot"}
 
 def _load(isa: str) -> Library:
     return Library(isa, LIBRARIES / library_name(isa), vnni=_DOT_PRODUCTS.get(isa) in cpu_features())
+
+
+def _load_or_tell(isa: str, instead: str) -> Library | None:
+    try:
+        return _load(isa)
+    except OSError as error:  # such as a compiler's runtime library that is not on this machine
+        notice_once(f"The {isa} kernels failed to load, so lowprec uses {instead}. Reinstall it. ({error})")
+        return None
 
 
 def available_isas() -> list[str]:
@@ -52,7 +61,10 @@ def _forced(isa: str) -> Library | None:
             cause = "was not compiled when lowprec was installed"
         choices = ", ".join([*available_isas(), "reference"])
         raise ConfigError(f"LOWPREC_ISA={isa} {cause}. Unset it, or use one of: {choices}.")
-    return _load(isa)
+    try:
+        return _load(isa)
+    except OSError as error:
+        raise ConfigError(f"LOWPREC_ISA={isa} failed to load ({error}). Unset it, or reinstall lowprec.") from None
 
 
 @functools.cache
@@ -67,9 +79,12 @@ def active_library() -> Library | None:
             "To build them, install a C++ compiler (gcc or clang) and reinstall lowprec."
         )
         return None
-    portable = _load("portable")
+    if (portable := _load_or_tell("portable", "the slower plain-torch reference")) is None:
+        return None
     for isa in isas[:-1]:
-        if agrees(library := _load(isa), portable):
+        if (library := _load_or_tell(isa, "a slower set")) is None:
+            continue
+        if agrees(library, portable):
             return library
         notice_once(f"The {isa} kernels disagree with the portable ones on this CPU, so a slower set is used.")
     return portable
@@ -80,10 +95,15 @@ def library_for(tensor: Tensor) -> Library | None:
     return active_library() if tensor.is_cpu and tensor.dtype in DTYPE_CODES else None
 
 
+def has_kernels(tensor: Tensor) -> bool:
+    """Whether the CPU's library or Triton serves this tensor."""
+    return library_for(tensor) is not None or gpu.serves(tensor)
+
+
 def kernel_set(device: torch.device) -> str:
     """The name of the kernels that run on `device`."""
-    if device.type != "cpu":
-        return "triton" if device.type == "cuda" and gpu.installed() else f"reference (plain torch on {device.type})"
+    if not kind_of(device).is_cpu:
+        return "triton" if kind_of(device).triton and gpu.installed() else f"reference (plain torch on {device.type})"
     library = active_library()
     return library.name if library else "reference (plain torch)"
 

@@ -1,11 +1,19 @@
 """Norm, gated activation, rotary embedding and loss, each computed in fp32 and rounded once."""
 
+import importlib
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lowprec.kernels import gpu
 from lowprec.kernels.dispatch import active_library, library_for, op, require, require_alike, wide
 from lowprec.kernels.memory import empty
+
+
+def _triton() -> Any:
+    return importlib.import_module("lowprec.kernels.gpu.layers")
 
 
 def _like(x: Tensor, *_: object) -> Tensor:
@@ -21,6 +29,8 @@ def _check_gain(x: Tensor, gain: Tensor) -> None:
 def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
     """`x / rms(x) * gain` along the last axis."""
     _check_gain(x, gain)
+    if gpu.serves(x):
+        return _triton().rms_norm(x.contiguous(), gain.contiguous(), eps)
     if library := library_for(x):
         out, width = empty(x), x.shape[-1]
         library.call(
@@ -36,6 +46,8 @@ def rms_norm_backward(grad: Tensor, x: Tensor, gain: Tensor, eps: float) -> tupl
     _check_gain(x, gain)
     require_alike("rms_norm", x, grad)
     require(grad.shape == x.shape, "The gradient must have the input's shape")
+    if gpu.serves(x):
+        return _triton().rms_norm_backward(grad.contiguous(), x.contiguous(), gain.contiguous(), eps)
     width, grain = x.shape[-1], 64
     if library := library_for(x):
         rows = x.numel() // width
@@ -62,6 +74,8 @@ def activate(x: Tensor, gelu: bool) -> Tensor:
 def gated(gate: Tensor, up: Tensor, gelu: bool) -> Tensor:
     """`activation(gate) * up`, with SiLU or GELU's tanh form."""
     _check_same("gated", gate, up)
+    if gpu.serves(gate):
+        return _triton().gated(gate.contiguous(), up.contiguous(), gelu)
     if library := library_for(gate):
         out = empty(gate)
         library.call("gated", gate.contiguous(), up.contiguous(), out, gate.dtype, gate.numel(), gelu)
@@ -73,6 +87,8 @@ def gated(gate: Tensor, up: Tensor, gelu: bool) -> Tensor:
 def gated_backward(grad: Tensor, gate: Tensor, up: Tensor, gelu: bool) -> tuple[Tensor, Tensor]:
     """The gradients of `gate` and `up`."""
     _check_same("gated", gate, up, grad)
+    if gpu.serves(gate):
+        return _triton().gated_backward(grad.contiguous(), gate.contiguous(), up.contiguous(), gelu)
     for_gate, for_up = empty(gate), empty(gate)
     if library := library_for(gate):
         inputs = (grad.contiguous(), gate.contiguous(), up.contiguous())
@@ -89,6 +105,8 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> Tensor:
     require_alike("rotary", x, cos, sin)
     batch, tokens, heads, width = x.shape
     require(cos.shape == sin.shape == (batch, tokens, width) and width % 2 == 0, "cos and sin must match x")
+    if gpu.serves(x):
+        return _triton().rotary(x.contiguous(), cos.contiguous(), sin.contiguous(), backward)
     if library := library_for(x):
         out, inputs = empty(x), (x.contiguous(), cos.contiguous(), sin.contiguous())
         library.call("rotary", *inputs, out, x.dtype, batch * tokens, heads, width, backward)
@@ -110,6 +128,11 @@ def cross_entropy(logits: Tensor, labels: Tensor, cap: float, grad: Tensor | Non
     rows, width = logits.shape
     require(labels.shape == (rows,) and labels.dtype == torch.int64, "labels must be one int64 for each row")
     require(grad is None or (grad.shape == logits.shape and grad.is_contiguous()), "grad must match the logits")
+    if logits.dtype == torch.float32 and gpu.serves(logits) and (grad is None or gpu.serves(grad)):
+        from lowprec.kernels.gpu.loss import cross_entropy as launch
+
+        require(labels.device == logits.device and (grad is None or grad.device == logits.device), "Use one device")
+        return launch(logits.contiguous(), labels.contiguous(), cap, grad, grad_scale)
     on_cpu = logits.is_cpu and labels.is_cpu and (grad is None or library_for(grad) is not None)
     if on_cpu and logits.dtype == torch.float32 and (library := active_library()):
         require(bool(((labels >= 0) & (labels < width)).all()), f"A label lies outside the {width} classes")

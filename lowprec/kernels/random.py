@@ -35,19 +35,38 @@ def make_key(seed: int, step: int = 0, tensor: int = 0, stream: int = Stream.WEI
     return key - 2**64 if key >> 63 else key
 
 
+def _signed(number: int) -> int:
+    """The int32 with the same low 32 bits."""
+    return (number + 2**31) % 2**32 - 2**31
+
+
+def _mixed(x: Tensor, shift: int) -> Tensor:
+    """`x ^= x >> shift`, as for an unsigned `x`."""
+    return x.bitwise_xor_((x >> shift).bitwise_and_(_MASK32 >> shift))
+
+
+def _hash(key: int, low: Tensor, high: Tensor | int) -> Tensor:
+    """From the halves of each index. It computes in int32, which wraps as the kernels' uint32 does."""
+    from_high = high * _signed(0x9E3779B9) + _signed(key >> 32)
+    x = _mixed(low + _signed(key), 16).mul_(0x21F0AAAD)
+    x += _signed(from_high) if isinstance(from_high, int) else from_high
+    return _mixed(_mixed(x, 15).mul_(0x735A2D97), 15)
+
+
 def random_bits(key: int, index: Tensor) -> Tensor:
     """32 bits for each int64 element index, as int64."""
-    x = (index + (key & _MASK32)) & _MASK32
-    x = ((x ^ (x >> 16)) * 0x21F0AAAD) & _MASK32
-    x = (x + (index >> 32) * 0x9E3779B9 + ((key >> 32) & _MASK32)) & _MASK32
-    x = ((x ^ (x >> 15)) * 0x735A2D97) & _MASK32
-    return x ^ (x >> 15)
+    return _hash(key, index.int(), (index >> 32).int()).long() & _MASK32
 
 
 def bits_like(x: Tensor, key: int, offset: int) -> Tensor:
-    """The bits for `x`, whose first element has index `offset` in its whole tensor."""
-    return random_bits(key, torch.arange(offset, offset + x.numel(), device=x.device)).view(x.shape)
+    """The same bits as int32 for `x`, whose first element has index `offset` in its whole tensor."""
+    count = x.numel()
+    if count < 2**31 and offset >> 32 == (offset + count) >> 32:  # as nearly always, so nothing needs int64
+        low = torch.arange(count, dtype=torch.int32, device=x.device).add_(_signed(offset))
+        return _hash(key, low, offset >> 32).view(x.shape)
+    return random_bits(key, torch.arange(offset, offset + count, device=x.device)).int().view(x.shape)
 
 
 def uniform(bits: Tensor) -> Tensor:
-    return (bits >> 8).float() * 2.0**-24
+    """From 0 up to 1, by the top 24 of 32 bits."""
+    return (bits >> 8).bitwise_and_(2**24 - 1).float().mul_(2.0**-24)

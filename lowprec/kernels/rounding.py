@@ -4,10 +4,16 @@ import torch
 from torch import Tensor
 
 from lowprec.kernels.random import uniform
+from lowprec.precision.kinds import kind_of
 
 ROUNDINGS = ("nearest", "stochastic", "nearest_away")  # in the order of the enum in cpu/src/dtypes.h
-# References work on this many elements at a time, which bounds their int64 temporaries.
 REFERENCE_CHUNK = 1 << 20
+_MOST_CHUNK_FACTOR = 8  # AdamW holds about 60 bytes for each element
+
+
+def reference_chunk(device: torch.device) -> int:
+    """References work on this many elements at a time, which bounds their temporaries."""
+    return REFERENCE_CHUNK * min(_MOST_CHUNK_FACTOR, kind_of(device).chunk_factor)
 
 
 def round_to(x: Tensor, dtype: torch.dtype, rounding: str, bits: Tensor | None = None) -> Tensor:
@@ -22,7 +28,7 @@ def round_to(x: Tensor, dtype: torch.dtype, rounding: str, bits: Tensor | None =
 def _to_bf16(x: Tensor, bits: Tensor | None) -> Tensor:
     increment: Tensor | int = 0x8000
     if bits is not None:
-        increment = torch.where(x.abs() > torch.finfo(torch.bfloat16).max, 0x8000, bits >> 16).int()
+        increment = torch.where(x.abs() > torch.finfo(torch.bfloat16).max, 0x8000, (bits >> 16) & 0xFFFF).int()
     rounded = ((x.view(torch.int32) + increment) & -0x10000).view(torch.float32)
     return torch.where(x.isnan(), x, rounded).bfloat16()
 

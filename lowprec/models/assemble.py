@@ -32,6 +32,7 @@ from lowprec.notices import notice
 from lowprec.optim.shards import shard_like
 from lowprec.patching.accelerate import accelerate
 from lowprec.quant import quantize
+from lowprec.shell import quoted
 
 
 def stored_name(name: str) -> str:
@@ -150,7 +151,8 @@ class Blueprint:
             targets = ",".join(sorted({name.removesuffix(".weight").rpartition(".")[2] for name in adapter.updates}))
             raise ConfigError(
                 f"The adapter {adapter.folder} has another rank, alpha or targets than this run's lora section. "
-                f"To train it further, set lora.rank={rank} lora.alpha={scale * rank:.12g} 'lora.targets=[{targets}]'."
+                f"To train it further, set lora.rank={rank} lora.alpha={scale * rank:.12g} "
+                f"{quoted(f'lora.targets=[{targets}]')}."
             )
         self.base_format = self.base_format or adapter.base_format
 
@@ -185,7 +187,7 @@ class Blueprint:
 
     def fill(self, model: Any, device: torch.device, seed: int = 0, checkpoint: Path | None = None) -> Any:
         """Read the weights into a model from `empty`."""
-        read = self._reader(seed, checkpoint)
+        read = self._reader(device, seed, checkpoint)
         slots: dict[int, list[str]] = {}
         for name, tensor in (tensors := model.state_dict(keep_vars=True)).items():
             slots.setdefault(id(tensor), []).append(name)
@@ -202,7 +204,7 @@ class Blueprint:
     def _adapter_of(self, checkpoint: Path) -> Adapter:
         return in_text_names(read_adapter(checkpoint), self.source.wrapper)
 
-    def _reader(self, seed: int, checkpoint: Path | None) -> Callable[[str], Tensor]:
+    def _reader(self, device: torch.device, seed: int, checkpoint: Path | None) -> Callable[[str], Tensor]:
         source = self.source
         lora: dict[str, Tensor] = {}
         adapter = None
@@ -228,7 +230,7 @@ class Blueprint:
             if self.qat_format or name not in self.formats:
                 return dense(source, name, weight)
             if isinstance(weight, Tensor):
-                weight = quantize(source.layout.by_output(name, weight), self.formats[name])
+                weight = quantize(source.layout.by_output(name, weight.to(device)), self.formats[name])
             return weight.data
 
         return read

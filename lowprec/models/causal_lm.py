@@ -18,6 +18,7 @@ from lowprec.notices import notice_once
 from lowprec.patching import attention, recurrent
 from lowprec.patching.kinds import is_linear, matrix_of
 from lowprec.patching.trial import differ, keep_what_works, made_up_example
+from lowprec.precision.kinds import kind_of
 
 Result = TypeVar("Result")
 _SAME_ARITHMETIC = 1e-3  # the most by which states differ when only their places in the row do
@@ -153,7 +154,7 @@ class CausalLM(nn.Module):
         if not (self._takes_positions and self._keep_packing()):
             notice_once(f"{name} cannot keep examples apart in one row, so each runs in a pass of its own.")
         # A recurrent layer would have to fork its state, and a GPU's fused attention takes no tree.
-        has_tree_kernel = self.device.type == "cpu" and self.model.config._attn_implementation == attention.NAME
+        has_tree_kernel = kind_of(self.device).is_cpu and self.model.config._attn_implementation == attention.NAME
         self.shares_prefixes = self.packs and has_tree_kernel and not self._takes_bounds and self._follows_branches()
 
     def _follows_branches(self) -> bool:

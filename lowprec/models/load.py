@@ -43,6 +43,6 @@ def replace_weights(model: Any, layout: Layout, read: Callable[[str], Tensor | B
         rows = dequantize(weight) if isinstance(weight, Blocks) else layout.by_output(name, weight)
         if held[name].dtype == torch.uint8:
             format = model.get_submodule(name.removesuffix(".weight")).format
-            held[name].copy_(quantize(rows, format).data)
+            held[name].copy_(quantize(rows.to(held[name].device), format).data)
         else:
             held[name].copy_(layout.as_stored(name, rows))

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 PROCESS_BYTES = 500_000_000  # Python with torch, transformers and a tokenizer
+_BYTES_A_CAPPED_SCORE = 12  # three fp32 values: after the cap, the softmax and the mask
 _USUAL_EXPANSION = 4  # of a feed-forward layer whose config does not give its width
 _WORKING_WIDTHS = 16  # what one layer holds of a token while it runs without gradients, in model widths
 
@@ -16,6 +17,7 @@ class LayerSize:
     queries: int  # of all heads together
     keys: int
     inner: int  # of the feed-forward layer, or of the experts that a token goes through
+    capped_heads: int = 0  # whose scores have a soft cap
 
     @classmethod
     def of(cls, config: Any) -> "LayerSize":
@@ -23,10 +25,15 @@ class LayerSize:
         head = _number(config, "head_dim") or width // heads
         inner = _number(config, "moe_intermediate_size", "intermediate_size") or _USUAL_EXPANSION * width
         experts = _number(config, "num_experts_per_tok", "top_k_experts") or 1
-        return cls(width, heads * head, (_number(config, "num_key_value_heads") or heads) * head, inner * experts)
+        keys = (_number(config, "num_key_value_heads") or heads) * head
+        return cls(width, heads * head, keys, inner * experts, heads * bool(_number(config, "attn_logit_softcapping")))
+
+    def score_bytes(self, tokens: int, longest_example: int) -> int:
+        """What a GPU keeps of a pass's attention scores. None of its fused kernels has a soft cap."""
+        return _BYTES_A_CAPPED_SCORE * self.capped_heads * tokens * longest_example
 
     def kept_for_backward(self, fused: bool) -> int:
-        """Unless norms and activations are `fused`, as on our CPU kernels, their results are kept too."""
+        """Unless norms and activations are `fused`, as in our kernels, their results are kept too."""
         around_norms = 4 * self.width  # each of two norms' input and output
         attention = 2 * (self.queries + self.keys)  # queries and their output, keys and values
         feed_forward = 3 * self.inner  # gate, up and their product

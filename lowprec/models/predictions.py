@@ -10,6 +10,12 @@ from torch import Tensor
 from lowprec.kernels.dispatch import wide
 from lowprec.models.prefixes import TokenTree
 from lowprec.nn.loss import Head, StockHead
+from lowprec.precision.kinds import kind_of
+
+
+def _padded(rows: Tensor, multiple: int, value: int = 0) -> Tensor:
+    missing = -len(rows) % multiple
+    return torch.cat([rows, rows.new_full((missing, *rows.shape[1:]), value)]) if missing else rows
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,8 @@ class Batch:
         share_prefixes: bool = False,
     ) -> "Batch":
         """From (input_ids, labels) pairs. Labels are unshifted, and negative where not trained."""
+        if (multiple := kind_of(device).length_multiple) > 1:  # untrained tokens at an example's end change nothing
+            examples = [(_padded(ids, multiple, 0), _padded(labels, multiple, -1)) for ids, labels in examples]
         tree = TokenTree.of([ids.cpu().numpy() for ids, _ in examples], share_prefixes)
         next_labels = [labels[1:].cpu().numpy() for _, labels in examples]
         rows = [path[:-1][labels >= 0] for path, labels in zip(tree.paths, next_labels, strict=True)]
@@ -77,13 +85,18 @@ class Predictions:
 
     def log_probs(self, temperature: float = 1.0) -> Tensor:
         """The log-probability of each of `batch.targets`: fp32, and differentiable."""
-        head = self.head.at_temperature(temperature)
-        return -head.cross_entropies(self.states, self.batch.targets, self.recompute)
+        head, targets = self.head.at_temperature(temperature), self.batch.targets
+        return -head.cross_entropies(self._even(self.states), self._even(targets), self.recompute)[: len(targets)]
 
     def divergence_from(self, teacher: "Predictions", temperature: float = 1.0) -> Tensor:
         """KL(teacher ‖ this) over the whole vocabulary at each target: fp32, and differentiable by this model."""
         ours, theirs = self.head.at_temperature(temperature), teacher.head.at_temperature(temperature)
-        return ours.divergences(self.states, lambda rows: theirs.logits(teacher.states[rows]))
+        states, taught = self._even(self.states), self._even(teacher.states)
+        return ours.divergences(states, lambda rows: theirs.logits(taught[rows]))[: len(self.states)]
+
+    @staticmethod
+    def _even(rows: Tensor) -> Tensor:
+        return _padded(rows, kind_of(rows.device).length_multiple)
 
     def by_example(self, values: Tensor) -> Tensor:
         """From a value for each target to their sum for each example, in the order of `batch.indices`."""

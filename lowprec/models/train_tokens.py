@@ -17,6 +17,7 @@ from lowprec.nn.quantized import QuantizedEmbedding
 from lowprec.nn.token_rows import EmbeddingRows, HeadRows
 from lowprec.patching.kinds import embedding_scale, is_linear
 from lowprec.quant.blocks import row_chunks
+from lowprec.shell import quoted
 
 # Of the rows' usual distance from their mean. In SmolLM2-135M, the chat tokens lie 0.03 from another token's row in
 # the base model and 0.17 in the Instruct one, and ordinary tokens 0.6 or more.
@@ -42,7 +43,8 @@ def named_tokens(source: ModelSource, names: list[str]) -> list[int]:
         if token is None or token >= source.embedding_rows:
             raise ConfigError(
                 f"lora.train_tokens: this model has no token {name!r}. Use auto, none, or a list such as "
-                f"'lora.train_tokens=[\"{source.tokenizer.eos_token}\"]'."
+                + quoted(f'lora.train_tokens=["{source.tokenizer.eos_token}"]')
+                + "."
             )
         ids.append(token)
     return ids

@@ -16,7 +16,8 @@ from lowprec.kernels.matmul import matmul
 from lowprec.kernels.memory import empty
 from lowprec.nn.divergence import kl_divergence
 from lowprec.nn.matrix import Matrix
-from lowprec.quant.blocks import chunk_factor, row_chunks
+from lowprec.precision.kinds import kind_of
+from lowprec.quant.blocks import row_chunks
 
 CHUNK_LOGITS = 1 << 24
 SLICE_LOGITS = 1 << 20
@@ -34,7 +35,7 @@ Expected = Callable[[slice], Tensor]
 
 def logit_budgets(device: torch.device) -> tuple[int, int]:
     """The most fp32 logits at once: for some rows' whole vocabulary, and for all rows' slice of it."""
-    factor = chunk_factor(device)
+    factor = kind_of(device).chunk_factor
     return CHUNK_LOGITS * min(_MOST_CHUNK_FACTOR, factor), SLICE_LOGITS * factor
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from lowprec.formats import block_format
 from lowprec.kernels.blocks import block_dots
 from lowprec.nn.matrix import Matrix
-from lowprec.quant import quantize
+from lowprec.quant.rtn import quantize_unchecked
 
 
 class QuantizedLayer(nn.Module):
@@ -27,7 +27,7 @@ class QuantizedLayer(nn.Module):
             return Matrix(self.weight, self.format)
         values = self.weight.T if self.transposed else self.weight.flatten(0, -2)
         if self.rounded is None:
-            self.rounded = quantize(values.detach(), self.format).data
+            self.rounded = quantize_unchecked(values.detach(), self.format).data  # a NaN shows in the loss
         return Matrix(self.rounded, self.format, values)
 
 

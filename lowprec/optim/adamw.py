@@ -80,7 +80,7 @@ class AdamW(RoundingOptimizer):
     def _fresh_state(self, parameter: Tensor, group: Group) -> dict[str, Any]:
         state: dict[str, Any] = {"step": 0}
         for name, (dtype, shape) in state_layout(parameter.shape, parameter.dtype, group).items():
-            state[name] = shard_like(parameter, torch.zeros((), dtype=dtype).expand(shape))
+            state[name] = shard_like(parameter, torch.zeros((), dtype=dtype, device=parameter.device).expand(shape))
         return state
 
     def _slot(self, parameter: Tensor, group: Group, number: int) -> Slot:

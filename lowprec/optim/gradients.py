@@ -19,13 +19,21 @@ def gradients(optimizers: Iterable[torch.optim.Optimizer]) -> list[Tensor]:
 
 def total_norm(grads: list[Tensor]) -> float:
     """The L2 norm of all of `grads`, over every shard. It is not finite if any element is not."""
-    if not grads:
+    return norm_from([own_squares(grad) for grad in grads], grads)
+
+
+def own_squares(grad: Tensor) -> Tensor:
+    """The sum of squares of this rank's part, left on its device."""
+    return sum_squares(grad.coalesce().values() if grad.is_sparse else local(grad))
+
+
+def norm_from(squares: list[Tensor], tensors: list[Tensor]) -> float:
+    """From the `own_squares` of each of `tensors`, or of its gradient, in one read."""
+    if not squares:
         return 0.0
-    parts = torch.stack(
-        [sum_squares(g.coalesce().values() if g.is_sparse else local(g)).to(grads[0].device) for g in grads]
-    )
-    if sharded := [index for index, grad in enumerate(grads) if is_sharded(grad)]:
-        shares, first = parts[sharded], grads[sharded[0]]
+    parts = torch.stack([part.to(squares[0].device) for part in squares])
+    if sharded := [index for index, tensor in enumerate(tensors) if is_sharded(tensor)]:
+        shares, first = parts[sharded], tensors[sharded[0]]
         for axis, placement in enumerate(first.placements):  # type: ignore[attr-defined]
             if placement.is_shard():
                 dist.all_reduce(shares, group=first.device_mesh.get_group(axis))  # type: ignore[attr-defined]

@@ -16,6 +16,7 @@ from lowprec.notices import notice_once
 from lowprec.patching import kinds, recurrent
 from lowprec.patching.patch import patch_of
 from lowprec.precision import get_dtype
+from lowprec.precision.kinds import kind_of
 
 Module = TypeVar("Module", bound=nn.Module)
 Rule = tuple[Callable[[nn.Module], bool], Callable[[nn.Module], kinds.Forward | None]]
@@ -78,12 +79,12 @@ def _method(function: kinds.Forward, *settings: Any) -> kinds.Forward:
 def compile_layer(block: nn.Module, device: torch.device, **options: Any) -> None:
     """Compile `block` for any length, so that all like it share one compilation.
 
-    The compiler takes each Patch for different code. Off a CPU ours only lead to the stock code, which it fuses.
+    The compiler takes each Patch for different code. Off a CPU it fuses the stock code itself.
     """
     for module in block.modules():
         if patch := patch_of(module):
             del module.forward
-            if device.type == "cpu":
+            if kind_of(device).is_cpu:
                 module.forward = types.MethodType(_method(patch.function, *patch.settings), module)
     block.compile(dynamic=True, **options)
 

@@ -13,7 +13,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from lowprec.kernels.attention import Visibility, masked_attention, tree_mask
-from lowprec.kernels.dispatch import library_for
+from lowprec.kernels.dispatch import has_kernels
 from lowprec.nn import fused
 from lowprec.patching.kinds import Forward
 from lowprec.patching.patch import Patch, names_used, stock_forward, with_names
@@ -128,7 +128,7 @@ def _is_plain_rotation(query: Any, key: Any, cos: Any, sin: Any) -> bool:
     if not all(isinstance(each, Tensor) for each in (query, key, cos, sin)):
         return False
     whole_heads = query.ndim == 4 and cos.shape[1:] == query.shape[2:] == key.shape[2:]
-    return whole_heads and bool(library_for(query)) and query.dtype == key.dtype == cos.dtype and not cos.requires_grad
+    return whole_heads and has_kernels(query) and query.dtype == key.dtype == cos.dtype and not cos.requires_grad
 
 
 @functools.cache
@@ -148,7 +148,7 @@ def _with_fused_rotary(kind: Any) -> Forward | None:
         expected = stock(query, query[:, :1], cos, sin)
     except (TypeError, RuntimeError, AttributeError, IndexError, ValueError):  # another signature or layout
         return None
-    if not all(map(same, expected, rotary(query, query[:, :1], cos, sin))):
+    if not all(map(same, expected, (fused.rotary(x, cos, sin) for x in (query, query[:, :1])))):
         return None
     return with_names(forward, {_ROTARY: rotary})
 

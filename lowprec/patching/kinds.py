@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from lowprec.kernels.dispatch import library_for
+from lowprec.kernels.dispatch import has_kernels
 from lowprec.kernels.layers import activate
 from lowprec.nn import fused
 from lowprec.nn.experts import DenseStack
@@ -88,7 +88,7 @@ def _epsilon(norm: Any) -> Any:
 
 
 def _rms_norm(module: Any, offset: float, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if args or kwargs or x.dtype != module.weight.dtype or not library_for(x):
+    if args or kwargs or x.dtype != module.weight.dtype or not has_kernels(x):
         return type(module).forward(module, x, *args, **kwargs)
     return fused.rms_norm(x, module.weight, _epsilon(module), offset)
 
@@ -124,7 +124,7 @@ def _kind_of(step: Any) -> Any:
 def _gated_mlp(module: Any, gelu: bool, probed: tuple[tuple[str, Any], ...], *args: Any, **kwargs: Any) -> Tensor:
     """`probed` has the activation, and any other step between the projections, that the kernel stands for."""
     replaced = any(_kind_of(getattr(module, name)) is not kind for name, kind in probed)
-    if replaced or len(args) != 1 or kwargs or not library_for(args[0]):
+    if replaced or len(args) != 1 or kwargs or not has_kernels(args[0]):
         return type(module).forward(module, *args, **kwargs)
     gate, up = _gate_and_up(module, args[0])
     return module.down_proj(fused.gated(gate, up, gelu) if gate.dtype == up.dtype else activate(gate, gelu) * up)

@@ -7,6 +7,7 @@ from typing import Literal
 import torch
 
 from lowprec.precision.device import get_device
+from lowprec.precision.kinds import kind_of, runtime_of
 
 
 @dataclass(frozen=True)
@@ -40,12 +41,12 @@ def cpu_features() -> frozenset[str]:
 
 def device_facts(device: str | torch.device) -> DeviceFacts:
     device = get_device(device)
-    if device.type == "cpu":
+    if kind_of(device).is_cpu:
         return DeviceFacts("cpu", f"{platform.machine()} CPU", features=cpu_features())
-    if device.type == "mps":
+    if kind_of(device).interface == "mps":
         return DeviceFacts("apple", "Apple GPU", macos=int(platform.mac_ver()[0].partition(".")[0]))
-    gpu = torch.cuda.get_device_properties(device)
-    built_for = tuple(target.partition(":")[0] for target in torch.cuda.get_arch_list())
+    gpu = runtime_of(device).get_device_properties(device)
+    built_for = tuple(target.partition(":")[0] for target in runtime_of(device).get_arch_list())
     if torch.version.hip is not None:  # first, because ROCm reports a compute capability too
         return DeviceFacts("amd", gpu.name, arch=gpu.gcnArchName.partition(":")[0], built_for=built_for)
     return DeviceFacts("nvidia", gpu.name, capability=(gpu.major, gpu.minor), built_for=built_for)

@@ -12,6 +12,7 @@ _CPU_FEATURES = {
     torch.bfloat16: {"amx_bf16": "AMX", "avx512_bf16": "AVX512-BF16", "bf16": "Arm BF16"},
     torch.float16: {"amx_fp16": "AMX-FP16", "avx512_fp16": "AVX512-FP16", "fp16_arith": "Arm FP16"},
 }
+# As in ROCm's "Data types and precision support", and rocWMMA's list of architectures: CDNA, and RDNA from 3 on.
 _AMD_NATIVE_BF16 = re.compile(r"gfx(908|90a|94\d|950|1[12]\w\w)")
 
 

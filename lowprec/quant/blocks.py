@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lowprec.errors import RunError
 from lowprec.formats import FORMATS
 from lowprec.kernels.blocks import decode
+from lowprec.precision.kinds import kind_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,19 +35,22 @@ class Blocks:
         """The fp16 numbers [rows, blocks, count] that multiply all else in each block."""
         return FORMATS[self.format].read_factors(self.data)
 
+    def checked(self) -> "Blocks":
+        """Itself, unless it was rounded from values that the format cannot hold."""
+        if not self.scales.isfinite().all():
+            raise RunError(
+                f"A weight is NaN, infinite or too large for {self.format}. Check the model that it came from."
+            )
+        return self
+
     def __getitem__(self, rows: slice | Tensor) -> "Blocks":
         return Blocks(self.format, self.data[rows])
-
-
-def chunk_factor(device: torch.device) -> int:
-    """How many times a CPU's chunk, which is sized for its cache, to take. A GPU pays for each launch instead."""
-    return 1 if device.type == "cpu" else 32
 
 
 def row_chunks(shape: Sequence[int], device: torch.device, elements: int = 1 << 19) -> Iterator[slice]:
     """Runs of rows of about `elements` values on a CPU, which keep temporaries small."""
     rows, columns = shape
-    step = max(1, elements * chunk_factor(device) // max(1, columns))
+    step = max(1, elements * kind_of(device).chunk_factor // max(1, columns))
     return (slice(start, start + step) for start in range(0, rows, step))
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from lowprec.errors import RunError
 from lowprec.formats import Fit, Format, block_format
 from lowprec.kernels.close_products import close_product
+from lowprec.precision.kinds import kind_of
 from lowprec.quant.blocks import Blocks, row_chunks
 
 # The diagonal grows by these shares of itself and of its median, to guard against directions that the calibration text
@@ -36,7 +37,8 @@ class Compensation:
         # Cholesky's factor is lower triangular, so it is taken in reverse order. With the damping, fp32 is enough.
         reverse = self.order.flip(0)
         reordered = self.hessian.index_select(0, reverse).index_select(1, reverse)
-        factor = torch.linalg.cholesky(reordered if hessian.is_cuda else reordered.cpu()).T.flip(0, 1)
+        reordered = reordered if kind_of(hessian.device).linear_algebra else reordered.cpu()
+        factor = torch.linalg.cholesky(reordered).T.flip(0, 1)
         factor, pivots = factor.to(hessian.device), factor.diagonal().to(hessian.device, copy=True)
         self.importance = pivots.square()[self.order.argsort()]  # what an error in each column costs
         self.shares = factor.div_(pivots[:, None]).contiguous()  # [k, j]: how much of error j column k makes up for
@@ -46,7 +48,7 @@ class Compensation:
         """Round `weight` [outputs, inputs] so as to keep its outputs."""
         chunks = row_chunks(weight.shape, torch.device("cpu"), _VALUES_AT_ONCE)
         parts = [self._round(weight[rows].to(self.hessian).contiguous(), block_format(format)) for rows in chunks]
-        return Blocks(format, torch.cat(parts))
+        return Blocks(format, torch.cat(parts)).checked()
 
     def _round(self, weight: Tensor, format: Format) -> Tensor:
         fit = _fit(weight, self.importance, format)

@@ -13,13 +13,19 @@ def quantize(weight: Tensor, format: str) -> Blocks:
 
     In a format with one scale a block and no offset, quantizing the dequantized result changes no value.
     """
+    return quantize_unchecked(weight, format).checked()
+
+
+@torch.no_grad()
+def quantize_unchecked(weight: Tensor, format: str) -> Blocks:
+    """The same without waiting for a GPU. Values that the format cannot hold leave scales that are not finite."""
     return _round(weight, FORMATS[parse_format(format, FORMATS)], None)
 
 
 @torch.no_grad()
 def unbiased_q8_0(weight: Tensor, generator: torch.Generator) -> Blocks:
     """Round stochastically, so that values a little off a level keep that difference on average."""
-    return _round(weight, FORMATS["q8_0"], generator)
+    return _round(weight, FORMATS["q8_0"], generator).checked()
 
 
 def _round(weight: Tensor, format: Format, dither: torch.Generator | None) -> Blocks:

@@ -7,13 +7,14 @@ from typing import Any
 
 from tqdm import tqdm
 
-from lowprec.data import Examples, Prompter, Remembered
+from lowprec.data import Case, Examples, Prompt, Prompter, Remembered
 from lowprec.decoding import Answer, Decoder, Generation, check_prompt
 from lowprec.errors import ConfigError
 from lowprec.models import ModelSource
 from lowprec.notices import is_main_process, notice
 from lowprec.scoring.metrics import METRICS, load_metrics, said
 from lowprec.scoring.scores import Prediction, Scores
+from lowprec.shell import quoted
 
 _BATCH_SIZE = 16
 _SPARE_TOKENS = 16
@@ -38,7 +39,10 @@ class ScoringConfig:
         built_in = [name for name in remembered.metric if name in METRICS]  # a model never names code to run
         if metric is None and built_in:
             metric = built_in
-            notice(f"Scoring by {', '.join(metric)}, as the run that trained the model did. 'metric=[]' would not.")
+            notice(
+                f"Scoring by {', '.join(metric)}, as the run that trained the model did. "
+                f"{quoted('metric=[]')} would not."
+            )
         keys = {key: value for key, value in remembered.generation.items() if key in Generation.names()}
         if metric and generation is None and keys:
             generation = ScoredGeneration(**keys)
@@ -52,6 +56,14 @@ class ScoringConfig:
         if self.metric and examples is None:
             raise ConfigError("metric needs held-out data. Set dataset_val.source or, to fine-tune, val_fraction.")
         return Scorer(self, source, examples, seed) if self.metric and examples else None
+
+
+def case_prompt(case: Case, examples: Examples, source: ModelSource, generation: Generation) -> Prompt:
+    """The question of one of `examples`, as the model is asked it. Raises ConfigError if it is too long."""
+    arguments = examples.answers.template_args | (generation.template_args or {})
+    prompt = Prompter(source.tokenizer, template_args=arguments).of(case.messages, tools=case.tools)
+    check_prompt(prompt.ids, source.context_length, f"{case.where}: the prompt")
+    return dataclasses.replace(prompt, may_call=prompt.may_call or examples.answers.calls_tools)
 
 
 class Scorer:
@@ -74,14 +86,10 @@ class Scorer:
         self._sampling, self._form = generation.sampling(seed), generation.form(source, examples.answers.labels)
         self._labels = self._known_labels(source, examples)
 
-        arguments = examples.answers.template_args | (generation.template_args or {})
-        prompter, self._prompts = Prompter(source.tokenizer, template_args=arguments), []
         for case in self._cases:
             for metric in self.metrics:
                 metric.check(case)
-            prompt = prompter.of(case.messages, tools=case.tools)
-            check_prompt(prompt.ids, source.context_length, f"{case.where}: the prompt")
-            self._prompts.append(dataclasses.replace(prompt, may_call=prompt.may_call or examples.answers.calls_tools))
+        self._prompts = [case_prompt(case, examples, source, generation) for case in self._cases]
 
     def _known_labels(self, source: ModelSource, examples: Examples) -> frozenset[str] | None:
         """The answers that are valid, if the expected ones are labels."""

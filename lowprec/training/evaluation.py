@@ -20,7 +20,7 @@ from lowprec.patching.accelerate import accelerate
 from lowprec.training.objectives.base import Objective, Selection
 from lowprec.training.objectives.sft import Sft
 from lowprec.training.passes import Groups, Pass, token_budget
-from lowprec.training.sums import over_ranks, pass_sums
+from lowprec.training.sums import as_floats, over_ranks, pass_sums
 
 _COMPARED_ROWS = 128  # targets whose logits exist at once, for each of two models
 _LARGEST_EXPONENT = 700  # exp overflows a float a little above it
@@ -47,8 +47,8 @@ def means(model: CausalLM, objective: Objective, examples: Examples, budget: int
     own: dict[str, float] = collections.defaultdict(float)
     for indices, counts in _with_progress(passes):
         batch = groups.batch(indices, model.device)
-        for name, value in pass_sums(model, objective, selection.examples, batch).items():
-            own[name] += float(value) * counts
+        for name, value in as_floats(pass_sums(model, objective, selection.examples, batch)).items():
+            own[name] += value * counts
     weight = objective.weight(selection.examples, selection.indices)
     return {name: total / weight for name, total in over_ranks(own, world).items()} | selection.metrics
 

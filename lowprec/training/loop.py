@@ -20,6 +20,8 @@ from lowprec.kernels.threads import following_load
 from lowprec.models.assemble import stored_tensors
 from lowprec.models.causal_lm import CausalLM
 from lowprec.notices import notice
+from lowprec.precision.device import computing_on
+from lowprec.precision.kinds import kind_of
 from lowprec.scoring import Scores
 from lowprec.training import samples
 from lowprec.training.checkpoints import save_checkpoint, set_aside_later
@@ -29,7 +31,7 @@ from lowprec.training.objectives.base import Objective, Selection
 from lowprec.training.optimizers import own_embedding
 from lowprec.training.passes import Groups, Pass
 from lowprec.training.run import Run
-from lowprec.training.sums import over_ranks, pass_sums
+from lowprec.training.sums import as_floats, over_ranks, pass_sums
 from lowprec.training.updater import Updater, not_finite
 from lowprec.training.validation import Validation
 
@@ -52,10 +54,10 @@ def train(model: CausalLM, run: Run, output: Output | None, objective: Objective
     `objective` replaces the one that the config chose. Ctrl-C or SIGTERM finishes the step, saves, and raises
     KeyboardInterrupt. With no `output`, nothing is written and Ctrl-C stops at once.
     """
-    with run.world.connected(run.device):
+    with computing_on(run.device), run.world.connected(run.device):
         run.settle_objective(objective)
         model.shares_prefixes &= run.cfg.share_prefixes
-        on_our_kernels = run.device.type == "cpu" and run.dtype.itemsize == 2
+        on_our_kernels = kind_of(run.device).is_cpu and run.dtype.itemsize == 2
         try:
             saved = run.checkpoint.objective_state() if run.checkpoint else {}
             run.objective.start(model, run.setup, saved)
@@ -163,8 +165,8 @@ def _update(
         logged["computed_tokens"] += batch.input_ids.numel() * counts
         sums = pass_sums(forward, objective, selection.examples, batch)
         shares = {name: value * counts / weight for name, value in sums.items()}
-        for name, share in shares.items():
-            logged[name] += share.item()
+        for name, share in as_floats(shares).items():
+            logged[name] += share
         if last:  # before this backward pass, in which weights may change already
             logged = over_ranks(logged, run.world)
             if not math.isfinite(logged["loss"]):

@@ -11,6 +11,7 @@ from lowprec.data import Examples
 from lowprec.distributed.world import World
 from lowprec.models.predictions import Batch
 from lowprec.models.prefixes import common_opening, depth_first
+from lowprec.precision.kinds import kind_of
 from lowprec.training.objectives.base import Selection
 
 _CPU_PASS_TOKENS = 576  # more costs memory, and buys a CPU almost no speed
@@ -28,7 +29,7 @@ class Pass(NamedTuple):
 
 def token_budget(device: torch.device, asked: int | None = None) -> int:
     """The most tokens that one pass computes."""
-    return asked or (_CPU_PASS_TOKENS if device.type == "cpu" else _GPU_PASS_TOKENS)
+    return asked or (_CPU_PASS_TOKENS if kind_of(device).is_cpu else _GPU_PASS_TOKENS)
 
 
 def room_with_prefix(budget: int, prefix: int) -> int:

@@ -12,11 +12,13 @@ from lowprec.calibration.layers import gptq_bytes
 from lowprec.calibration.windows import CALIBRATION_TOKENS
 from lowprec.distributed.world import World
 from lowprec.errors import ConfigError
+from lowprec.kernels import gpu
 from lowprec.models.assemble import Blueprint, decoder_layers
 from lowprec.models.memory import PROCESS_BYTES
 from lowprec.models.save import shard_bytes
 from lowprec.models.transforms import LoraConfig
 from lowprec.nn.loss import logit_budgets
+from lowprec.precision.kinds import kind_of, runtime_of
 from lowprec.training.optimizers import own_embedding, state_bytes_per_weight
 from lowprec.training.passes import room_with_prefix, token_budget
 from lowprec.training.settings import TrainingConfig
@@ -51,19 +53,23 @@ class Footprint:
         budget = room_with_prefix(token_budget(self._device, cfg.max_tokens_per_pass), work.shared_prefix)
         budget = max(budget, work.longest_example)
         tokens = work.largest_step if cfg.optimizer_in_bwd else min(budget, work.largest_step)
-        on_cpu, (chunk, part) = self._device.type == "cpu", logit_budgets(self._device)
+        on_cpu, (chunk, part) = kind_of(self._device).is_cpu, logit_budgets(self._device)
+        fused = on_cpu or (kind_of(self._device).triton and gpu.installed())
         model = self._blueprint.source.size
-        block = max(layer.kept_for_backward(fused=on_cpu) for layer in model.layers)
+        block = max(layer.kept_for_backward(fused) for layer in model.layers)
         if cfg.enable_activation_checkpointing:  # only each layer's input
             kept = size * tokens * len(model.layers) * model.width
         else:
-            kept = size * tokens * model.kept_for_backward(fused=on_cpu)
+            kept = size * tokens * model.kept_for_backward(fused)
+        if not on_cpu:
+            scores = [layer.score_bytes(tokens, work.longest_example) for layer in model.layers]
+            kept += max(scores) if cfg.enable_activation_checkpointing else sum(scores)
         logits = int(tokens * work.trained_share) * text.vocab_size
         if cfg.enable_activation_checkpointing and logits > chunk:
             logits = 4 * part
         # The peak comes at the loss, within a block's backward pass, or at the embedding, which has two gradients.
         passing = max(
-            size * logits + max((4 if on_cpu else 8) * min(logits, chunk), self._largest_gradient),
+            size * logits + max((4 if fused else 8) * min(logits, chunk), self._largest_gradient),
             2 * size * tokens * block + self._largest_gradient,
             2 * self._largest_gradient - kept,
         )
@@ -122,8 +128,8 @@ class Footprint:
 
 
 def available_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    if kind_of(device).own_memory:
+        return runtime_of(device).mem_get_info(device)[0] + runtime_of(device).memory_reserved(device)
     available = psutil.virtual_memory().available + psutil.Process().memory_info().rss
     limit = Path("/sys/fs/cgroup/memory.max")  # a container's, which psutil does not see
     return min(available, int(text)) if limit.exists() and (text := limit.read_text().strip()).isdigit() else available

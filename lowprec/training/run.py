@@ -25,6 +25,7 @@ from lowprec.models.prefixes import common_opening
 from lowprec.notices import notice
 from lowprec.patching.accelerate import compile_layer
 from lowprec.precision import dtype_name, dtype_support
+from lowprec.precision.kinds import kind_of
 from lowprec.scoring import Scorer
 from lowprec.training.answering import Answering
 from lowprec.training.checkpoints import find_checkpoint
@@ -47,6 +48,7 @@ from lowprec.training.qlora_base import round_base, wants_gptq
 from lowprec.training.resources import Footprint, Workload, available_memory, require_disk, settings_that_fit
 from lowprec.training.settings import TrainingConfig
 
+_SHARDS_BYTES_FROM = "2.12"  # before it, FSDP makes every parameter require a gradient
 _SAMPLED_STEPS = 10_000  # the estimate of memory looks at no more steps than these
 _SHARE_WORTH_A_NOTICE = 0.01  # of the weights, left unquantized
 
@@ -256,9 +258,10 @@ class Run:
             notice(f"{theirs} rounds to nearest, which drops small 16-bit updates; dtype=fp32 keeps them.")
 
     def _check_strategy(self) -> None:
-        if self.device.type not in ("cpu", "cuda"):
+        kind = kind_of(self.device)
+        if not kind.collectives:
             raise ConfigError(f"Several ranks cannot share {self.device}. Use one process, or device=cpu.")
-        if self.device.type == "cuda" and ":" in self.cfg.device and self.world.local_size > 1:
+        if kind.own_memory and ":" in self.cfg.device and self.world.local_size > 1:
             raise ConfigError(f"device={self.cfg.device} would put every rank on one GPU. Use device=cuda.")
         if self.strategy == "ddp" and self.cfg.optimizer_in_bwd:
             raise ConfigError(
@@ -271,6 +274,11 @@ class Run:
                 raise ConfigError(
                     "FSDP cannot shard this model, which has scalar weights or trains some in fp32. "
                     "Use distributed.strategy=ddp."
+                )
+            if torch.__version__ < _SHARDS_BYTES_FROM and not all(p.is_floating_point() for p in parameters):
+                raise ConfigError(
+                    f"FSDP cannot shard a quantized base before torch {_SHARDS_BYTES_FROM}, and this is "
+                    f"{torch.__version__}. Upgrade torch, or use distributed.strategy=ddp."
                 )
 
     def _workload(self) -> Workload:
@@ -291,14 +299,14 @@ class Run:
     def _usual_prefix(self) -> int:
         """The tokens that the examples of a step share, going by the first step."""
         first = [self.examples[index].input_ids.numpy() for index in self.plan.indices(1)]
-        shares = self.cfg.share_prefixes and self.device.type == "cpu" and len(first) > 1
+        shares = self.cfg.share_prefixes and kind_of(self.device).is_cpu and len(first) > 1
         return min(len(common_opening(first)), int(self.examples.lengths.min())) if shares else 0
 
     def _check_resources(self) -> int:
         cfg, work = self.cfg, self._workload()
         footprint = Footprint(cfg, self.blueprint, self.device, self.dtype)
         need, room = footprint.rank_memory(work), available_memory(self.device)
-        room //= self.world.local_size if self.device.type == "cpu" else 1
+        room //= 1 if kind_of(self.device).own_memory else self.world.local_size
         if need > room:
             advice = settings_that_fit(cfg, self.blueprint, self.device, self.dtype, work, room)
             each = ", for each rank" if self.strategy else ""

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from lowprec.data import Examples
@@ -37,6 +38,12 @@ def _checked(objective: Objective, result: Tensor | Sums) -> Sums:
     if taken := [name for name in sums if name in LOGGED_BY_THE_LOOP or name.startswith("val_")]:
         raise ConfigError(f"{method} gives {taken[0]!r}, a name that the loop logs itself. Choose another.")
     return sums
+
+
+def as_floats(sums: Sums) -> dict[str, float]:
+    """All in one read, since each read waits for a GPU."""
+    device = sums["loss"].device
+    return dict(zip(sums, torch.stack([value.detach().to(device) for value in sums.values()]).tolist(), strict=True))
 
 
 def over_ranks(values: dict[str, float], world: World) -> dict[str, float]:

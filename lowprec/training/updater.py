@@ -16,7 +16,7 @@ from lowprec.kernels.convert import accumulate
 from lowprec.kernels.random import Stream, make_key
 from lowprec.optim import LossScaler
 from lowprec.optim.base import RoundingOptimizer
-from lowprec.optim.gradients import clip_factor, gradients, scaled_step, total_norm
+from lowprec.optim.gradients import clip_factor, gradients, norm_from, own_squares, scaled_step, total_norm
 from lowprec.optim.shards import first_element, local
 from lowprec.training.optimizers import build_optimizers
 from lowprec.training.settings import TrainingConfig
@@ -49,7 +49,8 @@ class Updater:
         self._rates = [section.lr for section in (cfg.optimizer, cfg.embedding_optimizer) if section]
         self.scaler = LossScaler() if dtype == torch.float16 else None
         self._step = self._passes = 0
-        self._last_pass, self._squares = True, 0.0
+        self._last_pass = True
+        self._squares: dict[Tensor, Tensor] = {}  # of the gradient of each parameter that has been updated already
         self._sums: dict[int, Tensor] = {}
         hook = self._apply_now if cfg.optimizer_in_bwd else self._collect
         self._hooks = [
@@ -68,7 +69,7 @@ class Updater:
         self._replica = None
 
     def begin(self, step: int, lr_factor: float) -> None:
-        self._step, self._passes, self._squares = step, 0, 0.0
+        self._step, self._passes, self._squares = step, 0, {}
         for optimizer, lr in zip(self.optimizers, self._rates, strict=True):
             optimizer.param_groups[0]["lr"] = lr * lr_factor
 
@@ -111,9 +112,7 @@ class Updater:
         """Update one parameter as soon as its gradient is whole, so that only one gradient exists at a time."""
         optimizer = self.optimizer_of(parameter)
         assert isinstance(optimizer, RoundingOptimizer)
-        self._squares += total_norm([parameter.grad]) ** 2
-        if not math.isfinite(self._squares):
-            raise not_finite("gradient", self._step, self._dtype)
+        self._squares[parameter] = own_squares(parameter.grad)  # checked in `finish`, since a read waits for a GPU
         with torch.no_grad():
             optimizer.update([(number, parameter)], optimizer.param_groups[0], 1.0)
         parameter.grad = None
@@ -123,10 +122,15 @@ class Updater:
         if not math.isfinite(total_norm([parameter.detach() for parameter in self.parameters.values()])):
             raise not_finite("update", self._step, self._dtype)
 
+    def _finite(self, norm: float) -> float:
+        if not math.isfinite(norm):
+            raise not_finite("gradient", self._step, self._dtype)
+        return norm
+
     def finish(self) -> float | None:
         """The gradient's norm before clipping, or None if fp16 overflowed and the step was skipped."""
         if self._cfg.optimizer_in_bwd:
-            return math.sqrt(self._squares)
+            return self._finite(norm_from(list(self._squares.values()), list(self._squares)))
         for number, parameter in enumerate(self.parameters.values()):
             if number in self._sums:  # the last pass did not use it
                 parameter.grad = self._sums.pop(number)
@@ -137,8 +141,7 @@ class Updater:
             except RunError as error:
                 raise SharedError(f"Stopped at step {self._step}. {error}") from None
         else:
-            if not math.isfinite(norm := total_norm(gradients(self.optimizers))):
-                raise not_finite("gradient", self._step, self._dtype)
+            norm = self._finite(total_norm(gradients(self.optimizers)))
             for optimizer in self.optimizers:
                 scaled_step(optimizer, clip_factor(norm, self._cfg.clip_grad_norm))
         for optimizer in self.optimizers:

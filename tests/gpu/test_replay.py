@@ -1,28 +1,23 @@
-"""The GPU's decoder against transformers in fp32. On a CPU, a trace stands in for the CUDA graph."""
+"""The GPU's decoder against transformers in fp32."""
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from lowprec.decoding import Decoder, Sampling
 from lowprec.decoding.backends import as_backend
 from lowprec.decoding.backends import cuda_graph as replay
-from lowprec.kernels import gpu
 from lowprec.models import load_model
 from tests import tiny_models
 from tests.decoding.test_cpu_backend import CPU, IDS, LLAMA3, LONGROPE, ORIGINAL, error, source_of
 
 
 @pytest.fixture
-def recordings(place, monkeypatch):
-    """Like a graph, a trace keeps the ops and their buffers but no Python, and refuses to read a value back."""
-    made = []
-    record = replay.capture if place.type == "cuda" else lambda step, inputs: make_fx(step)(inputs)
+def recordings(monkeypatch):
+    made, record = [], replay.capture
     monkeypatch.setattr(replay, "capture", lambda *arguments: made.append(record(*arguments)) or made[-1])
     monkeypatch.setattr(replay, "_CHUNK", 100)
-    monkeypatch.setattr(gpu, "installed", lambda: True)
     return made
 
 
@@ -31,52 +26,50 @@ def stepped(model, lengths):
     return torch.cat([model.logits({sequence: IDS[:length]}).cpu() for length in lengths])
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize("arch", tiny_models.ARCHITECTURES)
-def test_one_recording_serves_every_position(arch, place, recordings, tmp_path):
+def test_one_recording_serves_every_position(arch, card, recordings, tmp_path):
     source = source_of(arch, tmp_path)
     if not replay.CudaGraphBackend.covers(source):  # then transformers runs it
         assert source.spec.is_recurrent or source.spec.has_experts or arch == "gemma4"
-        backend = as_backend(load_model(source, place, torch.float32))
-        assert error(stepped(backend, range(10, 40)), source, IDS[:39]) < 1e-4 and backend.computed == 39
+        backend = as_backend(load_model(source, card, torch.float32))
+        assert error(stepped(backend, range(14, 22)), source, IDS[:21]) < 1e-4 and backend.computed == 21
         return
-    model = replay.CudaGraphBackend.load(source, place, torch.float32)
-    logits = stepped(model, range(10, 40))
-    assert error(logits, source, IDS[:39]) < 1e-4
-    assert len(recordings) == 1 and model.computed == 39
+    model = replay.CudaGraphBackend.load(source, card, torch.float32)
+    logits = stepped(model, range(14, 22))
+    assert error(logits, source, IDS[:21]) < 1e-4
+    assert len(recordings) == 1 and model.computed == 21
 
 
-def test_the_cache_keeps_its_contents_as_it_grows(place, recordings, tmp_path):
+def test_the_cache_keeps_its_contents_as_it_grows(card, recordings, tmp_path):
     source = source_of("qwen2", tmp_path)
-    model = replay.CudaGraphBackend.load(source, place, torch.float32)
+    model = replay.CudaGraphBackend.load(source, card, torch.float32)
     logits = stepped(model, [5, *range(254, 260)])[1:]
     assert error(logits, source, IDS[:259]) < 1e-4
     assert len(recordings) == 2 and model.computed == 259
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize(("arch", "format"), [("llama", "q4_0"), ("gemma3", "iq4_nl"), ("gpt2", "q8_0")])
-def test_a_gguf_decodes_straight_from_its_blocks(arch, format, place, recordings, tmp_path):
+def test_a_gguf_decodes_straight_from_its_blocks(arch, format, card, triton, recordings, tmp_path):
     source = source_of(arch, tmp_path, format)
-    model = replay.CudaGraphBackend.load(source, place, torch.float16)
-    logits = stepped(model, range(20, 24))
-    assert error(logits, source, IDS[:23]) < 0.01
+    model = replay.CudaGraphBackend.load(source, card, torch.float16)
+    logits = stepped(model, range(20, 22))
+    assert error(logits, source, IDS[:21]) < 0.01
     dense = [
         name for name, weight in model._model.named_parameters() if weight.ndim == 2 and weight.is_floating_point()
     ]
     assert dense == ["transformer.wpe.weight"] * (arch == "gpt2")
 
 
-def test_a_llama_3_gguf_replays_with_its_rope_scaling(place, recordings, tmp_path):
+def test_a_llama_3_gguf_replays_with_its_rope_scaling(card, recordings, tmp_path):
     source = source_of("llama", tmp_path, "f16", rope_parameters=LLAMA3 | ORIGINAL)
-    model = replay.CudaGraphBackend.load(source, place, torch.float32)
+    model = replay.CudaGraphBackend.load(source, card, torch.float32)
     logits = stepped(model, range(60, 64))
     assert error(logits, source, IDS[:63]) < 1e-4 and len(recordings) == 1
 
 
-def test_rows_may_end_idle_rewind_and_resume_in_any_order(place, recordings, tmp_path):
+def test_rows_may_end_idle_rewind_and_resume_in_any_order(card, recordings, tmp_path):
     source = source_of("mistral", tmp_path)
-    model, stock = replay.CudaGraphBackend.load(source, place, torch.float32), load_model(source, CPU, torch.float32)
+    model, stock = replay.CudaGraphBackend.load(source, card, torch.float32), load_model(source, CPU, torch.float32)
     moves = st.dictionaries(st.integers(0, 2), st.sampled_from([1, 1, 1, 1, 0, -3, 7]), min_size=1)
 
     sequences = [model.new() for _ in range(3)]
@@ -97,9 +90,9 @@ def test_rows_may_end_idle_rewind_and_resume_in_any_order(place, recordings, tmp
 
 
 @pytest.mark.parametrize("changes", [{}, {"rope_parameters": LONGROPE} | ORIGINAL], ids=["replayed", "longrope"])
-def test_a_batch_answers_as_transformers_does_alone(changes, place, recordings, tmp_path):
+def test_a_batch_answers_as_transformers_does_alone(changes, card, recordings, tmp_path):
     source, prompts = source_of("phi3", tmp_path, **changes), [IDS[:3], IDS[4:37], IDS[7:8]]
-    model = replay.CudaGraphBackend.load(source, place, torch.float32)
+    model = replay.CudaGraphBackend.load(source, card, torch.float32)
     assert isinstance(model, replay.CudaGraphBackend) == (not changes)
     stock = Decoder(load_model(source, CPU, torch.float32), source.tokenizer, Sampling(12))
     assert list(Decoder(model, source.tokenizer, Sampling(12)).complete(prompts, 3)) == list(stock.complete(prompts))

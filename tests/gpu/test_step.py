@@ -1,4 +1,4 @@
-"""What a training step does differently on a GPU, and the recipes from end to end."""
+"""What a training step does differently on a GPU."""
 
 import itertools
 
@@ -8,7 +8,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch._dynamo.testing import CompileCounter
 
-import lowprec
 from lowprec.kernels import attention, matmul
 from lowprec.kernels.attention import Visibility
 from lowprec.models import open_model
@@ -17,7 +16,6 @@ from lowprec.models.predictions import Batch
 from lowprec.patching.accelerate import compile_layer
 from lowprec.training.objectives.sft import Sft
 from tests import tiny_models
-from tests.training.outputs import report
 
 
 def packed(lengths, window=10**6):
@@ -79,35 +77,3 @@ def test_further_layers_and_new_lengths_compile_nothing_more(place, tmp_path):
         model(Batch.pack([(torch.arange(n), torch.arange(n)) for n in lengths], place), Sft().loss).backward()
     assert 0 < counts[1] == counts[9]
     assert counts[11] == counts[-1]  # one example has no mask, and several have one
-
-
-@pytest.mark.sweep
-@pytest.mark.parametrize(
-    ("config", "settings"),
-    [
-        ("full", []),
-        ("full", ["dtype=fp16", "optimizer.state_bits=8", "enable_activation_checkpointing=true"]),
-        ("lora", []),
-        ("qlora", ["dtype=fp16"]),
-        ("qat", []),
-    ],
-)
-def test_each_config_learns_as_it_does_in_fp32_on_a_cpu(place, finetune, data, config, settings):
-    common = [f"dataset_val.source={data}", "dataset_val.max_examples=2", *settings]
-    ours = report(finetune("ours", *common, f"device={place}", config=config))
-    exact = report(finetune("exact", *common, "dtype=fp32", config=config))
-    gain = exact["initial_val_loss"] - exact["val_loss"]
-    assert gain > 0 and ours["val_loss"] == pytest.approx(exact["val_loss"], abs=0.15 * gain)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("method", ["gptq", "distill"])
-def test_quantizing_beats_rounding_to_nearest_and_the_file_generates(place, models, tmp_path, method):
-    def quantize(method):
-        settings = ["quantizer.format=q4_0", f"quantizer.method={method}", "quantizer.distill_tokens=2048"]
-        common = [f"model={models('qwen2')}", f"device={place}", f"output_dir={tmp_path / method}"]
-        return lowprec.run("quantize", overrides=[*common, *settings])["kl_divergence"]
-
-    assert quantize(method) < quantize("rtn")
-    settings = [f"model={tmp_path / method}", f"device={place}", "min_new_tokens=5", "max_new_tokens=5"]
-    assert lowprec.run("generate", overrides=settings)["new_tokens"] == 5

@@ -24,7 +24,7 @@ def install_gpu(monkeypatch):
         monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
         monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: built_for or (ROCM_BUILD if arch else CUDA_BUILD))
-        monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+        monkeypatch.setattr(torch.mps, "is_available", lambda: False)
         monkeypatch.delenv("LOCAL_RANK", raising=False)
 
     return install

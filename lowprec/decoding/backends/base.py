@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lowprec.models import ModelSource
+from lowprec.precision.device import computing_on
 from lowprec.quant import Blocks
 
 WeightReader = Callable[[str], Tensor | Blocks]  # by the names of `state_dict()`
@@ -35,6 +36,7 @@ class Backend(abc.ABC):
     """Gives the logits that follow texts, and computes only the tokens that each one's sequence has not seen."""
 
     layer_kinds: ClassVar[frozenset[type]] = frozenset()  # the parts of a ModelSpec that it can run
+    device = torch.device("cpu")
     is_native = False  # whether it runs on our CPU kernels alone, which give a token the same bits in any company
     can_rewind = True  # whether a sequence can go back to fewer tokens. Recurrent layers cannot.
     continues_with_several = True  # whether a sequence can go on by more than one token at once
@@ -112,7 +114,8 @@ class Backend(abc.ABC):
         work = [Work(sequence, ids, self.reusable(sequence, ids, last)) for sequence, ids in texts.items()]
         for sequence in texts:
             sequence.tokens = []  # an interrupted call leaves the state half written
-        logits = self._compute(work, last)
+        with computing_on(self.device):
+            logits = self._compute(work, last)
         for sequence, ids, start in work:
             sequence.tokens = list(ids)
             self.computed += len(ids) - start

@@ -14,6 +14,8 @@ from lowprec.kernels.program import Cache, Token
 from lowprec.models import ModelSource
 from lowprec.models.gguf_source import GgufSource
 from lowprec.models.weights import ByRole, WeightsByRole, weight_reader
+from lowprec.notices import notice
+from lowprec.precision.kinds import kind_of
 
 _CHUNK = 64  # tokens a run: enough to hide reading the weights, few enough to stay in cache
 _EXPERT_CHUNK = 512  # each expert sees only a few of them
@@ -42,7 +44,7 @@ class CpuBackend(Backend):
 
     @classmethod
     def suits(cls, device: torch.device, dtype: torch.dtype) -> bool:
-        return device.type == "cpu" and dtype.itemsize == 2 and active_library() is not None
+        return kind_of(device).is_cpu and dtype.itemsize == 2 and active_library() is not None
 
     @classmethod
     def load(cls, source: ModelSource, device: torch.device, dtype: torch.dtype, format: str | None) -> "CpuBackend":
@@ -57,8 +59,9 @@ class CpuBackend(Backend):
     def _lower_file(self, source: GgufSource) -> None:
         try:
             self._lower(source)
-        except (ValueError, KeyError, RuntimeError, IndexError):  # a tensor does not fit: the full check says which
-            self._replace_weights(weight_reader(source.whole, blocks=True))
+        except (ValueError, KeyError, RuntimeError, IndexError) as error:
+            self._replace_weights(weight_reader(source.whole, blocks=True))  # its check names a tensor that is wrong
+            notice(f"{source.name} was read the slow way, since the quick one failed: {error!r:.200}")
 
     def _replace_weights(self, read: WeightReader) -> None:
         self._lower(WeightsByRole(self._source, read, self._rounding))

@@ -16,6 +16,7 @@ from lowprec.models.load import replace_weights
 from lowprec.notices import notice_once
 from lowprec.patching import attention
 from lowprec.patching.accelerate import accelerate
+from lowprec.precision.kinds import kind_of, runtime_of
 
 _CHUNK = 1024  # tokens of a prompt at a time, which bounds the mask and the activations
 Step = Callable[[Tensor], Tensor]
@@ -23,17 +24,18 @@ Step = Callable[[Tensor], Tensor]
 
 def capture(step: Step, inputs: Tensor) -> Step:
     """`step` as a CUDA graph. Each call overwrites the result of the one before."""
-    graph, fixed = torch.cuda.CUDAGraph(), inputs.clone()
-    with torch.cuda.device(inputs.device):
-        side = torch.cuda.Stream()
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
+    cuda = runtime_of(inputs.device)
+    graph, fixed = cuda.CUDAGraph(), inputs.clone()
+    with cuda.device(inputs.device):
+        side = cuda.Stream()
+        side.wait_stream(cuda.current_stream())
+        with cuda.stream(side):
             step(fixed)  # compiling kernels and making cuBLAS's workspace cannot be recorded
-        with torch.cuda.graph(graph, stream=side):
+        with cuda.graph(graph, stream=side):
             result = step(fixed)
 
     def replay(inputs: Tensor) -> Tensor:
-        with torch.cuda.device(fixed.device):
+        with cuda.device(fixed.device):
             fixed.copy_(inputs)
             graph.replay()
         return result
@@ -62,6 +64,7 @@ class CudaGraphBackend(Backend):
         spec = source.spec
         assert spec
         super().__init__(spec.context, dtype, model.generation_config, None)
+        self.device = model.device
         self._model, self._spec, self._layout = model, spec, source.layout
         self._windows = [mixer.window for mixer in spec.attentions]
         first = spec.attentions[0]
@@ -72,7 +75,7 @@ class CudaGraphBackend(Backend):
 
     @classmethod
     def suits(cls, device: torch.device, dtype: torch.dtype) -> bool:
-        return device.type == "cuda"
+        return kind_of(device).graphs
 
     @classmethod
     def covers(cls, source: ModelSource) -> bool:
@@ -147,7 +150,8 @@ class CudaGraphBackend(Backend):
             ids[sequence.state], positions[sequence.state] = text[start], start
         inputs = torch.tensor([ids, positions], device=store.device)[..., None]
         self._replay = self._replay or capture(lambda inputs: self._run(inputs, store), inputs)
-        return self._replay(inputs)[[each.sequence.state for each in work]]
+        logits = self._replay(inputs)
+        return torch.stack([logits[each.sequence.state] for each in work])  # a list as the index would wait for the GPU
 
     def _prompt(self, work: Work, last: int) -> Tensor:
         slot, length, logits = work.sequence.state, len(work.ids), []

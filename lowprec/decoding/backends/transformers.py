@@ -34,7 +34,7 @@ class TransformersBackend(Backend):
         context = context_length(model.config)
         switch = longrope_switch(getattr(model.config, "rope_parameters", None) or {}, context or 0)
         super().__init__(context, model.dtype, getattr(model, "generation_config", None), switch)
-        self._model = model
+        self._model, self.device = model, model.device
         self._arguments = inspect.signature(type(model).forward).parameters
         self._cache_argument = next((name for name in ALL_CACHE_NAMES if name in self._arguments), None)
         way = getattr(model, "way_to_continue", "plain")  # as `load` found it

@@ -20,6 +20,7 @@ SOURCES = Path(__file__).parent / "src"
 # Never -march=native or -ffast-math. Contraction is off so that only an explicit fmadd fuses.
 _FLAGS = ["-std=c++17", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-fno-exceptions"]
 _POSIX_FLAGS = ["-fPIC", "-fvisibility=hidden"]
+_WINDOWS_LINKING = ["-static"]  # Python does not look on PATH for the DLLs of MinGW's runtime
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 ISA_FLAGS = {
     "portable": [],
@@ -59,8 +60,12 @@ def compile_library(compiler: Sequence[str], flags: Sequence[str], target: Path)
             return output
 
         objects = list(pool.map(compile_one, sorted(SOURCES.glob("*.cpp"))))
+        linking = _WINDOWS_LINKING if sys.platform == "win32" else []
         linked = Path(folder, target.name)
-        subprocess.run([*command, "-shared", *objects, "-o", str(linked)], check=True)
+        subprocess.run(
+            [*command, "-shared", *linking, *objects, "-o", str(linked)],
+            check=True,
+        )
         linked.replace(target)  # a process that has the old library loaded keeps it whole
 
 

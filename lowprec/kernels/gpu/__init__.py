@@ -4,25 +4,31 @@ import functools
 import importlib.util
 import os
 import shutil
+import sysconfig
+from pathlib import Path
 
 from torch import Tensor
 
 from lowprec.kernels.cpu.library import DTYPE_CODES
 from lowprec.notices import notice_once
+from lowprec.precision.kinds import kind_of
 
 
 @functools.cache
 def installed() -> bool:
     if importlib.util.find_spec("triton") is None:
-        notice_once("Triton is not installed, so the GPU runs the slower plain-torch reference. Install triton.")
-        return False
-    # Triton builds its launcher on first use.
-    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
-        notice_once("Triton needs a C compiler, so the GPU runs the slower plain-torch reference. Install gcc.")
-        return False
-    return True
+        problem, remedy = "is not installed", "torch's GPU builds for Linux come with it"
+    # Triton builds its launcher on first use, when the model has already loaded.
+    elif not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        problem, remedy = "needs a C compiler", "Install gcc"
+    elif not Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h").exists():
+        problem, remedy = "needs Python's headers", "Install them: on Debian and Ubuntu, python3-dev"
+    else:
+        return True
+    notice_once(f"Triton {problem}, so the GPU runs the slower plain-torch reference. {remedy}.")
+    return False
 
 
 def serves(tensor: Tensor) -> bool:
     """Whether there are Triton kernels for this tensor's device and dtype."""
-    return tensor.is_cuda and tensor.dtype in DTYPE_CODES and installed()
+    return kind_of(tensor.device).triton and tensor.dtype in DTYPE_CODES and installed()

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lowprec.kernels.adamw_state import STATE_BLOCK, STREAMS, Numbers, Slot
 from lowprec.kernels.gpu.dtypes import narrow, random_bits, run, uniform, widen
+from lowprec.precision.kinds import kind_of
 
 _TENSORS = 128  # a launch
 _BLOCKS = 16  # of 128 elements, a program
@@ -125,6 +126,7 @@ def update(slots: Sequence[Slot], stochastic: bool, numbers: Numbers) -> None:
             programs = (triton.cdiv(rows * triton.cdiv(width, STATE_BLOCK), _BLOCKS) for *_, rows, width, _, _ in part)
             starts = [0, *itertools.accumulate(programs)]
             cells = (starts + starts[-1:] * _TENSORS)[:_TENSORS] + [cell for entry in part for cell in entry]
-            table = torch.tensor(cells, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
+            table = torch.tensor(cells, dtype=torch.int64, device="cpu")
+            table = table.pin_memory() if kind_of(device).own_memory else table
             run(adamw_kernel, (starts[-1],), table.to(device, non_blocking=True), *numbers, **constants)
     torch.autograd.graph.increment_version([slot.weight for slot in slots])

@@ -17,6 +17,8 @@ from lowprec.formats.q4_k import Q4_K
 from lowprec.kernels.gpu.dtypes import narrow, run, widen
 
 _RUN = 32  # values that the kernels take together, in two halves that each lie within a group
+_DECODED_RUNS = 64  # by one program
+_MULTIPLIED_ROWS, _MULTIPLIED_RUNS = 8, 16  # by one program at a time
 _PLAIN, _IN_FIELDS, _AS_IN_Q4_K = (tl.constexpr(kind) for kind in range(3))  # how a group's scale is stored
 
 
@@ -177,15 +179,8 @@ def _signed(data: Tensor) -> Tensor:
 def decode(data: Tensor, format: str, dtype: torch.dtype) -> Tensor:
     out = data.new_empty(*data.shape[:-1], block_format(format).width(data.shape[-1]), dtype=dtype)
     if blocks := out.numel() // _RUN:
-        run(
-            decode_kernel,
-            (triton.cdiv(blocks, 64),),
-            out,
-            _signed(data),
-            blocks,
-            FORMAT=_description(format),
-            BLOCKS=64,
-        )
+        constants = {"FORMAT": _description(format), "BLOCKS": _DECODED_RUNS}
+        run(decode_kernel, (triton.cdiv(blocks, _DECODED_RUNS),), out, _signed(data), blocks, **constants)
     return out
 
 
@@ -194,4 +189,5 @@ def matvec(out: Tensor, x: Tensor, data: Tensor, bias: Tensor | None, format: st
     (tokens, rows), stride = out.shape, 0 if bias is None else out.shape[1] * (bias.ndim - 1)
     if out.numel():
         arguments = (out, x.contiguous(), _signed(data), bias, rows, x.shape[1] // _RUN, stride, alpha)
-        run(matvec_kernel, (triton.cdiv(rows, 8), tokens), *arguments, FORMAT=_description(format), ROWS=8, BLOCKS=16)
+        constants = {"FORMAT": _description(format), "ROWS": _MULTIPLIED_ROWS, "BLOCKS": _MULTIPLIED_RUNS}
+        run(matvec_kernel, (triton.cdiv(rows, _MULTIPLIED_ROWS), tokens), *arguments, **constants)

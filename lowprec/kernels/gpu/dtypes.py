@@ -11,12 +11,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from lowprec.precision.kinds import kind_of, runtime_of
+
 
 def run(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
     """Launch on the first argument's GPU, which need not be the current one."""
     device = arguments[0].device
     passed = [x.detach().view(torch.int16) if _is_bf16(x) else x for x in arguments]
-    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+    with runtime_of(device).device(device) if kind_of(device).triton else contextlib.nullcontext():
         kernel[grid](*passed, **constants, enable_fp_fusion=False)  # as on the CPU
 
 

@@ -102,7 +102,7 @@ class Grpo(Objective):
         sampled_at = log_probs.new_tensor(
             [value for index in batch.indices for value in self._rollouts[index].log_probs]
         )
-        advantages = log_probs.new_tensor(self._advantages[list(batch.indices)])[batch.owners]
+        advantages = log_probs.new_tensor(self._advantages[list(batch.indices)].tolist())[batch.owners]
         # The decoder rounds otherwise than the trainer, so each token is weighted by how their probabilities differ.
         gaps = log_probs.detach() - sampled_at
         corrections = gaps.exp().clamp(max=_LARGEST_CORRECTION)

@@ -1,4 +1,4 @@
-"""Triton without a GPU. Whether it interprets or compiles is fixed at import, so each has its own process."""
+"""The GPU path without a GPU. Triton's mode and the stand-in device are fixed at import, so each has a process."""
 
 import importlib.util
 import os
@@ -19,12 +19,19 @@ def python(*arguments, **environment):
 
 
 def test_the_kernels_cases_pass_under_the_interpreter():
-    cases = ("tests/gpu/test_kernels.py", "tests/sparse", "tests/graph", "-k", "interpreter")
+    cases = ("tests/gpu/test_kernels.py", "tests/gpu/test_fused.py", "tests/sparse", "tests/graph", "-k", "interpreter")
     report = python("-m", "pytest", "-q", *cases, TRITON_INTERPRET="1", PYTEST_ADDOPTS="")
+    assert " passed" in report and "skipped" not in report
+
+
+def test_the_gpu_path_passes_on_the_stand_in():
+    files = [f"tests/gpu/test_{name}.py" for name in ("stand_in", "waits", "recipes", "replay", "step")]
+    settings = {"TRITON_INTERPRET": "1", "LOWPREC_STAND_IN": "1", "PYTEST_ADDOPTS": ""}
+    report = python("-m", "pytest", "-q", *files, "-k", "(cuda or mps) and not compile", **settings)
     assert " passed" in report and "skipped" not in report
 
 
 def test_kernels_compile_for_nvidia_and_amd(request):
     cache = str(request.config.cache.mkdir("triton"))
     lines = python("-m", "tests.gpu.compile_kernels", TRITON_INTERPRET="0", TRITON_CACHE_DIR=cache).splitlines()
-    assert len(set(lines)) == 7 * 7
+    assert len(set(lines)) == 7 * 13

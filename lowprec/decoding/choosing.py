@@ -1,0 +1,96 @@
+"""From a batch's logits to each request's next token, wherever the logits are."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lowprec.decoding.request import Likelihood, Request
+from lowprec.decoding.sampling import penalize, pick, pick_on_device
+from lowprec.errors import RunError
+
+Choice = int | RunError  # a failure ends only its own request
+
+
+@dataclass(frozen=True)
+class Chooser:
+    vocabulary: int  # logits beyond it are spare, and have no text
+    stops: list[int]
+    dtype: torch.dtype
+
+    def choose(self, requests: list[Request], logits: Tensor) -> list[Choice]:
+        """Also adds to the likelihoods of the requests that keep them. `logits` are overwritten."""
+        choices: dict[Request, Choice] = {}
+        queued: dict[Request, Tensor] = {}
+        for request, row in zip(requests, logits, strict=True):
+            try:
+                if logits.is_cpu:
+                    choices[request] = self._choose_on_cpu(request, row)
+                else:
+                    queued[request] = self._queue(request, row)
+            except RunError as error:
+                choices[request] = error
+        if queued:  # one read serves the whole batch
+            results = torch.cat(list(queued.values())).cpu().split([len(each) for each in queued.values()])
+            choices |= {each: self._taken(each, result.tolist()) for each, result in zip(queued, results, strict=True)}
+        return [choices[request] for request in requests]
+
+    def log_probs(self, logits: Tensor) -> Tensor:
+        return logits.log_softmax(0)[: self.vocabulary]
+
+    def check_finite(self, logits: Tensor) -> None:
+        if not np.isfinite(logits.numpy().max(-1)).all():
+            raise self._not_finite()
+
+    def _not_finite(self) -> RunError:
+        remedy = "It overflows fp16: use dtype=bf16 or fp32." if self.dtype == torch.float16 else "Check its weights."
+        return RunError(f"The model's output is NaN or infinite. {remedy}")
+
+    def _rated(self, request: Request, row: Tensor) -> Tensor | None:
+        return None if request.likeliest is None else self.log_probs(row / request.rating_temperature)
+
+    def _allowed(self, request: Request, logits: Tensor) -> Tensor:
+        """The logits after the request's penalties, least length and mask."""
+        penalize(logits, request.prompt, request.tokens, request.sampling)
+        if len(request.tokens) < request.sampling.min_new_tokens:
+            for stop in self.stops:
+                logits[stop : stop + 1].fill_(-math.inf)
+        if request.mask and logits.is_cpu:
+            request.mask.apply(logits)
+        elif request.mask:
+            request.mask.apply(barred := torch.zeros(len(logits), device="cpu"))
+            logits += barred.to(logits.device)
+        return logits
+
+    def _choose_on_cpu(self, request: Request, row: Tensor) -> int:
+        assert request.generator
+        self.check_finite(logits := row[: self.vocabulary])
+        log_probs = self._rated(request, row)
+        token = pick(self._allowed(request, logits), request.sampling, request.generator)
+        if log_probs is not None:
+            request.likelihoods.append(Likelihood.of(token, log_probs, request.likeliest or 0))
+        return token
+
+    def _queue(self, request: Request, row: Tensor) -> Tensor:
+        """The largest logit, the token, and any likelihoods. fp32 holds every token's number exactly."""
+        assert request.generator
+        logits = row[: self.vocabulary]
+        largest, log_probs = logits.amax(0, keepdim=True), self._rated(request, row)
+        token = pick_on_device(self._allowed(request, logits), request.sampling, request.generator)
+        parts = [largest, token]
+        if log_probs is not None:
+            parts += [log_probs.gather(0, token), *log_probs.topk(min(request.likeliest or 0, len(log_probs)))]
+        return torch.cat([part.float() for part in parts])
+
+    def _taken(self, request: Request, numbers: list[float]) -> Choice:
+        largest, token, *rated = numbers
+        if not math.isfinite(largest):
+            return self._not_finite()
+        if rated:
+            log_prob, *likeliest = rated
+            count = len(likeliest) // 2
+            pairs = zip(map(int, likeliest[count:]), likeliest[:count], strict=True)
+            request.likelihoods.append(Likelihood(int(token), log_prob, list(pairs)))
+        return int(token)
