@@ -38,7 +38,7 @@ class Guesser:
             self._ends[tuple(ids[end - _SHORTEST_MATCH : end])] = end
         self._indexed = max(self._indexed, len(ids))
         end = self._ends.get(tuple(ids[-_SHORTEST_MATCH:]), 0)
-        matched = shared_length(ids[:end][::-1][:_LONGEST_MATCH], ids[::-1])
+        matched = shared_length(ids[max(0, end - _LONGEST_MATCH) : end][::-1], ids[-_LONGEST_MATCH:][::-1])
         limits = [limit for limit in (self._backend.context, self._backend.switch) if limit and limit >= len(ids)]
         count = min(matched // _MATCHED_FOR_EACH_GUESS, min(limits, default=math.inf) - len(ids))
         return ids[end : end + int(count)]

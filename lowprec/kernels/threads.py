@@ -58,7 +58,8 @@ class _Reading(NamedTuple):
     def now(cls) -> "_Reading":
         times = psutil.cpu_times(percpu=True)
         if hasattr(os, "sched_getaffinity"):
-            times = [each for core, each in enumerate(times) if core in os.sched_getaffinity(0)] or times
+            ours = os.sched_getaffinity(0)
+            times = [each for core, each in enumerate(times) if core in ours] or times
         # Time that `nice` processes took is left out, since they give way.
         return cls(time.monotonic(), sum(each.user + each.system for each in times) - time.process_time(), len(times))
 

@@ -12,18 +12,16 @@ from lowprec.data.remembered import Remembered
 from lowprec.gguf.read import GgufModel
 from lowprec.gguf.tokenizer import GgufTokenizer
 from lowprec.gguf.vocabulary import read_stop_tokens, tokenizer_parts
-from lowprec.models.locating import locate
+from lowprec.models.locating import locate, may_name_a_gguf
 from lowprec.models.reading import reading
 from lowprec.models.source import ModelSource
-from lowprec.paths import user_path
 from lowprec.quant import Blocks
 
 
 def open_for_decoding(name: str, adapter: str | None = None, trust_remote_code: bool = False) -> ModelSource:
     """As `open_model`, for `load_for_decoding` only. A GGUF opens seconds sooner, with a plainer tokenizer."""
     name = os.fspath(name)
-    may_be_gguf = os.path.exists(user_path(name)) or ":" in name or name.lower().endswith(".gguf")  # noqa: PTH110
-    if may_be_gguf and not adapter and (path := locate(name, trust_remote_code)[0]).is_file():
+    if may_name_a_gguf(name) and not adapter and (path := locate(name, trust_remote_code)[0]).is_file():
         with reading(path):
             file = GgufModel(name, path)
             keys = file.match_own()

@@ -35,6 +35,11 @@ def locate(name: str, trust_remote_code: bool) -> tuple[Path, str | None]:
     return folder, name
 
 
+def may_name_a_gguf(name: str) -> bool:
+    """Told without asking the hub, so a bare repository does not count."""
+    return os.path.exists(user_path(name)) or ":" in name or is_gguf(name)  # noqa: PTH110
+
+
 def _model_in(name: str, path: Path) -> Path:
     """The GGUF file that a folder stands for, if any; else `path` itself."""
     if (path / "model.gguf").is_file():

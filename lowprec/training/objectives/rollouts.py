@@ -1,6 +1,5 @@
 """Sample answers from the model in training, and reward them."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lowprec.data import Case, Examples, Prompt, Prompter
-from lowprec.decoding import Answer, Generation, check_prompt
+from lowprec.data import Case, Examples, Prompt
+from lowprec.decoding import Answer, Generation
 from lowprec.decoding.backends.base import Backend
 from lowprec.decoding.engine import Engine
 from lowprec.decoding.sampling import random_stream
@@ -17,6 +16,7 @@ from lowprec.distributed.world import SharedError
 from lowprec.errors import ConfigError, RunError
 from lowprec.models.causal_lm import CausalLM
 from lowprec.scoring import Metric
+from lowprec.scoring.scorer import case_prompt
 from lowprec.training.objectives.base import Setup
 
 _AT_ONCE = 32  # answers in the decoder's batch
@@ -48,10 +48,9 @@ class Sampler:
         self.longest_prompt = 0
         for examples in filter(None, (setup.examples, setup.validation)):
             for case in self.cases(examples, np.arange(len(examples))):
-                self._check(case, self._prompt(case, examples))
+                self._check(case, case_prompt(case, examples, setup.source, generation))
 
     def _check(self, case: Case, prompt: Prompt) -> None:
-        check_prompt(prompt.ids, self._setup.source.context_length, f"{case.where}: the prompt")
         self.longest_prompt = max(self.longest_prompt, len(prompt.ids))
         for reward in self._rewards:
             if reward.is_built_in and not (case.expected or case.expected_calls):
@@ -68,11 +67,6 @@ class Sampler:
             raise ConfigError("grpo needs prompts, and this data was read as plain text. Set dataset.column_map.input.")
         return cases
 
-    def _prompt(self, case: Case, examples: Examples) -> Prompt:
-        arguments = examples.answers.template_args | (self._generation.template_args or {})
-        prompt = Prompter(self._setup.source.tokenizer, template_args=arguments).of(case.messages, tools=case.tools)
-        return dataclasses.replace(prompt, may_call=prompt.may_call or examples.answers.calls_tools)
-
     def cached_tokens(self, answers: int) -> int:
         """The most that the decoder holds at once, in a step of that many answers."""
         return min(answers, _AT_ONCE) * (self.longest_prompt + self._sampling.max_new_tokens)
@@ -82,9 +76,10 @@ class Sampler:
         world = self._setup.world
         self._backend = self._setup.decoding.backend(model, self._backend)
         engine, asked = Engine(self._backend, self._setup.source.tokenizer, _AT_ONCE), {}
+        prompts = [case_prompt(case, examples, self._setup.source, self._generation) for case in cases]
         total = len(cases) * count
         for place in range(total * world.rank // world.size, total * (world.rank + 1) // world.size):
-            prompt = self._prompt(cases[place // count], examples)
+            prompt = prompts[place // count]
             [request] = self._form.requests(prompt, self._sampling)
             request.generator, request.likeliest = random_stream(seed, place), 0
             request.rating_temperature = self._sampling.temperature
