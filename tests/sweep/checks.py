@@ -1,5 +1,6 @@
 """What each recipe must do on one model, against transformers' own class for it and against PEFT."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -121,10 +122,10 @@ class Case:
     @torch.no_grad()
     def _layers_that_run(self, stock) -> dict:
         """An adapter has no effect on a layer whose weight the model multiplies by without calling it."""
-        called = set()
+        called, training = set(), copy.deepcopy(stock).train()  # Gemma 3n does so only in training
         with torch.nn.modules.module.register_module_forward_pre_hook(lambda module, _: called.add(module)):
-            self.loss(stock)
-        return {name: module for name, module in stock.named_modules() if module in called}
+            self.loss(training)
+        return {name: stock.get_submodule(name) for name, module in training.named_modules() if module in called}
 
     def _check_lora_gradient(self, folder: Path, stock, lr: float) -> None:
         """B starts at zero, so its gradient is the whole weight's, times A."""
