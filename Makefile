@@ -32,7 +32,7 @@ versions: install
 # Once installed, none needs the network, and each is stopped after eight minutes.
 GPU_TESTS := kernels fused step replay recipes
 GPU_TABLES := long decode convert adamw short qlora
-PART := HF_HUB_OFFLINE=1 timeout --kill-after=10 470
+PART := HF_HUB_OFFLINE=1 timeout --foreground --kill-after=10 470
 
 gpu: install
 	$(MAKE) --keep-going -j1 gpu-check $(GPU_TESTS:%=gpu-test-%) gpu-test-sparse $(GPU_TABLES:%=gpu-time-%)

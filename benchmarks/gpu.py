@@ -8,6 +8,7 @@ import argparse
 import importlib
 import json
 import random
+import signal
 import sys
 import tempfile
 from functools import cached_property, partial
@@ -124,13 +125,16 @@ class Bench:
         rows = ("".join(draws.choices("0123456789", k=length(draws) - 15)) for _ in range(steps * batch_size))
         data.write_text("".join(json.dumps({"input": "?", "output": row}) + "\n" for row in rows))
         task = Task(model, str(data), batch_size, steps, 2048, self.device)
-        alone = {name: partial(train.race, {name: entry}, task, self.work, 3) for name, entry in entries.items()}
-        results = {name: result[name] for name, result in self.ready(alone).items()}
-        for name, (speed, host, _, peak) in results.items():
-            print(f"  {name}: {speed:,.0f} tokens/s, {peak / 1e9:.1f} GB on the GPU, {host / 1e9:.1f} GB on the host")
-            for peer, (pace, _, _, size) in results.items():
-                if name.startswith("lowprec") and not peer.startswith("lowprec"):
-                    print(f"    against {peer}: {speed / pace:.2f} × the speed, {peak / (size or 1):.0%} of the memory")
+        peers = {}
+        for name, entry in entries.items():  # each is printed at once, in case a later one overruns
+            for result in self.ready({name: partial(train.race, {name: entry}, task, self.work, 3)}).values():
+                speed, host, _, peak = result[name]
+                print(f"  {name}: {speed:,.0f} tokens/s, {peak / 1e9:.1f} GB on the GPU, {host / 1e9:.1f} on the host")
+                if not name.startswith("lowprec"):
+                    peers[name] = speed, peak or 1
+                    continue
+                for peer, (pace, size) in peers.items():
+                    print(f"    against {peer}: {speed / pace:.2f} × the speed, {peak / size:.0%} of the memory")
 
     def full(self, batch_size, length):
         entries = {"Liger Kernel in bf16": (padded, True), "transformers with autocast": (padded, False)}
@@ -178,6 +182,8 @@ def main():
     parser.add_argument("--toy", action="store_true")
     args = parser.parse_args()
     lowprec.get_device(args.device)
+    sys.stdout.reconfigure(line_buffering=True)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a time limit leaves no files or children
     print(torch.cuda.get_device_name() if args.device == "cuda" else "CPU", "with torch", torch.__version__)
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(args.device, Path(folder), args.toy)

@@ -1,5 +1,9 @@
 """The two failures that reach a user as one short message instead of a traceback."""
 
+import re
+
+_NO_MEMORY = re.compile("out of memory|can't allocate memory|not enough memory")  # torch's, on a GPU and on a CPU
+
 
 class ConfigError(ValueError):
     """A mistake in the user's input. The message gives the cause and the remedy; `tune` exits with 2."""
@@ -11,3 +15,8 @@ class RunError(RuntimeError):
 
 class OpenAgain(ConfigError):
     """A model's downloaded weights show that it was opened wrongly. Nothing is written yet, so a run starts over."""
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Only CUDA's error has a class of its own, so torch's go by their text."""
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and bool(_NO_MEMORY.search(str(error))))

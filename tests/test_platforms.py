@@ -89,7 +89,7 @@ def test_a_library_that_fails_to_load_steps_down_with_a_notice(monkeypatch, use_
 def test_triton_is_left_alone_without_pythons_headers(monkeypatch, tmp_path, capsys):
     pytest.importorskip("triton")
     monkeypatch.setenv("CC", "cc")
-    monkeypatch.setattr(gpu.sysconfig, "get_config_var", lambda _: str(tmp_path))
+    monkeypatch.setattr(gpu.sysconfig, "get_path", lambda *_: str(tmp_path))
     notice_once.cache_clear()
     assert not gpu.installed.__wrapped__() and "Python's headers" in capsys.readouterr().err
     (tmp_path / "Python.h").touch()

@@ -4,7 +4,6 @@ import argparse
 import errno
 import io
 import os
-import re
 import sys
 import time
 from collections.abc import Sequence
@@ -16,12 +15,11 @@ from lowprec.cli.keys import list_keys
 from lowprec.cli.runner import prepare
 from lowprec.cli.streams import discard, plain_log
 from lowprec.config.redact import redact
-from lowprec.errors import ConfigError, RunError
+from lowprec.errors import ConfigError, RunError, is_out_of_memory
 from lowprec.notices import is_main_process
 
 _HELP = ("-h", "--help")
 _RANK_PATIENCE = 20  # seconds
-_NO_MEMORY = re.compile("out of memory|can't allocate memory|not enough memory")  # torch's, on a GPU and on a CPU
 
 
 class _Parser(argparse.ArgumentParser):
@@ -201,7 +199,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OSError as error:
         return _fail(1, _describe(error))
     except (MemoryError, RuntimeError) as error:
-        if not isinstance(error, MemoryError) and not _NO_MEMORY.search(str(error)):
+        if not is_out_of_memory(error):
             raise
         return _fail(1, "Out of memory. Use shorter examples or a smaller model; `tune validate` estimates the need.")
     except KeyboardInterrupt:

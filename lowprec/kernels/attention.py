@@ -15,7 +15,7 @@ from torch import Tensor
 from lowprec.kernels.dispatch import library_for, op, require, require_alike, wide
 from lowprec.kernels.layers import soft_cap
 from lowprec.kernels.memory import empty
-from lowprec.precision.kinds import kind_of
+from lowprec.precision.kinds import evened, kind_of
 
 
 @dataclass(frozen=True)
@@ -157,8 +157,9 @@ def causal_attention(
     # The kernel for older cards has no grouped heads.
     key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     examples = zip(*(x.transpose(0, 1)[None].split(lengths, 2) for x in (query, key, value)), strict=True)
-    parts = [F.scaled_dot_product_attention(q, k, v, None, dropout, True, scale=scale) for q, k, v in examples]
-    return torch.cat([part[0].transpose(0, 1) for part in parts])
+    attend = functools.partial(F.scaled_dot_product_attention, dropout_p=dropout, is_causal=True, scale=scale)
+    parts = [attend(evened(q, 2), evened(k, 2), evened(v, 2))[0, :, : q.shape[2]] for q, k, v in examples]
+    return torch.cat([part.transpose(0, 1) for part in parts])
 
 
 def _call(

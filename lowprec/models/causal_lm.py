@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from lowprec.errors import is_out_of_memory
 from lowprec.kernels.layers import soft_cap
 from lowprec.models.predictions import Batch, Predictions
 from lowprec.nn.loss import Head, RowChanges, StockHead
@@ -91,6 +92,9 @@ class CausalLM(nn.Module):
                 module.rounded = None
 
     def _run(self, batch: Batch) -> Any:
+        balances = getattr(self.model.config.get_text_config(), "output_router_logits", False)
+        if self.packs and not balances:  # a balancing loss would count the added tokens
+            batch = batch.evened()
         # With a cache or a mask, transformers would let the examples of a row attend to each other.
         positions = {"position_ids": batch.position_ids} if self.packs else {}
         bounds = {recurrent.BOUNDS: batch.bounds} if self.packs and self._takes_bounds else {}
@@ -174,7 +178,7 @@ class CausalLM(nn.Module):
         try:
             self.packs = not (self._leaks() or differ(self._trial_states(2, 1), alone))
         except (RuntimeError, ValueError, IndexError) as error:  # it wants its positions in another form
-            if isinstance(error, torch.OutOfMemoryError):
+            if is_out_of_memory(error):
                 raise
             self.packs = False
         return self.packs
@@ -199,7 +203,7 @@ class CausalLM(nn.Module):
         with self.model.get_input_embeddings().register_forward_hook(cut), torch.enable_grad():
             second_example = self._trial_states(2, 1)
             (slope,) = torch.autograd.grad(second_example[:, 0].sum(), embedded[0])
-        by_first_example, _ = slope.flatten(0, -2).chunk(2)
+        by_first_example = slope.flatten(0, -2)[: len(second_example) + 1]  # its last token predicts nothing
         return bool(by_first_example.nan_to_num(0).any())
 
     def _find_shaping(self) -> _Shaping | None:

@@ -1,7 +1,7 @@
 """What goes into a pass of a model, and what a loss may ask of its result."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -10,12 +10,7 @@ from torch import Tensor
 from lowprec.kernels.dispatch import wide
 from lowprec.models.prefixes import TokenTree
 from lowprec.nn.loss import Head, StockHead
-from lowprec.precision.kinds import kind_of
-
-
-def _padded(rows: Tensor, multiple: int, value: int = 0) -> Tensor:
-    missing = -len(rows) % multiple
-    return torch.cat([rows, rows.new_full((missing, *rows.shape[1:]), value)]) if missing else rows
+from lowprec.precision.kinds import evened
 
 
 @dataclass(frozen=True)
@@ -43,8 +38,6 @@ class Batch:
         share_prefixes: bool = False,
     ) -> "Batch":
         """From (input_ids, labels) pairs. Labels are unshifted, and negative where not trained."""
-        if (multiple := kind_of(device).length_multiple) > 1:  # untrained tokens at an example's end change nothing
-            examples = [(_padded(ids, multiple, 0), _padded(labels, multiple, -1)) for ids, labels in examples]
         tree = TokenTree.of([ids.cpu().numpy() for ids, _ in examples], share_prefixes)
         next_labels = [labels[1:].cpu().numpy() for _, labels in examples]
         rows = [path[:-1][labels >= 0] for path, labels in zip(tree.paths, next_labels, strict=True)]
@@ -64,6 +57,15 @@ class Batch:
             indices=tuple(range(len(examples)) if indices is None else indices),
             branches=bool(forks >= len(roots)),
         )
+
+    def evened(self) -> "Batch":
+        """With one more example, of no targets, where the device wants rows of few lengths."""
+        ids = evened(self.input_ids, 1)
+        if not (added := ids.shape[1] - self.input_ids.shape[1]):
+            return self
+        positions = torch.cat([self.position_ids, torch.arange(added, device=ids.device)[None]], 1)
+        bounds = torch.cat([self.bounds, self.bounds[-1:] + added])
+        return replace(self, input_ids=ids, position_ids=positions, bounds=bounds)
 
     def at_targets(self, states: Tensor) -> Tensor:
         """From a row for each token to a row for each target."""
@@ -86,17 +88,13 @@ class Predictions:
     def log_probs(self, temperature: float = 1.0) -> Tensor:
         """The log-probability of each of `batch.targets`: fp32, and differentiable."""
         head, targets = self.head.at_temperature(temperature), self.batch.targets
-        return -head.cross_entropies(self._even(self.states), self._even(targets), self.recompute)[: len(targets)]
+        return -head.cross_entropies(evened(self.states), evened(targets), self.recompute)[: len(targets)]
 
     def divergence_from(self, teacher: "Predictions", temperature: float = 1.0) -> Tensor:
         """KL(teacher ‖ this) over the whole vocabulary at each target: fp32, and differentiable by this model."""
         ours, theirs = self.head.at_temperature(temperature), teacher.head.at_temperature(temperature)
-        states, taught = self._even(self.states), self._even(teacher.states)
+        states, taught = evened(self.states), evened(teacher.states)
         return ours.divergences(states, lambda rows: theirs.logits(taught[rows]))[: len(self.states)]
-
-    @staticmethod
-    def _even(rows: Tensor) -> Tensor:
-        return _padded(rows, kind_of(rows.device).length_multiple)
 
     def by_example(self, values: Tensor) -> Tensor:
         """From a value for each target to their sum for each example, in the order of `batch.indices`."""

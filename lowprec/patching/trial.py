@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lowprec.errors import ConfigError
+from lowprec.errors import ConfigError, is_out_of_memory
 from lowprec.notices import notice_once
 from lowprec.patching import attention, kinds
 from lowprec.patching.patch import Patch, patch_of
@@ -32,10 +32,6 @@ def differ(states: Tensor, expected: Tensor) -> bool:
     return float(differences.median()) > _TOLERANCE
 
 
-def _is_memory(error: Exception) -> bool:
-    return isinstance(error, MemoryError | torch.OutOfMemoryError)
-
-
 @torch.no_grad()
 def way_to_continue(model: Any, cache_argument: str) -> str | None:
     """How a model must be called to go on from its cache: "plain", with "positions", or None if neither is right."""
@@ -47,7 +43,7 @@ def way_to_continue(model: Any, cache_argument: str) -> str | None:
             cache = model(input_ids=ids[:, :-1], use_cache=True, return_dict=True).get(cache_argument)
             logits = model(input_ids=ids[:, -1:], use_cache=True, **{cache_argument: cache}, **inputs).logits[0].float()
         except Exception as error:
-            if _is_memory(error):
+            if is_out_of_memory(error):
                 raise
             continue
         distances[way] = float((logits - expected).norm() / expected.norm())
@@ -99,7 +95,7 @@ def keep_what_works(model: Any, run: Callable[[], Tensor] | None = None) -> Any:
         try:
             expected = run()
         except Exception as error:  # any model's code may be here
-            if _is_memory(error):
+            if is_out_of_memory(error):
                 raise
             cause = " ".join(f"{type(error).__name__}: {error}".split())[:200]
             raise ConfigError(f"{owner} does not run on text alone as it is set up here ({cause}).") from error
@@ -108,7 +104,7 @@ def keep_what_works(model: Any, run: Callable[[], Tensor] | None = None) -> Any:
         try:
             return not differ(run(), expected)
         except Exception as error:
-            if _is_memory(error):
+            if is_out_of_memory(error):
                 raise
             return False
 

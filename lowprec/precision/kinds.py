@@ -47,6 +47,13 @@ def kind_of(device: torch.device) -> DeviceKind:
     return DEVICE_KINDS.get(device.type, _UNKNOWN)
 
 
+def evened(tensor: torch.Tensor, dim: int = 0) -> torch.Tensor:
+    """`tensor` with zeros after it along `dim`, up to its device's `length_multiple`."""
+    shape = list(tensor.shape)
+    shape[dim] = -shape[dim] % kind_of(tensor.device).length_multiple
+    return torch.cat([tensor, tensor.new_zeros(shape)], dim) if shape[dim] else tensor
+
+
 def runtime_of(device: torch.device | str) -> Any:
     """torch's module for the device's streams and memory, such as `torch.cuda`."""
     return torch.get_device_module(device)

@@ -15,8 +15,8 @@ from lowprec.data import Examples, Remembered
 from lowprec.distributed.fsdp import shard
 from lowprec.distributed.wire import WIRE_DTYPES
 from lowprec.distributed.world import SharedError, World
-from lowprec.errors import ConfigError, RunError
-from lowprec.kernels import kernel_set
+from lowprec.errors import ConfigError, RunError, is_out_of_memory
+from lowprec.kernels import gpu, kernel_set
 from lowprec.models import ModelSource
 from lowprec.models.assemble import Blueprint, decoder_layers
 from lowprec.models.causal_lm import CausalLM
@@ -226,7 +226,9 @@ class Run:
                 )
             try:
                 yield output
-            except torch.OutOfMemoryError as error:
+            except RuntimeError as error:
+                if isinstance(error, RunError) or not is_out_of_memory(error):
+                    raise
                 # The estimate was too low, or something else took the memory: ask for a clear margin below it.
                 room = min(available_memory(self.device), self.peak_memory) * 3 // 4
                 advice = settings_that_fit(self.cfg, self.blueprint, self.device, self.dtype, self._workload(), room)
@@ -251,6 +253,8 @@ class Run:
             )
         if cfg.enable_activation_checkpointing and not self.blueprint.can_recompute:
             raise ConfigError("transformers has no activation checkpointing for this model. Remove that setting.")
+        if cfg.compile and kind_of(self.device).triton and not gpu.installed():
+            raise ConfigError("compile=true needs a working Triton on this GPU. Remove that setting.")
         for key in ("run_val_every_n_steps", "keep_best", "patience"):
             if getattr(cfg, key) and self.validation is None:
                 raise ConfigError(f"{key} needs held-out data. Set dataset_val.source or val_fraction.")
@@ -261,6 +265,8 @@ class Run:
         kind = kind_of(self.device)
         if not kind.collectives:
             raise ConfigError(f"Several ranks cannot share {self.device}. Use one process, or device=cpu.")
+        if "nccl" in kind.collectives and not torch.distributed.is_nccl_available():
+            raise ConfigError("Several GPUs need NCCL, which this torch lacks. On Windows, use WSL or one process.")
         if kind.own_memory and ":" in self.cfg.device and self.world.local_size > 1:
             raise ConfigError(f"device={self.cfg.device} would put every rank on one GPU. Use device=cuda.")
         if self.strategy == "ddp" and self.cfg.optimizer_in_bwd:

@@ -3,12 +3,15 @@
 import pytest
 import torch
 
+from lowprec import ConfigError
+from lowprec.cli.runner import prepare
 from lowprec.decoding import Sampling
 from lowprec.decoding.backends import load_for_decoding
 from lowprec.decoding.engine import Engine
 from lowprec.decoding.request import Request
 from lowprec.models import open_model
 from lowprec.models.assemble import Blueprint
+from lowprec.models.predictions import Batch
 from lowprec.models.transforms import LoraConfig
 from lowprec.optim import AdamW
 from lowprec.quant.gptq import gptq
@@ -106,3 +109,27 @@ def test_a_mac_meets_few_shapes(mac, steps):
     tallies = steps(mac, 1, "max_steps=4")
     sizes = {size for tally in tallies for shapes in tally.product_shapes for shape in shapes for size in shape[-2:]}
     assert len({size for size in sizes if size % 32}) <= 3, sizes  # the vocabulary, a head's width, a trial of 8
+
+
+def test_a_mac_pads_a_pass_once_and_never_under_a_balancing_loss(mac, tmp_path):
+    examples = [(ids, ids) for ids in torch.arange(5, 55).view(10, 5)]
+
+    def tokens_computed(arch, **settings):
+        source = open_model(tiny_models.build(arch, tmp_path / arch, **settings))
+        model, seen = Blueprint(source).build(mac, torch.float32, 0), []
+        model.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: seen.append(ids[0].numel()))
+        model.predict(Batch.pack(examples, mac))
+        return seen
+
+    assert tokens_computed("llama") == [64]
+    assert tokens_computed("qwen3_moe", output_router_logits=True) == [50]
+
+
+def test_what_a_card_cannot_run_is_refused_before_the_model_loads(card, models, monkeypatch):
+    settings = [f"model={models('llama')}", f"device={card}"]
+    with pytest.raises(ConfigError, match="needs a working Triton"):
+        prepare("finetune", "full", [*settings, "compile=true"]).check()
+    monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: False)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(ConfigError, match="need NCCL"):
+        prepare("finetune", "full", settings).check()

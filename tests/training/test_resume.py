@@ -101,9 +101,12 @@ def test_a_full_disk_leaves_the_last_checkpoint(finetune, monkeypatch, tmp_path)
     assert same_weights(finetune("out", *RUN, RESUME), finetune("unbroken", *RUN))
 
 
-def test_running_out_of_gpu_memory_gives_advice_and_keeps_the_checkpoint(finetune, monkeypatch):
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError("CUDA out of memory"), RuntimeError("MPS backend out of memory")]
+)
+def test_running_out_of_gpu_memory_gives_advice_and_keeps_the_checkpoint(finetune, monkeypatch, error):
     def exhaust(_):
-        raise torch.OutOfMemoryError("CUDA out of memory")
+        raise error
 
     with monkeypatch.context() as patch, pytest.raises(RunError, match="ran out of memory.*would fit.*checkpointing"):
         patch.setattr("lowprec.training.resources.PROCESS_BYTES", 0)  # as on a GPU

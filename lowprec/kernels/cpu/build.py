@@ -43,7 +43,9 @@ def host_isas() -> list[str]:
 
 def find_compiler() -> list[str] | None:
     """`CXX` if it is set, else the system's. MSVC lacks the vector extension, so Windows needs clang or gcc."""
-    names = [os.environ["CXX"]] if os.environ.get("CXX") else ["c++", "clang++", "g++"]
+    # On Windows gcc may spill AVX registers to a stack that it has not aligned (its bug 54412).
+    usual = ["clang++", "c++", "g++"] if sys.platform == "win32" else ["c++", "clang++", "g++"]
+    names = [os.environ["CXX"]] if os.environ.get("CXX") else usual
     commands = (shlex.split(name, posix=sys.platform != "win32") for name in names)
     return next((command for command in commands if shutil.which(command[0])), None)
 

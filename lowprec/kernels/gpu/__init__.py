@@ -14,6 +14,11 @@ from lowprec.notices import notice_once
 from lowprec.precision.kinds import kind_of
 
 
+def _headers() -> Path:
+    """Where Triton looks for Python's. Debian's own scheme names a folder that has none."""
+    return Path(sysconfig.get_path("include", sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")))
+
+
 @functools.cache
 def installed() -> bool:
     if importlib.util.find_spec("triton") is None:
@@ -21,7 +26,7 @@ def installed() -> bool:
     # Triton builds its launcher on first use, when the model has already loaded.
     elif not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         problem, remedy = "needs a C compiler", "Install gcc"
-    elif not Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h").exists():
+    elif not (_headers() / "Python.h").exists():
         problem, remedy = "needs Python's headers", "Install them: on Debian and Ubuntu, python3-dev"
     else:
         return True
