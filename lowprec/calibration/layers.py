@@ -10,13 +10,13 @@ from tqdm import tqdm
 from lowprec.calibration.experts import RoutedInputs
 from lowprec.formats.plan import only_blocks
 from lowprec.kernels.close_products import CloseProducts
-from lowprec.models.layerwise import Layerwise, float_rows
+from lowprec.models.layerwise import Layerwise
 from lowprec.models.memory import PROCESS_BYTES
 from lowprec.models.source import ModelSource
 from lowprec.models.weights import weight_reader
 from lowprec.nn.experts import STACKS
-from lowprec.quant import Blocks
-from lowprec.quant.gptq import Compensation
+from lowprec.quant import Blocks, dequantize
+from lowprec.quant.gptq import Compensation, working_bytes
 from lowprec.quant.hessian import Hessian
 
 Rounded = Iterator[tuple[str, Blocks]]
@@ -30,7 +30,7 @@ def round_layers(source: ModelSource, formats: dict[str, str], calibration: Tens
     if (format := only_blocks(formats).get(model.head, "q8_0")) != "q8_0":
         compensation = Compensation(hessian_of(model.finish().split(calibration.shape[1])))
         head = weight_reader(source)(model.head)
-        yield model.head, compensation.round(float_rows(head, slice(None)), format)
+        yield model.head, compensation.round(dequantize(head) if isinstance(head, Blocks) else head, format)
 
 
 def layer_bytes(source: ModelSource) -> int:
@@ -39,9 +39,14 @@ def layer_bytes(source: ModelSource) -> int:
     return 4 * (source.parameter_count - embedding) // len(source.size.layers)
 
 
-def gptq_bytes(source: ModelSource, tokens: int) -> int:
-    """About what `round_layers` needs: copies of a layer, the widest Hessian and its factors, the hidden states."""
-    return PROCESS_BYTES + 4 * layer_bytes(source) + 32 * source.size.inner**2 + 4 * source.size.width * tokens
+def gptq_bytes(source: ModelSource, tokens: int, formats: dict[str, str]) -> int:
+    """About what `round_layers` needs: the hidden states, and the most that one layer or the head takes."""
+    needs = [4 * layer_bytes(source) + 32 * source.size.inner**2]  # its copies, the widest Hessian and its factors
+    for name, format in only_blocks(formats).items():
+        if format != "q8_0" and source.layout.matrices[name].at_an_end:
+            size = math.prod(source.layout.shapes[name])
+            needs.append(3 * size + working_bytes(size))  # as it is stored, and as blocks
+    return PROCESS_BYTES + max(needs) + 4 * source.size.width * tokens
 
 
 def hessian_of(windows: Sequence[Tensor]) -> Tensor:

@@ -13,15 +13,15 @@ from lowprec.calibration.windows import CALIBRATION_TOKENS, WINDOW
 from lowprec.compression.budget import Budget, parse_size
 from lowprec.compression.distill import distill, distill_bytes
 from lowprec.compression.losses import FITTING_TOKENS, JUDGING_TOKENS, measure_losses
+from lowprec.compression.updates import check_update, keeping_update, planned
 from lowprec.compression.windows import written_windows
 from lowprec.errors import ConfigError
-from lowprec.formats import FLOATS, FORMATS, MIXES
+from lowprec.formats import FLOATS, FORMATS
 from lowprec.models.memory import PROCESS_BYTES
 from lowprec.models.source import ModelSource
 from lowprec.models.weights import read_weights, weight_reader
 from lowprec.notices import notice
 from lowprec.quant import Blocks, parse_format, quantize
-from lowprec.quant.rtn import unbiased_q8_0
 
 Weights = Iterator[tuple[str, Tensor | Blocks]]
 
@@ -76,38 +76,11 @@ class QuantizerConfig:
                 "regains nothing, and the report compares with that file."
             )
         if self.max_size is None:
-            self._check_update(source)
-        elif Budget(source, self.max_size).fits_all:
+            check_update(source, planned(source, self.format), self.chosen_method)
+        elif (budget := Budget(source, self.max_size)).fits_all:
             notice(f"All of the model fits {self.max_size} in Q8_0, which is the largest format that max_size chooses.")
-        elif format := source.trained_on_format:
-            notice(
-                f"This model was fine-tuned on a {format} base. Tensors in that format lose part of what it learned."
-            )
-
-    def _check_update(self, source: ModelSource) -> None:
-        """A fine-tune's update is smaller than its base's step, so rounding to that same format takes it away again."""
-        is_dithered = (self.format, self.chosen_method) == ("q8_0", "rtn")
-        if is_dithered or source.trained_on_format != MIXES.get(self.format, self.format):
-            return
-        remedy = f"Use quantizer.format=q8_0 or {'q5_k_m' if self.format == 'q6_k' else 'q6_k'}."
-        if self.format == "q8_0":
-            remedy = "quantizer.method=rtn keeps it."
-        problem = f"This model was fine-tuned on a {self.format} base, and rounding to the same format"
-        if self.chosen_method == "rtn":
-            raise ConfigError(f"{problem} would erase what it learned. {remedy}")
-        notice(f"{problem} loses part of what it learned. {remedy}")
-
-
-def _keeping_update(source: ModelSource, weights: Weights, seed: int) -> Weights:
-    """A QLoRA base can lie on Q8_0's levels, as IQ4_NL does, and rounding to nearest would then erase the update."""
-    generator = torch.Generator().manual_seed(seed)
-    adaptable = {name for name, format in source.layout.plan("q4_0").items() if format == "q4_0"}
-    if not source.adapter and not source.block_formats:
-        adaptable |= source.started_in.keys()  # a full fine-tune has moved the embedding too
-    for name, weight in weights:
-        if name in adaptable and isinstance(weight, Tensor):
-            weight = unbiased_q8_0(source.layout.by_output(name, weight), generator)
-        yield name, weight
+        else:
+            check_update(source, budget.candidates, self.chosen_method)
 
 
 def _on_device(formats: dict[str, str], weights: Weights, device: torch.device) -> Weights:
@@ -129,10 +102,8 @@ def quantized_weights(
     The model itself, computing in `dtype`, writes whatever text `calibration` does not supply.
     """
     if not quantizer.calibrates:
-        weights = read_weights(source)
-        if quantizer.format == "q8_0" and source.trained_on_format:
-            weights = _keeping_update(source, weights, seed)
-        weights = _on_device(source.layout.plan(quantizer.format), weights, device)
+        formats = source.layout.plan(quantizer.format)
+        weights = _on_device(formats, keeping_update(source, formats, read_weights(source), seed), device)
         yield from tqdm(weights, "Quantizing", len(source.layout.shapes), leave=False, disable=None)
         return
     distils = quantizer.chosen_method == "distill"
@@ -155,7 +126,8 @@ def quantized_weights(
         del pending[name]
         yield name, blocks
     read = weight_reader(source)
-    for name, weight in _on_device(pending, ((name, read(name)) for name in pending), device):
+    rest = keeping_update(source, pending, ((name, read(name)) for name in pending), seed)
+    for name, weight in _on_device(pending, rest, device):
         format = pending[name]
         if quantizer.max_size is not None and format in FORMATS and isinstance(weight, Tensor):
             weight = quantize(source.layout.by_output(name, weight), format)  # no plan tells `write_gguf` its format
@@ -166,11 +138,11 @@ def _formats(
     source: ModelSource, quantizer: QuantizerConfig, windows: Tensor, device: torch.device, seed: int
 ) -> dict[str, str]:
     """Each tensor's format."""
-    planned = source.layout.plan(quantizer.format)
+    plan = source.layout.plan(quantizer.format)
     if quantizer.max_size is None or (budget := Budget(source, quantizer.max_size)).fits_all:
-        return planned
+        return plan
     by_gptq = quantizer.chosen_method != "rtn"
-    return planned | budget.spend(measure_losses(source, budget.candidates, windows, by_gptq, device, seed))
+    return plan | budget.spend(measure_losses(source, budget.candidates, windows, by_gptq, device, seed))
 
 
 def peak_memory(source: ModelSource, quantizer: QuantizerConfig, calibration: Tensor | None, dtype: torch.dtype) -> int:
@@ -179,10 +151,11 @@ def peak_memory(source: ModelSource, quantizer: QuantizerConfig, calibration: Te
     peak = PROCESS_BYTES + 4 * largest + layer_bytes(source)
     if not quantizer.calibrates:
         return peak
-    peak = max(peak, gptq_bytes(source, CALIBRATION_TOKENS if calibration is None else calibration.numel()))
+    tokens = CALIBRATION_TOKENS if calibration is None else calibration.numel()
+    peak = max(peak, gptq_bytes(source, tokens, source.layout.plan(quantizer.chosen_format or "q4_k_m")))
     if quantizer.max_size is not None:  # every layer's inputs are kept, in 16 bits
         tokens = JUDGING_TOKENS + FITTING_TOKENS
-        peak = max(peak, gptq_bytes(source, tokens) + 2 * tokens * source.size.width * len(source.size.layers))
+        peak = max(peak, gptq_bytes(source, tokens, {}) + 2 * tokens * source.size.width * len(source.size.layers))
     if quantizer.chosen_method == "distill":
         peak = max(peak, distill_bytes(source, dtype))
     writes = calibration is None or quantizer.chosen_method == "distill"

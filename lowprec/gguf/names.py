@@ -8,8 +8,7 @@ _PART = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffi
 _QUANTIZATION = re.compile(
     r"(?<![A-Z0-9])((?:UD-)?[IT]?Q\d(?:_[A-Z0-9]+)*|MXFP4(?:_MOE)?|BF16|FP?16|FP?32)(?![A-Z0-9])"
 )
-# A vision tower, and an importance matrix. Repositories keep them beside the models.
-_NOT_A_MODEL = re.compile(r"mmproj|(^|[._-])imatrix(_[a-z]+)?\.gguf$", re.IGNORECASE)
+_IMPORTANCE_MATRIX = re.compile(r"(^|[._-])imatrix(_[a-z]+)?\.gguf$", re.IGNORECASE)
 
 
 def is_gguf(name: str) -> bool:
@@ -27,7 +26,13 @@ def parts_of(name: str) -> list[str]:
 def models_among(names: Iterable[str]) -> list[str]:
     """Each GGUF model once, by the name of its first part."""
     files = (name for name in names if is_gguf(name))
-    return sorted({parts_of(name)[0] for name in files if not _NOT_A_MODEL.search(PurePosixPath(name).name)})
+    return sorted({parts_of(name)[0] for name in files if _is_a_model(PurePosixPath(name).name)})
+
+
+def _is_a_model(name: str) -> bool:
+    """Repositories keep vision towers and importance matrices beside their models, whose names may mention one."""
+    is_quantized = "Q" in (quantization_of(name) or "")
+    return "mmproj" not in name.lower() and (is_quantized or not _IMPORTANCE_MATRIX.search(name))
 
 
 def quantization_of(name: str) -> str | None:

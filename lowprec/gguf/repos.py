@@ -19,6 +19,7 @@ class Choice(NamedTuple):
 def parse_choice(name: str) -> Choice | None:
     """None unless `name` picks something out of a repository."""
     repo, colon, wanted = name.partition(":")
+    repo = repo.removeprefix("hf.co/")  # as Ollama writes it
     if colon and repo.count("/") == 1:
         return Choice(repo, wanted.strip())
     if is_gguf(name) and name.count("/") > 1:
@@ -47,7 +48,9 @@ def _matches(wanted: str | None, files: list[str]) -> list[str]:
     if is_gguf(wanted):
         return parts_of(wanted)[:1] if wanted in files else []
     label = wanted.upper().replace("FP16", "F16").replace("FP32", "F32")
-    return [name for name in models_among(files) if quantization_of(name) == label]
+    labels = {name: quantization_of(name) or "" for name in models_among(files)}
+    exact = [name for name, its in labels.items() if its and its == label]
+    return exact or [name for name, its in labels.items() if its == f"UD-{label}"]
 
 
 def _parts(choice: Choice, files: list[str]) -> list[str]:

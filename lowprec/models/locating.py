@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from lowprec.errors import ConfigError
+from lowprec.errors import ConfigError, RunError
 from lowprec.gguf.names import is_gguf, models_among
 from lowprec.notices import notice_once
 from lowprec.paths import user_path
@@ -27,12 +27,14 @@ def locate(name: str, trust_remote_code: bool) -> tuple[Path, str | None]:
         raise ConfigError(f"Model {name!r} does not exist. Give a hub name, a model folder or a .gguf file.")
     if choice:
         return fetch_gguf(choice), choice.repo
-    folder = hub.fetch_description(name, with_code=trust_remote_code)
-    # A repository of GGUF files may have a config too, so only the absence of other weights tells.
-    has_weights = any(any(folder.glob(pattern)) for pattern in _SIGNS_OF_WEIGHTS)
-    if not has_weights and holds_only_ggufs(hub.list_files(name)):
-        return fetch_gguf(Choice(name)), name
-    return folder, name
+    try:
+        folder = hub.fetch_description(name, with_code=trust_remote_code)
+        # A repository of GGUF files may have a config too, so only the absence of other weights tells.
+        files = [] if any(any(folder.glob(pattern)) for pattern in _SIGNS_OF_WEIGHTS) else hub.list_files(name)
+    except (ConfigError, RunError):  # a GGUF that was fetched before still opens with no connection
+        if not holds_only_ggufs(files := hub.cached_files(name)):
+            raise
+    return (fetch_gguf(Choice(name)) if holds_only_ggufs(files) else folder), name
 
 
 def may_name_a_gguf(name: str) -> bool:

@@ -111,6 +111,16 @@ class ModelSource:
             return (read_sidecar(folder / "adapter") or read_sidecar(folder)).get("base_format")
 
     @property
+    def trained_on(self) -> dict[str, str]:
+        """The format of each weight of that base."""
+        from lowprec.models.adapter import read_sidecar
+
+        if self.adapter:
+            return self.adapter.formats
+        with reading(folder := user_path(self.name)):
+            return (read_sidecar(folder / "adapter") or read_sidecar(folder)).get("grids", {})
+
+    @property
     def started_in(self) -> dict[str, str]:
         """The format of each weight that is a GGUF's blocks, or was before a full fine-tune."""
         from lowprec.models.adapter import read_sidecar

@@ -22,7 +22,8 @@ from lowprec.patching.experts import is_experts, our_experts
 from lowprec.patching.kinds import embedding_scale, is_linear, is_transposed, matrix_of
 
 _SETUP = re.compile("init|tie_|resize|_embeddings")
-_JOINED_IN_EXPERTS = {"gate_proj": "gate_up_proj", "up_proj": "gate_up_proj"}
+# The stack that holds what checkpoints store for each expert under these names.
+_JOINED_IN_EXPERTS = dict.fromkeys(("gate_proj", "up_proj", "w1", "w3"), "gate_up_proj") | {"w2": "down_proj"}
 
 
 @dataclass

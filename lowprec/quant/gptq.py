@@ -75,6 +75,11 @@ class Compensation:
         return codes.T.contiguous()
 
 
+def working_bytes(values: int) -> int:
+    """What rounding a matrix of that many values takes beside it: four copies of a chunk, in fp32."""
+    return 16 * min(values, _VALUES_AT_ONCE)
+
+
 def gptq(weight: Tensor, hessian: Tensor, format: str) -> Blocks:
     """Round `weight` [outputs, inputs] so as to keep its outputs on inputs X with `hessian` = XᵀX."""
     return Compensation(hessian).round(weight, format)

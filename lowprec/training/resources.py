@@ -88,7 +88,8 @@ class Footprint:
         return bool(self._blueprint.blocks or (self.cfg.lora and self.cfg.lora.base_method))
 
     def _rounding(self) -> int:
-        return gptq_bytes(self._blueprint.source, CALIBRATION_TOKENS) - PROCESS_BYTES if self._keeps_base else 0
+        source, formats = self._blueprint.source, self._blueprint.formats
+        return gptq_bytes(source, CALIBRATION_TOKENS, formats) - PROCESS_BYTES if self._keeps_base else 0
 
     def _merging(self) -> int:
         """A shard of merged or decoded weights, and one layer's in fp32 before and after its update."""

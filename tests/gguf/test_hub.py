@@ -53,10 +53,16 @@ def test_one_file_is_fetched_once(name, file, hub):
     assert hub.sent == [file]
 
 
-def test_what_was_fetched_opens_offline(hub, monkeypatch):
-    digest = open_model("acme/many:Q4_0").digest()
+def test_a_model_may_mention_its_importance_matrix():
+    names = ["M-Q4_K_M-imatrix.gguf", "M-Q8_0.gguf", "M-f16-imatrix.gguf", "imatrix_unsloth.gguf", "mmproj-Q8_0.gguf"]
+    assert models_among(names) == names[:2]
+
+
+@pytest.mark.parametrize("name", ["acme/many:Q4_0", "hf.co/acme/many:Q4_0", "acme/one"])
+def test_what_was_fetched_opens_offline(name, hub, monkeypatch):
+    digest = open_model(name).digest()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert open_model("acme/many:Q4_0").digest() == digest
+    assert open_model(name).digest() == digest
     with pytest.raises(ConfigError, match="could not be fetched"):
         open_model("acme/many:Q8_0")
 

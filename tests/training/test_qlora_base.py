@@ -8,9 +8,12 @@ import torch
 
 import lowprec
 from lowprec import ConfigError
+from lowprec.cli.runner import prepare
 from lowprec.compression import compare
 from lowprec.data import DatasetConfig, load_examples
 from lowprec.models import open_model
+from lowprec.models.assemble import Blueprint
+from lowprec.models.transforms import LoraConfig
 from lowprec.models.weights import read_weights
 from tests import llama_cpp
 
@@ -78,3 +81,37 @@ def test_a_full_fine_tune_of_a_gguf_records_its_formats_and_keeps_its_update(for
     for name in ("lm_head.weight", "model.layers.0.mlp.up_proj.weight"):
         learned, kept = ((each[name] - before[name]).flatten() for each in (after, written))
         assert kept @ learned / (learned @ learned) == pytest.approx(1, abs=0.3)
+
+
+@pytest.mark.parametrize(
+    ("base", "setting"),
+    [("iq4_nl", "format=iq4_xs"), ("q4_k_m", "format=q5_0"), ("q4_k_m", "format=q4_k_m"), ("iq4_nl", "max_size={}")],
+)
+def test_a_fallback_to_the_bases_format_is_refused_too(base, setting, finetune, models, tmp_path, capsys):
+    folder = finetune("out", f"lora.base_format={base}", "max_steps=1", config="qlora")
+    size = llama_cpp.export(models("llama"), tmp_path / "size.gguf", "q4_0").stat().st_size
+    settings = [f"model={folder}", f"quantizer.{setting.format(size)}"]
+    with pytest.raises(ConfigError, match="would erase what it learned"):
+        prepare("quantize", None, [*settings, "quantizer.method=rtn"]).check()
+    prepare("quantize", None, settings).check()
+    assert "loses part of what it learned" in capsys.readouterr().err
+
+
+def test_the_update_survives_where_q6_k_falls_back_to_q8_0(finetune, tmp_path):
+    before, after = (
+        finetune(f"out-{lr}", "dtype=fp32", f"optimizer.lr={lr}", "max_steps=2", config="qlora") for lr in (1e-12, 1e-3)
+    )
+    settings = [f"model={after}", "quantizer.format=q6_k", "quantizer.method=rtn", f"output_dir={tmp_path / 'gguf'}"]
+    lowprec.run("quantize", None, settings)
+    base, tuned, written = (
+        torch.cat([weight.flatten() for name, weight in sorted(weights(each).items()) if "_proj.weight" in name])
+        for each in (before, after, tmp_path / "gguf")
+    )
+    learned = tuned - base
+    assert (written - base) @ learned / (learned @ learned) == pytest.approx(1, abs=0.2)
+
+
+def test_experts_are_adapted_under_their_checkpoints_names(models):
+    blueprint = Blueprint(open_model(models("lfm2_moe")), LoraConfig(targets=["w1", "w2"]))
+    stacks = {name.rpartition(".")[2] for name, target in blueprint.targets.items() if target.experts}
+    assert stacks == {"gate_up_proj", "down_proj"}
