@@ -155,7 +155,9 @@ class CausalLM(nn.Module):
             notice_once(
                 f"{name}'s output layer differs from lowprec's kernel, so it stays stock and computes all logits."
             )
-        if not (self._takes_positions and self._keep_packing()):
+        # A sparse attention's indexer chooses among keys only in a long row, so no short trial shows what it would mix.
+        has_indexer = any(type(module).__name__.endswith("Indexer") for module in self.model.modules())
+        if has_indexer or not (self._takes_positions and self._keep_packing()):
             notice_once(f"{name} cannot keep examples apart in one row, so each runs in a pass of its own.")
         # A recurrent layer would have to fork its state, and a GPU's fused attention takes no tree.
         has_tree_kernel = kind_of(self.device).is_cpu and self.model.config._attn_implementation == attention.NAME

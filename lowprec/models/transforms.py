@@ -1,5 +1,6 @@
 """Changes to a model's modules, made before its weights are read: block formats and LoRA."""
 
+import collections
 import dis
 import functools
 import inspect
@@ -76,8 +77,10 @@ class Target(NamedTuple):
 
 def _adaptable(model: Any) -> dict[str, Target]:
     head, found = model.get_output_embeddings(), {}
+    # Updates of their own could not be merged into a weight that several layers share, as Zamba's do.
+    users = collections.Counter(id(module.weight) for module in model.modules() if is_linear(module))
     for name, module in model.named_modules():
-        if module is not head and is_linear(module):
+        if module is not head and is_linear(module) and users[id(module.weight)] == 1:
             found[name] = Target(f"{name}.weight", *matrix_of(module).data.shape)
         elif is_experts(module):
             for stack in STACKS:

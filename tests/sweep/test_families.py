@@ -6,7 +6,7 @@ from tests.sweep.checks import CHECKS, Case
 
 FAMILIES = [
     *("qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "qwen4", "granitemoehybrid", "mistral3", "ministral3", "qwen3_vl"),
-    *("qwen3_moe", "lfm2", "lfm2_moe", "mamba"),
+    *("qwen3_moe", "lfm2", "lfm2_moe", "mamba", "qwen4_exp_text", "zamba"),
 ]
 
 

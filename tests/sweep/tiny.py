@@ -77,6 +77,8 @@ _SPECIAL = {
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 2 * WIDTH // HEAD},
+    "qwen4_exp_text": {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": HEAD, "indexer_budget": 8}
+    | {"indexer_compress_ratio": 2},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2, "local_attn_chunk_length": 64},
     "step3p5": {"sliding_window": 16},
     "unlimited_ocr_text": {"num_key_value_heads": HEADS},
