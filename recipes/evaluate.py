@@ -5,19 +5,44 @@ from typing import Any
 
 from lowprec import ConfigError, get_device, get_dtype
 from lowprec.config import RecipeConfig, announce, check_output, command_line, open_output
-from lowprec.data import DatasetConfig, Examples, inherit_settings, load_examples
+from lowprec.data import (
+    DatasetConfig,
+    Examples,
+    Remembered,
+    inherit_settings,
+    load_examples,
+    name_trained_files,
+    remembered_examples,
+    with_label_as_answer,
+)
 from lowprec.models import ModelSource, load_for_decoding, load_model, open_model
 from lowprec.notices import notice
 from lowprec.scoring import Scorer, ScoringConfig
 from lowprec.training import evaluate, write_scores
 
+BUNDLED_DATA = "sample_val"
+
 
 @dataclass
 class Config(ScoringConfig, RecipeConfig):
-    dataset: DatasetConfig = field(default_factory=lambda: DatasetConfig("sample_val"))
+    dataset: DatasetConfig = field(default_factory=lambda: DatasetConfig(BUNDLED_DATA))
     reference: str | None = None
     as_trained: bool = True
     share_prefixes: bool = field(default=True, kw_only=True)
+
+
+def examples_to_measure(cfg: Config, source: ModelSource, context: int | None, is_scored: bool) -> Examples:
+    dataset, remembered = cfg.dataset, source.remembered
+    if cfg.as_trained and remembered.metric and not cfg.metric and dataset == DatasetConfig(BUNDLED_DATA):
+        if (held_out := remembered_examples(remembered, source.tokenizer, context)[1]) is None:
+            raise ConfigError("This model was trained for a task of its own. Give its test data as dataset.source.")
+        notice("Measuring on the rows that training held out. dataset.source=FILE gives others.")
+        return held_out
+    name_trained_files(dataset, remembered)
+    if cfg.as_trained:
+        dataset = inherit_settings(dataset, remembered.section())
+    dataset = with_label_as_answer(dataset) if cfg.metric else dataset
+    return load_examples(dataset, source.tokenizer, context, keep_cases=is_scored)
 
 
 def prepare(cfg: Config) -> tuple[list[ModelSource], Examples, Scorer | None]:
@@ -31,10 +56,8 @@ def prepare(cfg: Config) -> tuple[list[ModelSource], Examples, Scorer | None]:
                 f"reference={cfg.reference} has another vocabulary than the model. Compare like with like."
             )
     context = min((each.context_length for each in sources if each.context_length), default=None)
-    dataset, scoring = cfg.dataset, ScoringConfig(metric=cfg.metric, generation=cfg.generation)
-    if cfg.as_trained:
-        dataset, scoring = inherit_settings(dataset, source.remembered.section()), cfg.or_remembered(source.remembered)
-    examples = load_examples(dataset, source.tokenizer, context, keep_cases=bool(scoring.metric))
+    scoring = cfg.or_remembered(source.remembered if cfg.as_trained else Remembered())
+    examples = examples_to_measure(cfg, source, context, is_scored=bool(scoring.metric))
     if not cfg.metric and scoring.metric and None in examples.cases():
         notice("This data is plain text, so it has no answers to score.")
         scoring = ScoringConfig()

@@ -8,7 +8,7 @@ import torch
 
 from lowprec import ConfigError, get_device, get_dtype
 from lowprec.config import announce, check_output, command_line
-from lowprec.data import DatasetConfig, Remembered, inherit_settings, load_examples
+from lowprec.data import DatasetConfig, Remembered, inherit_settings, load_examples, with_label_as_answer
 from lowprec.models import open_model
 from lowprec.models.gguf import ollama_command
 from lowprec.notices import is_main_process, notice
@@ -41,13 +41,14 @@ def prepare(cfg: Config, device: torch.device, dtype: torch.dtype) -> Run:
     load = functools.partial(
         load_examples, tokenizer=source.tokenizer, context_length=source.context_length, day=day, form=form
     )
-    examples = load(cfg.dataset, keep_cases=bool(cfg.metric and fraction))
-    held_out, validation = cfg.dataset_val and inherit_settings(cfg.dataset_val, cfg.dataset, form), None
+    dataset = with_label_as_answer(cfg.dataset) if cfg.metric and form == "examples" else cfg.dataset
+    examples = load(dataset, keep_cases=bool(cfg.metric and fraction))
+    held_out, validation = cfg.dataset_val and inherit_settings(cfg.dataset_val, dataset, form), None
     if held_out:
         validation = load(held_out, keep_template=True, keep_cases=bool(cfg.metric))
     elif fraction:
         examples, validation = examples.split(fraction, cfg.seed)
-    remembered = Remembered.of(cfg.dataset, held_out, fraction, cfg.seed)
+    remembered = Remembered.of(dataset, held_out, fraction, cfg.seed)
     remembered = remembered if form == "examples" else remembered.of_prompts_only()
     return Run(cfg, source, examples, validation, device, dtype, cfg.dataset.system, remembered=remembered)
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lowprec.data.columns import column_name
+from lowprec.data.columns import KNOWN, LABELS, NAMES, column_name
 from lowprec.data.examples import Examples
 from lowprec.data.files import TEXT_SUFFIXES, is_hub_name, read_records, suffix
 from lowprec.data.forms import Continuation, Form, reader_for
@@ -94,6 +94,25 @@ def inherit_settings(cfg: DatasetConfig, trained: DatasetConfig, form: Form = "e
     if taken := [key for key in _INHERITED if getattr(result, key) != getattr(cfg, key)]:
         notice(f"{cfg.source} is read with the training data's {', '.join(taken)}.")
     return result
+
+
+def with_label_as_answer(cfg: DatasetConfig) -> DatasetConfig:
+    """For a run that is scored, and so cannot mean plain text: a table's one column of labels is its output."""
+    record = None if cfg.column_map or cfg.templates else _first_record(cfg, KNOWN.union(LABELS))
+    if record is None or _reads_as(cfg, record, "examples") not in (str, None):
+        return cfg
+    labels = [column for column in record if column in LABELS]
+    others = [column for column in record if column not in labels]
+    texts = [column for column in others if column in (*NAMES["text"], *NAMES["input"])] or others
+    return replace(cfg, column_map={"input": texts[0], "output": labels[0]}) if len(texts) == len(labels) == 1 else cfg
+
+
+def name_trained_files(cfg: DatasetConfig, remembered: Remembered) -> None:
+    """Say so if a model is about to be measured on a file that it was trained on, under whatever name."""
+    trained = remembered.training_data.files if remembered.training_data else []
+    for path in list_files(cfg.source, cfg.split).files:
+        if any(replace(file, path=str(path.absolute())).is_in_place() for file in trained):
+            notice(f"The model was trained on {path.name}, which flatters these results. Measure on other data.")
 
 
 def remembered_examples(

@@ -18,12 +18,16 @@ from lowprec.shell import quoted
 
 _BATCH_SIZE = 16
 _SPARE_TOKENS = 16
+_CONSTRAINTS, _ENDINGS = ("choices", "json_schema"), ("stop", "min_new_tokens")
 _COMPARED_WHOLE = ("exact_match", "json", "tool_call")  # by these, an answer far longer than the expected one is wrong
 
 
 @dataclass(kw_only=True)
 class ScoredGeneration(Generation):
     max_new_tokens: int | None = None  # type: ignore[assignment]  # by default, from the expected answers' lengths
+
+    def keys_set(self) -> dict[str, Any]:
+        return {key: value for key, value in dataclasses.asdict(self).items() if value != getattr(type(self), key)}
 
 
 @dataclass(kw_only=True)
@@ -43,9 +47,15 @@ class ScoringConfig:
                 f"Scoring by {', '.join(metric)}, as the run that trained the model did. "
                 f"{quoted('metric=[]')} would not."
             )
-        keys = {key: value for key, value in remembered.generation.items() if key in Generation.names()}
-        if metric and generation is None and keys:
-            generation = ScoredGeneration(**keys)
+        own = (generation or ScoredGeneration()).keys_set()
+        keys = {
+            key: value for key, value in remembered.generation.items() if key in Generation.names() and key not in own
+        }
+        for one, other in ((_CONSTRAINTS, (*_CONSTRAINTS, *_ENDINGS)), (_ENDINGS, _CONSTRAINTS)):
+            if own.keys() & one:  # which cannot be set together
+                keys = {key: value for key, value in keys.items() if key not in other}
+        if metric and keys:
+            generation = ScoredGeneration(**keys | own)
             notice(f"Generating with that run's {', '.join(keys)}.")
         return ScoringConfig(metric=metric, generation=generation)
 
@@ -89,6 +99,8 @@ class Scorer:
         for case in self._cases:
             for metric in self.metrics:
                 metric.check(case)
+        if METRICS["tool_call"] in self.metrics and not any(case.expected_calls for case in self._cases):
+            raise ConfigError("metric=tool_call finds no call in the expected answers. Choose another metric.")
         self._prompts = [case_prompt(case, examples, source, generation) for case in self._cases]
 
     def _known_labels(self, source: ModelSource, examples: Examples) -> frozenset[str] | None:
@@ -105,8 +117,7 @@ class Scorer:
     @property
     def generation_keys(self) -> dict[str, Any]:
         """Those that were set, as plain values that name no file."""
-        given = dataclasses.asdict(self._given) | {"json_schema": self._given.schema()}
-        return {key: value for key, value in given.items() if value != getattr(ScoredGeneration, key)}
+        return dataclasses.replace(self._given, json_schema=self._given.schema()).keys_set()
 
     @property
     def cached_tokens(self) -> int:

@@ -137,7 +137,12 @@ class JobReader:
         if "choices" in given:
             keys = {"json_schema": None} | keys
         given |= {"max_new_tokens": longest} if longest else {}
-        return dataclasses.replace(self._defaults, **keys | given)
+        generation = dataclasses.replace(self._defaults, **keys | given)
+        is_held = any(getattr(generation, key) and key not in keys | given for key in ("choices", "json_schema"))
+        if is_held and given.get("stop"):
+            remedy = 'Leave it out, or lift that in a chat with response_format={"type": "text"}'
+            raise Refusal(f"This server holds answers to a form, so stop cannot be set. {remedy}.", param="stop")
+        return generation
 
     def _check_size(self, answers: int) -> None:
         if answers > (most := self._cfg.batch_size + self._cfg.max_queue):

@@ -1,5 +1,6 @@
 """A training run that has passed every check and not yet loaded its weights."""
 
+import collections
 import contextlib
 import dataclasses
 import math
@@ -108,7 +109,8 @@ class Run:
         source, answers = self.source, self.examples.answers
         source.remembered = dataclasses.replace(remembered, labels=answers.labels, calls_tools=answers.calls_tools)
         scorer = self.cfg.scorer(source, self.validation and self.validation.firsts(), self.cfg.seed)
-        if scorer:
+        if scorer and self.validation:
+            _name_repeats(self.examples, self.validation)
             built_in = [metric.name for metric in scorer.metrics if metric.is_built_in]
             source.remembered = dataclasses.replace(
                 source.remembered, metric=built_in, generation=scorer.generation_keys
@@ -380,3 +382,9 @@ class Run:
             if self.source.block_formats:
                 reason = "not in blocks that lowprec multiplies as they are"
             notice(f"{share:.0%} of the weights are {reason}, and stay unquantized.")
+
+
+def _name_repeats(examples: Examples, validation: Examples) -> None:
+    held_out = collections.Counter(hash(each.input_ids.numpy().tobytes()) for each in validation)
+    if count := sum(held_out.pop(hash(each.input_ids.numpy().tobytes()), 0) for each in examples):
+        notice(f"{count:,} held-out example(s) are in the training data too, which flatters the score.")
