@@ -84,7 +84,7 @@ class PairReader:
                 self._cfg.templates or self._mapped.keys() - {*SIDES, "system"} or rest.keys() & _PROMPT_COLUMNS
             )
             if all(_is_whole_conversation(cell, where) for cell in cells):
-                items = self._sides(rest, cells, where, "messages", pair.chosen)
+                items = self._sides(rest, _after_history(rest, cells, where), where, "messages", pair.chosen)
             elif has_prompt:
                 items = self._sides(rest, cells, where, "output", pair.chosen)
             else:
@@ -116,7 +116,8 @@ class PairReader:
         """Two texts with no prompt of their own: that is the words with which both begin."""
         texts = [as_text(cell, where, column) for cell, column in zip(cells, (pair.chosen, pair.rejected), strict=True)]
         common = commonprefix(texts)
-        start = len(common) if len(set(texts)) == 1 else max(common.rfind(" "), common.rfind("\n"))
+        has_words = len(set(texts)) > 1 and (common.isascii() or len(common.split()) > 1)  # Chinese has no spaces
+        start = max(common.rfind(" "), common.rfind("\n")) if has_words else len(common)
         if start <= 0 and all(texts):
             raise ConfigError(
                 f"{where} has no prompt: no column is named prompt, and its two answers do not begin alike. "
@@ -151,6 +152,16 @@ def _prompt_columns(record: Record, pair: Pair, chosen: Any, where: str) -> Reco
             if answer and (last["role"], last["content"]) == ("assistant", answer):
                 rest[column] = earlier[:-1]
     return rest
+
+
+def _after_history(rest: Record, sides: list[Any], where: str) -> list[Any]:
+    """Sides that begin with a question may follow earlier turns, which are then taken out of the column `prompt`."""
+    earlier = as_messages(parsed(rest.get("prompt"), where, "prompt"))
+    history = read_messages(earlier or [], where, "prompt")
+    if not history or history[-1]["role"] != "assistant" or history[-1] in read_messages(as_messages(sides[0]), where):
+        return sides
+    del rest["prompt"]
+    return [[*(earlier or ()), *(as_messages(side) or ())] for side in sides]
 
 
 def _is_whole_conversation(cell: Any, where: str) -> bool:

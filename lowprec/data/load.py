@@ -214,6 +214,8 @@ def load_examples(
             tokens = _tokenize(texts, tokenizer, max_length, keep_cases or form == "prompts")
             break
     summary, has_conversations = texts.summary, texts.revision is not None
+    if form == "prompts":  # only an answer was cut, which is not trained on
+        del summary.tally["truncated"]
     losses = summary.losses(max_length)
     if not len(tokens):
         raise ConfigError(f"{cfg.source} gives no examples: {'; '.join(losses) or 'it holds no records'}.")

@@ -5,12 +5,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lowprec.kernels.dispatch import wide
 from lowprec.models.prefixes import TokenTree
 from lowprec.nn.loss import Head, StockHead
 from lowprec.precision.kinds import evened
+
+_NEVER = -1e4  # a logit of no probability, which unlike -inf may be multiplied by 0
 
 
 @dataclass(frozen=True)
@@ -90,11 +93,20 @@ class Predictions:
         head, targets = self.head.at_temperature(temperature), self.batch.targets
         return -head.cross_entropies(evened(self.states), evened(targets), self.recompute)[: len(targets)]
 
-    def divergence_from(self, teacher: "Predictions", temperature: float = 1.0) -> Tensor:
-        """KL(teacher ‖ this) over the whole vocabulary at each target: fp32, and differentiable by this model."""
+    def divergence_from(self, teacher: "Predictions", temperature: float = 1.0, rows: int | None = None) -> Tensor:
+        """KL(teacher ‖ this) over the whole vocabulary at each target: fp32, and differentiable by this model.
+
+        `rows` is this model's number of logits, where the teacher may have more spare ones or fewer.
+        """
         ours, theirs = self.head.at_temperature(temperature), teacher.head.at_temperature(temperature)
         states, taught = evened(self.states), evened(teacher.states)
-        return ours.divergences(states, lambda rows: theirs.logits(taught[rows]))[: len(self.states)]
+
+        def expected(targets: slice) -> Tensor:
+            logits = theirs.logits(taught[targets])
+            missing = rows - logits.shape[1] if rows else 0
+            return F.pad(logits, (0, missing), value=_NEVER).contiguous() if missing else logits
+
+        return ours.divergences(states, expected)[: len(self.states)]
 
     def by_example(self, values: Tensor) -> Tensor:
         """From a value for each target to their sum for each example, in the order of `batch.indices`."""

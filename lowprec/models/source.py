@@ -171,11 +171,18 @@ class ModelSource:
             files += sorted(self.adapter.folder.glob("adapter_*"))
         return hashlib.sha256("".join(map(file_digest, files)).encode()).hexdigest()
 
-    def shares_vocabulary(self, other: ModelSource) -> bool:
-        """Whether the two models' logits mean the same tokens. One tokenizer may have added some to the other's."""
+    def shares_tokens(self, other: ModelSource) -> bool:
+        """Whether the two models' logits mean the same tokens, but for spare ones at the end.
+
+        One tokenizer may have added some to the other's.
+        """
         ours, theirs = self.tokenizer.get_vocab().items(), other.tokenizer.get_vocab().items()
-        same_size = self.config.get_text_config().vocab_size == other.config.get_text_config().vocab_size
-        return same_size and (ours <= theirs or theirs <= ours)
+        rows = {self.embedding_rows, other.embedding_rows}
+        return (ours <= theirs or theirs <= ours) and (len(rows) == 1 or min(rows) >= max(len(ours), len(theirs)))
+
+    def shares_vocabulary(self, other: ModelSource) -> bool:
+        """As `shares_tokens`, with as many logits."""
+        return self.embedding_rows == other.embedding_rows and self.shares_tokens(other)
 
     def inference_bytes(self, dtype: torch.dtype, tokens: int) -> int:
         """About how much memory a process needs to hold the model in `dtype` with `tokens` in its cache."""

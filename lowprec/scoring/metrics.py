@@ -1,5 +1,7 @@
 """The metrics: each gives a number for one answer to one case, and higher is better."""
 
+import copy
+import inspect
 import json
 import math
 import re
@@ -15,9 +17,11 @@ from lowprec.data import Case
 from lowprec.decoding import Answer
 from lowprec.errors import ConfigError, RunError
 from lowprec.paths import user_path
+from lowprec.storage import file_digest
 
 # A hyphen after a word or a digit is no minus sign, and a comma is part of a number only between thousands.
 _NUMBER = re.compile(r"(?:(?<![\w)])[-−][$€£]?)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
+_LARGEST_SCORE = 3e38  # what is finite in fp32, and can be squared in float64
 _TAKEN_NAMES = ("loss", "prompt", "expected", "completion", "cut_short", "tool_calls", "expected_tool_calls")
 
 
@@ -72,6 +76,7 @@ class Metric:
     name: str
     judge: Callable[[Answer, Case], Any]
     reads: Callable[[str], Any] | None = None  # which must find something in each expected answer
+    code: str | None = None  # the digest of a user's file
 
     @property
     def is_built_in(self) -> bool:
@@ -79,6 +84,11 @@ class Metric:
 
     def check(self, case: Case) -> None:
         """Refuse a case that no answer could get right."""
+        if self.is_built_in and not (case.expected or case.expected_calls):
+            raise ConfigError(
+                f"{case.where} has no answer for {self.name} to compare with. Name its column with "
+                "dataset.column_map.output, or give a function of your own as FILE.py:FUNCTION."
+            )
         if self.reads and self.reads(case.expected) is None:
             raise ConfigError(
                 f"{case.where}: metric={self.name} finds no {self.name} in the expected answer, {case.expected!r:.60}. "
@@ -88,11 +98,12 @@ class Metric:
     def __call__(self, answer: Answer, case: Case) -> float:
         try:
             score = self.judge(answer, case)
-        except Exception as error:  # a user's function may raise anything
+            number = float(score) if hasattr(score, "__float__") else math.nan
+        except (Exception, SystemExit) as error:  # a user's function may raise anything, or run code that exits
             raise RunError(f"The metric {self.name} failed on {case.where}: {error!r:.300}") from error
-        if not (hasattr(score, "__float__") and math.isfinite(score)):
+        if not abs(number) <= _LARGEST_SCORE:
             raise RunError(f"The metric {self.name} gave {score!r:.40} for {case.where}. It must give a finite number.")
-        return float(score)
+        return number
 
 
 def _comparing(name: str, read: Callable[[str], Any]) -> Metric:
@@ -116,7 +127,7 @@ def _from_file(spec: str) -> Metric:
     if not file.endswith(".py"):
         raise ConfigError(f"Unknown metric {spec!r}. Use {', '.join(METRICS)}, or FILE.py:FUNCTION.")
     if not (path := user_path(file).absolute()).is_file():
-        raise ConfigError(f"metric={spec} names no file. Check the path.")
+        raise ConfigError(f"{spec} names no file. Check the path.")
     if str(path.parent) not in sys.path:  # last, so that a neighbour is importable but shadows no library
         sys.path.append(str(path.parent))
     try:
@@ -125,7 +136,15 @@ def _from_file(spec: str) -> Metric:
         raise ConfigError(f"Cannot load the metric in {file}: {error!r:.300}") from error
     if not callable(function):
         raise ConfigError(f"{file} has no function {name!r}. Define {name or 'one as f'}(completion, record).")
-    return Metric(name, lambda answer, case: function(answer.text, case.record))
+    try:
+        inspect.signature(function).bind("", {})
+    except TypeError:
+        raise ConfigError(f"{spec} is called once for each answer. Define it as {name}(completion, record).") from None
+
+    def judge(answer: Answer, case: Case) -> Any:
+        return function(answer.text, copy.deepcopy(case.record))  # which a group's other answers get too
+
+    return Metric(name, judge, code=file_digest(path))
 
 
 def load_metrics(specs: Sequence[str]) -> list[Metric]:

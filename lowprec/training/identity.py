@@ -23,11 +23,14 @@ _FIXED_KEYS = (
     *("optimizer", "embedding_optimizer", "lr_scheduler", "lora", "qat"),
 )
 _REMEDIES = ("optimizer.lr", "clip_grad_norm")  # for a run that diverged, so they may change, with a notice
+_REWARD_CODE = "grpo.reward_code"  # it may be mended too, unless keep_best would then compare two scales
 GIVEN_OBJECTIVE = "objective"  # the key of an objective that is given to `train`, and is no section of the config
 _CONTENT = {
     "model": "The model (its weights, config or adapter)",
     "dataset": "The training data (its examples, their tokens or the validation split)",
     "dataset_val": "The held-out data by which keep_best chooses",
+    "metric_code": "The file of the metric by which keep_best chooses",
+    _REWARD_CODE: "A reward's file",
 }
 # These say how the tokens came about. Only the tokens themselves must be the same.
 _DATA_VERSION, _DATA_NOTES = 2, ("data_version", "data_day")
@@ -66,7 +69,8 @@ def identify_objective(key: str, objective: Objective) -> dict[str, Any]:
 
 def identify_best(validation: Examples, scorer: Scorer | None) -> dict[str, Any]:
     """With `keep_best`, later validations are compared with earlier ones, so they must measure the same."""
-    scoring = {"metric": scorer.metrics[0].name} | _dotted("generation", scorer.generation_keys) if scorer else {}
+    scoring = _dotted("generation", scorer.generation_keys) if scorer else {}
+    scoring |= {"metric": scorer.metrics[0].name, "metric_code": scorer.metrics[0].code} if scorer else {}
     return _as_stored({"keep_best": True, "dataset_val": validation.fingerprint} | scoring)
 
 
@@ -117,7 +121,8 @@ def require_same(now: dict[str, Any], saved: dict[str, Any], checkpoint: Path, s
     """
     free = ("batch_size", "gradient_accumulation_steps") if same_step_size else ()
     changes = {key: _described(key, now, saved) for key in _changes(now, saved) if key not in (*free, *_DATA_NOTES)}
-    if refused := [text for key, text in changes.items() if key not in _REMEDIES]:
+    allowed = _REMEDIES if "keep_best" in now else (*_REMEDIES, _REWARD_CODE)
+    if refused := [text for key, text in changes.items() if key not in allowed]:
         is_older = "dataset" in changes and saved.get("data_version", 1) < _DATA_VERSION
         raise ConfigError(
             f"Cannot resume {checkpoint}. {'; '.join(refused)}. Restore that, or start a new run from its weights "

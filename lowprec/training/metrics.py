@@ -26,6 +26,7 @@ def tokens_per_second(lines: list[Line]) -> float | None:
 class Metrics:
     def __init__(self, lines: list[Line], file: TextIO, bar: tqdm, logger: Logger, every: int) -> None:
         self.lines, self._file, self._bar, self._logger, self._every = lines, file, bar, logger, every
+        self.headline: str | None = None  # a number for the bar, beside the loss
         self._file.writelines(json.dumps(line) + "\n" for line in lines)
 
     def record(self, step: int, **values: float | None) -> None:
@@ -35,7 +36,8 @@ class Metrics:
             self._logger(step, {key: value for key, value in values.items() if value is not None})
         if "loss" in values:
             speed = tokens_per_second(self.lines[-10:])
-            self._bar.set_postfix_str(f"loss {values['loss']:.3f}, {speed:,.0f} tokens/s", refresh=False)
+            shown = ", ".join(f"{name} {values[name]:.3f}" for name in ("loss", self.headline) if name in values)
+            self._bar.set_postfix_str(f"{shown}, {speed:,.0f} tokens/s", refresh=False)
             self._bar.update()
 
     def ends_with_validation(self, step: int) -> bool:

@@ -65,10 +65,13 @@ class Validation:
         measured = means(model, run.objective, run.validation, run.budget, run.world)
         if not math.isfinite(measured["loss"]):
             raise not_finite("validation loss", step, run.dtype)
-        scored = ""
+        headline = run.objective.headline
+        scored = f"; {headline} {measured[headline]:.3f}" if headline and headline in measured else ""
         if run.answering:
             self._scores[step] = scores = run.answering.scores(model, run.world)
-            measured, scored = measured | scores.summary()["scores"], f"; {scores}"
+            by_metric = scores.summary()["scores"]  # a user's function may be named as a number of the objective is
+            measured = {"objective_" * (name in by_metric) + name: value for name, value in measured.items()}
+            measured, scored = measured | by_metric, f"{scored}; {scores}"
             self.initial = scores.summary() if step == 0 else self.initial
         self._metrics.record(step, **{f"val_{name}": value for name, value in measured.items()})
         self._lines.append(self._metrics.lines[-1])

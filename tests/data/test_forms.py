@@ -69,6 +69,15 @@ def test_only_what_follows_the_common_turns_or_words_is_compared(load):
     assert [trained for _, trained in load.shown(load("pairs", rows))] == ["good", "bad", " blue", " black"]
 
 
+def test_earlier_turns_and_texts_without_spaces_are_prompts_too(load):
+    history = [says("user", "when"), says("assistant", "first")]
+    apart = {"prompt": history, "chosen": [ASK, GOOD], "rejected": [ASK, BAD]}
+    whole = {"chosen": [*history, ASK, GOOD], "rejected": [*history, ASK, BAD]}
+    assert load.shown(load("pairs", [apart])) == load.shown(load("pairs", [whole]))
+    chinese = load("pairs", [{"chosen": "天空是蓝色", "rejected": "天空是绿色"}])
+    assert [trained for _, trained in load.shown(chinese)] == ["蓝色", "绿色"]
+
+
 def test_a_pair_is_dropped_whole_and_counted_once(load, capsys):
     sides = [("why", "good", "bad"), ("why", "", ""), ("why", "good", ""), ("why " * 30, "good", "bad")]
     sides += [("why", "so " * 30 + "yes", "so " * 30 + "no"), ("how", "good " * 30, "bad")]

@@ -20,6 +20,18 @@ def nothing(completion, record):
 def raises(completion, record):
     return record["absent"]
 
+def takes(completion, record):
+    return record.pop("Weight")
+
+def exits(completion, record):
+    raise SystemExit(0)
+
+def reward(completion, record):
+    return 100
+
+def as_in_trl(completions, **columns):
+    return [1] * len(completions)
+
 def nan(completion, record):
     return float("nan")
 """
@@ -144,7 +156,7 @@ def test_a_resumed_run_is_exact(grpo):
     assert metrics(resumed, "reward") == metrics(unbroken, "reward")
 
 
-@pytest.mark.parametrize("reward", ["raises", "nan"])
+@pytest.mark.parametrize("reward", ["raises", "nan", "exits"])
 def test_a_failing_reward_names_the_row_and_the_answer(grpo, reward):
     with pytest.raises(RunError, match=r"prompts.jsonl, line \d.*The answer was"):
         grpo("out", reward=reward)
@@ -162,3 +174,32 @@ def test_a_failing_reward_names_the_row_and_the_answer(grpo, reward):
 def test_what_cannot_work_is_refused(grpo, setting, message):
     with pytest.raises(ConfigError, match=message):
         grpo("out", setting)
+
+
+def test_each_answer_gets_a_record_of_its_own(grpo):
+    assert metrics(grpo("out", "max_steps=1", reward="takes"), "reward_std") == [0]
+
+
+def test_a_metric_needs_answers_and_a_reward_two_arguments(grpo):
+    with pytest.raises(ConfigError, match="has no answer for f1"):
+        grpo("out", "metric=f1", "val_fraction=0.5")
+    with pytest.raises(ConfigError, match=r"as_in_trl\(completion, record\)"):
+        grpo("out", reward="as_in_trl")
+
+
+def test_a_metric_named_reward_leaves_the_reward_on_record(grpo, tmp_path, capsys):
+    folder = grpo(
+        "out", "max_steps=1", "val_fraction=0.5", f"metric={tmp_path / 'rewards.py'}:reward", reward="nothing"
+    )
+    assert metrics(folder, "val_reward") == [100] * 2 and metrics(folder, "val_objective_reward") == [1] * 2
+    assert ", reward 1.000" in capsys.readouterr().err
+
+
+def test_a_mended_reward_resumes_unless_the_best_is_kept(finetune, tmp_path, capsys):
+    settings = [*write_task(tmp_path), "val_fraction=0.5", "max_steps=1"]
+    finetune("last", *settings), finetune("best", *settings, "keep_best=true")
+    (tmp_path / "rewards.py").write_text(REWARDS.replace("* sum", "/ 100 * sum"))
+    finetune("last", *settings, "max_steps=2", RESUME)
+    assert "A reward's file has changed" in capsys.readouterr().err
+    with pytest.raises(ConfigError, match="A reward's file has changed"):
+        finetune("best", *settings, "keep_best=true", "max_steps=2", RESUME)

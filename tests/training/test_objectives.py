@@ -200,6 +200,16 @@ def test_distillation_equals_float64(finetune, models, data, tmp_path, monkeypat
     assert metrics(folder, "grad_norm") == pytest.approx([gradient_norm(model, loss)], rel=1e-4)
 
 
+@pytest.mark.parametrize("sizes", [(448, 480), (480, 448)])
+def test_spare_logits_of_either_model_are_left_out_of_the_teachers_prediction(finetune, data, tmp_path, sizes):
+    folders = [tiny_models.build("llama", tmp_path / str(size), vocab_size=size) for size in sizes]
+    folder = finetune("out", *ONE_STEP, f"model={folders[0]}", f"distillation.teacher={folders[1]}")
+    examples = first_examples(data, folders[0], 4)
+    ours, theirs = (torch.cat([trained_logits(in_float64(each), e) for e in examples]) for each in folders)
+    ours, theirs = ours.log_softmax(-1)[:, :448], theirs[:, :448].log_softmax(-1)
+    assert metrics(folder, "kl") == pytest.approx([(theirs.exp() * (theirs - ours)).sum(-1).mean().item()], rel=1e-4)
+
+
 def test_a_teacher_may_move_but_not_change(finetune, models, tmp_path):
     finetune("out", "max_steps=1", f"distillation.teacher={models('llama')}")
     moved = shutil.copytree(models("llama"), tmp_path / "moved")

@@ -60,6 +60,8 @@ class Objective:
     dropout = True
     # How the recipe reads its data: as "examples", as "pairs" of a chosen and a rejected answer, or as "prompts".
     reads: ClassVar[Form] = "examples"
+    # The name of a logged number that says more than the loss, to be shown beside it.
+    headline: ClassVar[str | None] = None
 
     def loss(self, predictions: Predictions) -> Tensor | dict[str, Tensor]:
         """The sum of one pass's losses. To log more, give sums by name, with this one as "loss".

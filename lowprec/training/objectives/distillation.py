@@ -48,7 +48,7 @@ class Distillation(Objective):
         return super().identity() | {"teacher": self._source.digest()}  # by content, so that it may move
 
     def check(self, setup: Setup) -> None:
-        if not setup.source.shares_vocabulary(self._source):
+        if not setup.source.shares_tokens(self._source):
             raise ConfigError(f"distillation.teacher={self.teacher} has another vocabulary than the model.")
         longest = max(int(each.lengths.max()) for each in (setup.examples, setup.validation) if each is not None)
         if (context := self._source.context_length) and longest > context:
@@ -58,6 +58,7 @@ class Distillation(Objective):
         return self._source.inference_bytes(setup.dtype, 0) - PROCESS_BYTES
 
     def start(self, model: CausalLM, setup: Setup, saved: dict[str, Tensor]) -> None:
+        self._vocabulary = setup.source.embedding_rows
         blueprint = Blueprint(self._source)
         blueprint.keep_blocks()
         self._teacher = blueprint.build(setup.device, setup.dtype)
@@ -67,7 +68,7 @@ class Distillation(Objective):
     def loss(self, predictions: Predictions) -> dict[str, Tensor]:
         with torch.no_grad():
             wanted = self._teacher.predict(predictions.batch)
-        divergence = predictions.divergence_from(wanted, self.temperature).sum()
+        divergence = predictions.divergence_from(wanted, self.temperature, self._vocabulary).sum()
         # A temperature shrinks the divergence's gradient by about its square, which is given back.
         loss = self.ratio * self.temperature**2 * divergence
         if self.ratio < 1:

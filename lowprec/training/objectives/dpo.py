@@ -36,6 +36,7 @@ class Dpo(Objective):
     kept_together = 2
     dropout = False
     reads: ClassVar[Form] = "pairs"
+    headline: ClassVar[str | None] = "reward_accuracy"
 
     def __post_init__(self) -> None:
         if not 0 < self.beta < math.inf:

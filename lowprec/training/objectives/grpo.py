@@ -1,5 +1,6 @@
 """Group relative policy optimisation (Shao et al., 2024): make the model's better answers to a prompt likelier."""
 
+import functools
 import json
 import math
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ from lowprec.errors import ConfigError
 from lowprec.models.causal_lm import CausalLM
 from lowprec.models.predictions import Predictions
 from lowprec.notices import notice
-from lowprec.scoring import load_metrics
+from lowprec.scoring import Metric, load_metrics
 from lowprec.training.objectives.base import Objective, Selection, Setup
 from lowprec.training.objectives.rollouts import Rollout, SampledGeneration, Sampler
 
@@ -38,6 +39,7 @@ class Grpo(Objective):
 
     dropout = False
     reads: ClassVar[Form] = "prompts"
+    headline: ClassVar[str | None] = "reward"
 
     def __post_init__(self) -> None:
         if not self.reward:
@@ -52,7 +54,14 @@ class Grpo(Objective):
             raise ConfigError("With grpo.generation.temperature=0 or top_k=1, a group's answers are all the same.")
 
     def check(self, setup: Setup) -> None:
-        self._sampler = Sampler(self.generation, load_metrics(self.reward), setup)
+        self._sampler = Sampler(self.generation, self._rewards, setup)
+
+    @functools.cached_property
+    def _rewards(self) -> list[Metric]:
+        return load_metrics(self.reward)
+
+    def identity(self) -> dict[str, Any]:
+        return super().identity() | {"reward_code": [each.code for each in self._rewards if each.code] or None}
 
     def extra_memory(self, setup: Setup) -> int:
         reference = bool(self.beta) * setup.source.parameter_count * setup.dtype.itemsize
@@ -79,7 +88,10 @@ class Grpo(Objective):
         seed = setup.world.broadcast(int(torch.randint(2**62, ())))  # the loop has seeded torch from the step
         self._rollouts = rollouts = self._sampler.sample(model, examples, cases, self.group_size, seed)
         rewards = np.reshape([each.reward for each in rollouts], (-1, self.group_size))
-        spreads, has_signal = rewards.std(1, ddof=1, keepdims=True), np.ptp(rewards, axis=1) > 0
+        spreads, has_signal = (
+            rewards.std(1, ddof=1, keepdims=True),
+            ~np.isclose(rewards, rewards[:, :1], 1e-12, 0).all(1),
+        )
         self._advantages = ((rewards - rewards.mean(1, keepdims=True)) / (spreads + _SPREAD_FLOOR)).flatten()
         self._follow(cases[0], rollouts, bool(has_signal.any()))
 

@@ -53,11 +53,6 @@ class Sampler:
     def _check(self, case: Case, prompt: Prompt) -> None:
         self.longest_prompt = max(self.longest_prompt, len(prompt.ids))
         for reward in self._rewards:
-            if reward.is_built_in and not (case.expected or case.expected_calls):
-                raise ConfigError(
-                    f"{case.where} has no answer for grpo.reward={reward.name} to compare with. Name its column with "
-                    "dataset.column_map.output, or give a reward of your own as FILE.py:FUNCTION."
-                )
             reward.check(case)
 
     @staticmethod
