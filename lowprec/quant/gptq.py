@@ -97,7 +97,7 @@ def _refit(weight: Tensor, levels: Tensor, fit: Fit, hessian: Tensor, format: Fo
     error = fit.values(levels.clone()).flatten(1).neg_().add_(weight)
     for left in range(0, error.shape[1], _PANEL):
         right = min(left + _PANEL, error.shape[1])
-        slopes = close_product(error, hessian[left:right].T)
+        slopes = error @ hessian[left:right].T  # its terms cancel by design, which integers are too coarse for
         for start in range(left, right, format.group):
             group, span = start // format.group, slice(start, start + format.group)
             slope = slopes[:, start - left :][:, : format.group].clone()
