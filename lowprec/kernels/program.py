@@ -5,11 +5,11 @@ checked as an instruction is added, and every token before a run, so that nothin
 """
 
 import enum
+import mmap
 import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -43,8 +43,10 @@ class Cache:
         require(dtype in (torch.bfloat16, torch.float16), "The cache holds 16-bit values")
         self._program, self.planes = program, tuple(program.planes)
         self.capacity = program.whole_panels(capacity)
-        # NumPy's zeros are pages that cost nothing until they are written.
-        self.data = torch.from_numpy(np.zeros(self.capacity * program.cached_values, np.int16)).view(dtype)
+        # Pages of zeros, which cost nothing until they are written. NumPy's would be huge ones, and all soon touched.
+        values = self.capacity * program.cached_values
+        pages = mmap.mmap(-1, max(1, values) * dtype.itemsize, access=mmap.ACCESS_COPY)
+        self.data = torch.frombuffer(pages, dtype=dtype)[:values]
         self.state = torch.zeros(program.state_values, dtype=torch.float32, device="cpu")
 
     def _by_layer(self) -> list[Tensor]:
