@@ -36,6 +36,8 @@ def prepare(cfg: Config, device: torch.device, dtype: torch.dtype) -> Run:
         raise ConfigError("dataset_val has no source of its own. Set dataset_val.source, or use val_fraction.")
     fraction = cfg.val_fraction if cfg.val_fraction is not None else 0.0 if cfg.dataset_val else USUAL_VAL_FRACTION
     source = open_model(cfg.model, cfg.adapter, cfg.trust_remote_code)
+    if source.remembered.system and cfg.dataset.system is None:
+        notice(f"{cfg.model} was trained with a system prompt, and this run has none. dataset.system sets one.")
     day = first_day(cfg, source)
     form = cfg.data_form
     load = functools.partial(
