@@ -51,8 +51,9 @@ def main():
         windows = measuring_windows(source, DatasetConfig(str(texts / "test.txt")))
         expected, path = Logits(source, windows, CPU), Path(folder, "model.gguf")
         print("| Version | Seconds a layer | KL, WikiText-2 |\n|---|---|---|")
-        for name, python in (("this", sys.executable), ("the other", args.python)):
-            command = [python, "-c", WORKER, model, texts / "valid.txt", path]
+        # With -E, no PYTHONPATH can make the other interpreter import this version.
+        for name, python in (("this", [sys.executable]), ("the other", [args.python, "-E"])):
+            command = [*python, "-c", WORKER, model, texts / "valid.txt", path]
             seconds = float(subprocess.run(command, cwd=folder, check=True, stdout=subprocess.PIPE).stdout)
             lost = compare_logits(expected, Logits(open_model(str(path)), windows, CPU))["kl_divergence"]
             print(f"| {name} | {seconds / args.layers:.1f} | {lost:.5f} |", flush=True)

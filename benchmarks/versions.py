@@ -44,7 +44,8 @@ class Version:
         folder.mkdir()
         self.folder, self.runs = folder, 0
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": (folder / "log").open("w")}
-        self.worker = subprocess.Popen([python, "-c", WORKER], cwd=folder, text=True, **pipes)
+        own_path = ["-E"] * (python != sys.executable)  # or a PYTHONPATH could make it import this version
+        self.worker = subprocess.Popen([python, *own_path, "-c", WORKER], cwd=folder, text=True, **pipes)
 
     def in_steps(self, recipe, config, *overrides):
         """Yields before each training step, and last of all the folder, the report and the steps."""

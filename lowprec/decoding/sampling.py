@@ -62,9 +62,15 @@ def penalize(logits: Tensor, prompt: list[int], answer: list[int], sampling: Sam
         logits[written] -= sampling.presence_penalty + sampling.frequency_penalty * counts
 
 
+def _below_best(logits: np.ndarray, temperature: float, dtype: type) -> Tensor:
+    """The logits at that temperature, of which the largest is 0. torch would wake its threads for so little."""
+    with np.errstate(over="ignore"):
+        return torch.from_numpy(np.subtract(logits, logits.max(), dtype=dtype) / max(temperature, _COLDEST))
+
+
 def _weights(logits: np.ndarray, temperature: float) -> np.ndarray:
     """Unnormalized probabilities, of which the largest is 1."""
-    return torch.from_numpy(np.subtract(logits, logits.max(), dtype=np.float64)).div_(temperature).exp_().numpy()
+    return _below_best(logits, temperature, np.float64).exp_().numpy()
 
 
 def _nucleus(
@@ -72,11 +78,11 @@ def _nucleus(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The fewest of `tokens` that hold `top_p` of their weight, in rising order, and their weights."""
     # One pass in fp32 is enough to find the total, and the few tokens that need sorting.
-    rough = torch.from_numpy(logits - logits.max()).div_(max(sampling.temperature, _COLDEST)).softmax(0).numpy()
+    rough = _below_best(logits, sampling.temperature, np.float32).softmax(0).numpy()
     total = 1 / float(rough.max())
     # Even if every weight were this small, together they would be less than what is cut.
     places = np.flatnonzero(rough >= (1 - sampling.top_p) / len(rough) / 2)
-    likely = _weights(logits[places], sampling.temperature)
+    likely = np.exp(_below_best(logits[places], sampling.temperature, np.float64).numpy())
     ranked = np.sort(likely)[::-1]
     count = min(len(ranked), int(np.searchsorted(ranked.cumsum(), sampling.top_p * total)) + 1)
     if count == len(ranked) or ranked[count] < ranked[count - 1]:
