@@ -120,7 +120,9 @@ def require_same(now: dict[str, Any], saved: dict[str, Any], checkpoint: Path, s
     With `same_step_size`, the examples of a step may be divided in another way.
     """
     free = ("batch_size", "gradient_accumulation_steps") if same_step_size else ()
-    changes = {key: _described(key, now, saved) for key in _changes(now, saved) if key not in (*free, *_DATA_NOTES)}
+    unrecorded = {"metric_code", _REWARD_CODE} - saved.keys()  # older checkpoints have no digests of such files
+    ignored = {*free, *_DATA_NOTES, *unrecorded}
+    changes = {key: _described(key, now, saved) for key in _changes(now, saved) if key not in ignored}
     allowed = _REMEDIES if "keep_best" in now else (*_REMEDIES, _REWARD_CODE)
     if refused := [text for key, text in changes.items() if key not in allowed]:
         is_older = "dataset" in changes and saved.get("data_version", 1) < _DATA_VERSION
