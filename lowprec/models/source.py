@@ -116,7 +116,7 @@ class ModelSource:
         from lowprec.models.adapter import read_sidecar
 
         if self.adapter:
-            return self.adapter.formats
+            return self.started_in | self.adapter.formats if self.adapter.base_format else {}  # a GGUF has its own
         with reading(folder := user_path(self.name)):
             return (read_sidecar(folder / "adapter") or read_sidecar(folder)).get("grids", {})
 

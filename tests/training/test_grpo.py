@@ -124,7 +124,9 @@ def test_a_step_equals_trls(second_step, models, tmp_path, monkeypatch):
 @pytest.mark.sweep
 @pytest.mark.parametrize("kind", ["dtype=fp16", "lora.rank=8", "lora.base_format=q4_0"])
 def test_the_reward_rises_and_the_decoder_keeps_up_with_the_weights(grpo, kind, tmp_path):
-    held_out = [f"dataset_val.source={tmp_path / 'prompts.jsonl'}", "keep_best=true", "run_val_every_n_steps=12"]
+    # A validation samples one answer to each prompt, so four would show mostly luck.
+    (tmp_path / "val.jsonl").write_text('{"prompt": "say 0", "Weight": 1}\n' * 256)
+    held_out = [f"dataset_val.source={tmp_path / 'val.jsonl'}", "keep_best=true", "run_val_every_n_steps=12"]
     folder = grpo("out", kind, "max_steps=12", "optimizer.lr=1e-2", "grpo.generation.max_new_tokens=4", *held_out)
     before, after = metrics(folder, "val_reward")
     assert after > before and report(folder)["best_step"] == 12
