@@ -10,6 +10,7 @@ from tqdm import tqdm
 from lowprec.calibration.experts import RoutedInputs
 from lowprec.formats.plan import only_blocks
 from lowprec.kernels.close_products import CloseProducts
+from lowprec.kernels.memory import reusing
 from lowprec.models.layerwise import Layerwise
 from lowprec.models.memory import PROCESS_BYTES
 from lowprec.models.source import ModelSource
@@ -64,7 +65,7 @@ def _gptq_layer(source: ModelSource, model: Layerwise, index: int, formats: dict
             for name in modules
         }
         inputs, routed = Inputs(matrices), {name: RoutedInputs(modules[name]) for name in modules if stacks[name]}
-        with CloseProducts():
+        with CloseProducts(), reusing():
             model.advance(index)
         for name, experts in routed.items():
             yield from ((f"{name}.{stack}", blocks) for stack, blocks in experts.rounded(stacks[name]))

@@ -52,15 +52,21 @@ class Compensation:
 
     def _round(self, weight: Tensor, format: Format) -> Tensor:
         fit = _fit(weight, self.importance, format)
-        codes = self._round_columns(weight, fit, format).unflatten(1, (-1, format.group))
-        _refit(weight, format.levels(codes), fit, self.hessian, format)
+        codes, entries = self._round_columns(weight, fit, format)
+        codes, slopes = codes.unflatten(1, (-1, format.group)), self._slopes(entries)
+        del entries
+        _refit(slopes, format.levels(codes), fit, self.hessian, format)
         return format.pack(fit, codes)
 
-    def _round_columns(self, weight: Tensor, fit: Fit, format: Format) -> Tensor:
-        """Round a column at a time, each to its own values plus its shares of the errors so far."""
+    def _round_columns(self, weight: Tensor, fit: Fit, format: Format) -> tuple[Tensor, Tensor]:
+        """Round a column at a time, each to its own values plus its shares of the errors so far.
+
+        Gives the codes, and by how much each missed its target: e R over R's diagonal, transposed and in `order`.
+        """
         columns, shares = weight.T.contiguous()[self.order], self.shares  # a column becomes its error once rounded
         by_group = [Fit(*its) for its in zip(*(part[..., 0].T.contiguous() for part in fit.parts), strict=True)]
         codes, places = torch.empty_like(columns, dtype=torch.int8), self.order.tolist()
+        entries = -columns
         for top in range(0, len(columns), _PANEL):
             bottom = min(top + _PANEL, len(columns))
             panel = close_product(shares[top:bottom, :top], columns[:top], columns[top:bottom])
@@ -72,7 +78,15 @@ class Compensation:
                     target.addmv_(columns[start:index].T, shares[index, start:index])
                     codes[places[index]] = code = format.nearest(target, its)
                     columns[index].sub_(its.values(format.levels(code)))
-        return codes.T.contiguous()
+            entries[top:bottom].add_(panel).add_(columns[top:bottom])
+        return codes.T.contiguous(), entries
+
+    def _slopes(self, entries: Tensor) -> Tensor:
+        """e H, as (e R) Rᵀ. That is half the work, and the terms do not cancel, so integers are fine enough."""
+        entries *= self.importance[self.order, None]
+        for top in range(0, len(entries), _PANEL):
+            entries[top : top + _PANEL] = close_product(self.shares[top:, top : top + _PANEL].T, entries[top:])
+        return entries[self.order.argsort()].T.contiguous()
 
 
 def working_bytes(values: int) -> int:
@@ -92,12 +106,12 @@ def _fit(weight: Tensor, importance: Tensor, format: Format) -> Fit:
     return Fit._make(joined)
 
 
-def _refit(weight: Tensor, levels: Tensor, fit: Fit, hessian: Tensor, format: Format) -> None:
+def _refit(first_slopes: Tensor, levels: Tensor, fit: Fit, hessian: Tensor, format: Format) -> None:
     """With the codes settled, move each group's scale and offset in turn to where the outputs' error is least."""
-    error = fit.values(levels.clone()).flatten(1).neg_().add_(weight)
-    for left in range(0, error.shape[1], _PANEL):
-        right = min(left + _PANEL, error.shape[1])
-        slopes = error @ hessian[left:right].T  # its terms cancel by design, which integers are too coarse for
+    changes = first_slopes  # in each column that is done, how its error has changed
+    for left in range(0, changes.shape[1], _PANEL):
+        right = min(left + _PANEL, changes.shape[1])
+        slopes = close_product(changes[:, :left], hessian[left:right, :left].T, first_slopes[:, left:right])
         for start in range(left, right, format.group):
             group, span = start // format.group, slice(start, start + format.group)
             slope = slopes[:, start - left :][:, : format.group].clone()
@@ -112,5 +126,5 @@ def _refit(weight: Tensor, levels: Tensor, fit: Fit, hessian: Tensor, format: Fo
                 part[:, group, 0] = moved
                 slope.addcmul_(bent, step, value=-1)
                 change.addcmul_(direction, step)
-            error[:, span] -= change
+            changes[:, span] = -change
             slopes[:, span.stop - left :].addmm_(change, hessian[span, span.stop : right], alpha=-1)

@@ -35,7 +35,7 @@ class Hessian:
         rows, self._waiting = torch.cat(self._waiting), []
         for start in range(0, rows.shape[1], _BAND):  # the upper triangle only, which halves the work
             band = slice(start, start + _BAND)
-            self._upper[band, start:] += close_product(rows[:, start:].T, rows[:, band]).T
+            self._upper[band, start:] += close_product(rows[:, band].T, rows[:, start:])
 
     def total(self) -> Tensor:
         """The sum, after which nothing more can be added."""

@@ -108,8 +108,12 @@ def test_columns_are_rounded_as_the_published_method_does_in_float64():
         scale = fit.scales[:, place // 32, 0]
         expected[:, place] = level = (left[:, index] / scale).round().clamp(-8, 7)
         left[:, index:] -= torch.outer(left[:, index] - level * scale, spread[index, index:] / spread[index, index])
-    same_rows = (row.levels(ours._round_columns(weight, fit, row)) == expected).all(1)
+    codes, entries = ours._round_columns(weight, fit, row)
+    same_rows = (row.levels(codes) == expected).all(1)
     assert same_rows.float().mean() > 0.9  # a near tie sends the rest of its row another way
+    error = weight.double() - fit.values(row.levels(codes.unflatten(1, (-1, 32)))).flatten(1)
+    slopes = error @ ours.hessian.double()
+    assert (ours._slopes(entries) - slopes).norm() < 2e-3 * slopes.norm()
 
 
 def test_mistakes():
