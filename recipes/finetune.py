@@ -75,7 +75,8 @@ def main(cfg: Config) -> dict[str, Any]:
 
     held_out = f", validation loss {report['val_loss']:.4f}" if "val_loss" in report else ""
     if is_main_process():
-        print(f"{output.path}: {report['steps']:,} steps at {report['tokens_per_second']:,.0f} tokens/s{held_out}")
+        pace = f" at {report['tokens_per_second']:,.0f} tokens/s" if report["tokens"] else " that changed no weight"
+        print(f"{output.path}: {report['steps']:,} steps{pace}{held_out}")
         if history.scores:
             print(f"Held out: {history.scores}")
         for name, score in report.get("initial_scores", {}).items():

@@ -6,6 +6,7 @@ import tempfile
 import threading
 import weakref
 from array import array
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -123,6 +124,11 @@ class Examples:
     def firsts(self) -> "Examples":
         """One example of each row: of a pair, the chosen answer."""
         return self if self.per_row == 1 else replace(self.subset(range(0, len(self), self.per_row)), per_row=1)
+
+    def count_also_in(self, others: "Examples") -> int:
+        """How many of these have the very tokens of one of `others`."""
+        own = Counter(hash(each.input_ids.numpy().tobytes()) for each in self)
+        return sum(own.pop(hash(each.input_ids.numpy().tobytes()), 0) for each in others)
 
     def split(self, fraction: float, seed: int) -> tuple["Examples", "Examples"]:
         """Training and validation examples, each in the file's order. Any fraction above 0 holds out at least one."""

@@ -227,7 +227,7 @@ def load_examples(
             tokenizer.chat_template = chat().template
     elif cfg.template_args:
         notice(f"{cfg.source} is plain text, so template_args is not used.")
-    total = int(examples.lengths.sum())
+    total = int(examples.lengths.sum() - (examples.trained.sum() if form == "prompts" else 0))
     trained = "" if form == "prompts" else f", {examples.trained.sum() / total:.0%} trained"
     columns = summary.columns("only a reward function sees") if form == "prompts" else summary.columns()
     headline = (

@@ -28,7 +28,7 @@ from lowprec.models.transforms import (
     weights_read_directly,
 )
 from lowprec.models.weights import dense, weight_reader
-from lowprec.notices import notice
+from lowprec.notices import notice, notice_once
 from lowprec.optim.shards import shard_like
 from lowprec.patching.accelerate import accelerate
 from lowprec.quant import quantize
@@ -86,7 +86,9 @@ class Blueprint:
             if self.continued and self.continued.formats and self.continued.base_format == self.base_format:
                 self._take_base_of(self.continued)
             if (stored := self._stored_formats()) and not self.blocks:  # a GGUF's blocks are used as they are
-                self.formats, self.base_format = stored, coarsest(stored.values())
+                asked, self.formats, self.base_format = self.base_format, stored, coarsest(stored.values())
+                if asked and asked != self.base_format:
+                    notice_once(f"lora.base_format={asked} is not used: {source.name} keeps the blocks that it has.")
 
     def _take_base_of(self, adapter: Adapter) -> None:
         """The base that it has learned to fit. Its blocks are copied, since its folder may be removed."""

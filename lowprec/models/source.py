@@ -100,25 +100,24 @@ class ModelSource:
     def parameter_count(self) -> int:
         return self.layout.parameter_count
 
+    def _saved_base(self) -> dict[str, Any]:
+        """What a fine-tune's folder says of the blocks that it was trained on."""
+        from lowprec.models.adapter import read_sidecar
+
+        with reading(folder := user_path(self.name)):
+            return read_sidecar(folder / "adapter") or read_sidecar(folder)
+
     @property
     def trained_on_format(self) -> str | None:
         """The block format of the base, if this is a QLoRA adapter or result, or a full fine-tune of a GGUF."""
-        from lowprec.models.adapter import read_sidecar
-
-        if self.adapter:
-            return self.adapter.base_format
-        with reading(folder := user_path(self.name)):
-            return (read_sidecar(folder / "adapter") or read_sidecar(folder)).get("base_format")
+        return self.adapter.base_format if self.adapter else self._saved_base().get("base_format")
 
     @property
     def trained_on(self) -> dict[str, str]:
         """The format of each weight of that base."""
-        from lowprec.models.adapter import read_sidecar
-
         if self.adapter:
             return self.started_in | self.adapter.formats if self.adapter.base_format else {}  # a GGUF has its own
-        with reading(folder := user_path(self.name)):
-            return (read_sidecar(folder / "adapter") or read_sidecar(folder)).get("grids", {})
+        return self._saved_base().get("grids", {})
 
     @property
     def started_in(self) -> dict[str, str]:

@@ -16,14 +16,19 @@ from lowprec.storage import whole_file
 _Z = statistics.NormalDist().inv_cdf(0.975)  # 95% of a normal distribution is within so many deviations
 
 
+def share_interval(share: float, count: int) -> list[float]:
+    """Wilson's 95% interval for that share of `count` trials."""
+    shrink = 1 + _Z**2 / count
+    centre = (share + _Z**2 / (2 * count)) / shrink
+    reach = _Z * math.sqrt(share * (1 - share) / count + (_Z / (2 * count)) ** 2) / shrink
+    return [centre - reach if share > 0 else 0.0, centre + reach if share < 1 else 1.0]
+
+
 def interval(values: list[float]) -> list[float] | None:
     """A 95% interval of the mean: Wilson's for answers that are right or wrong, else the normal one."""
     count, mean = len(values), statistics.fmean(values)
     if set(values) <= {0, 1}:
-        shrink = 1 + _Z**2 / count
-        centre = (mean + _Z**2 / (2 * count)) / shrink
-        reach = _Z * math.sqrt(mean * (1 - mean) / count + (_Z / (2 * count)) ** 2) / shrink
-        return [centre - reach if mean > 0 else 0.0, centre + reach if mean < 1 else 1.0]
+        return share_interval(mean, count)
     if count < 2:
         return None
     reach = _Z * statistics.stdev(values) / math.sqrt(count)
@@ -33,6 +38,10 @@ def interval(values: list[float]) -> list[float] | None:
 def shown(score: float) -> str:
     """A score for a reader: as a percentage, if it can be a share."""
     return f"{score:.1%}" if 0 <= score <= 1 else f"{score:.4g}"
+
+
+def shown_with(score: float, ends: list[float] | None) -> str:
+    return shown(score) + (f" (95% interval {shown(ends[0])} to {shown(ends[1])})" if ends else "")
 
 
 class Prediction(NamedTuple):
@@ -93,10 +102,7 @@ class Scores:
     def __str__(self) -> str:
         summary, parts = self.summary(), []
         for name, score in summary["scores"].items():
-            ends = summary["intervals"][name]
-            parts.append(
-                f"{name} {shown(score)}" + (f" (95% interval {shown(ends[0])} to {shown(ends[1])})" if ends else "")
-            )
+            parts.append(f"{name} {shown_with(score, summary['intervals'][name])}")
         invalid = f"; {count:,} answer(s) are not labels" if (count := summary.get("invalid_labels")) else ""
         cut = f"; generation.max_new_tokens cut {count:,} short" if (count := summary["cut_short"]) else ""
         return f"{', '.join(parts)} on {len(self.by_case):,} examples{invalid}{cut}"

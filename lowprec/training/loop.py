@@ -99,8 +99,7 @@ def _train(model: CausalLM, updater: Updater, run: Run, output: Output | None) -
     notice(f"Training {count:,} parameters for {last:,} steps of {size}{spread}.")
 
     signals = stop_requests() if output else contextlib.nullcontext(threading.Event())
-    with open_metrics(cfg, output, earlier, done, last) as metrics, signals as stop:
-        metrics.headline = run.objective.headline
+    with open_metrics(cfg, output, earlier, done, last, run.objective.headline) as metrics, signals as stop:
         validation, step = Validation(model, updater.parameters, run, metrics, output), done
         with contextlib.closing(validation):
             if validation.is_due(step):  # also one that an interrupt left out

@@ -24,9 +24,11 @@ def tokens_per_second(lines: list[Line]) -> float | None:
 
 
 class Metrics:
-    def __init__(self, lines: list[Line], file: TextIO, bar: tqdm, logger: Logger, every: int) -> None:
+    def __init__(
+        self, lines: list[Line], file: TextIO, bar: tqdm, logger: Logger, every: int, headline: str | None
+    ) -> None:
         self.lines, self._file, self._bar, self._logger, self._every = lines, file, bar, logger, every
-        self.headline: str | None = None  # a number for the bar, beside the loss
+        self._headline = headline  # a number for the bar, beside the loss
         self._file.writelines(json.dumps(line) + "\n" for line in lines)
 
     def record(self, step: int, **values: float | None) -> None:
@@ -36,7 +38,7 @@ class Metrics:
             self._logger(step, {key: value for key, value in values.items() if value is not None})
         if "loss" in values:
             speed = tokens_per_second(self.lines[-10:])
-            shown = ", ".join(f"{name} {values[name]:.3f}" for name in ("loss", self.headline) if name in values)
+            shown = ", ".join(f"{name} {values[name]:.3f}" for name in ("loss", self._headline) if name in values)
             self._bar.set_postfix_str(f"{shown}, {speed:,.0f} tokens/s", refresh=False)
             self._bar.update()
 
@@ -47,7 +49,7 @@ class Metrics:
 
 @contextlib.contextmanager
 def open_metrics(
-    cfg: TrainingConfig, output: Output | None, earlier: list[Line], done: int, steps: int
+    cfg: TrainingConfig, output: Output | None, earlier: list[Line], done: int, steps: int, headline: str | None
 ) -> Iterator[Metrics]:
     """The file starts again from `earlier`, a checkpoint's lines, so a step that is repeated appears once."""
     look = "Step {n_fmt}/{total_fmt} |{bar}| {elapsed}, {remaining} left{postfix}"
@@ -68,4 +70,4 @@ def open_metrics(
             disable=not is_main_process(),
         ) as bar,
     ):
-        yield Metrics(list(earlier), file, bar, logger, cfg.log_every_n_steps)
+        yield Metrics(list(earlier), file, bar, logger, cfg.log_every_n_steps, headline)

@@ -1,6 +1,5 @@
 """A training run that has passed every check and not yet loaded its weights."""
 
-import collections
 import contextlib
 import dataclasses
 import math
@@ -110,7 +109,8 @@ class Run:
         source.remembered = dataclasses.replace(remembered, labels=answers.labels, calls_tools=answers.calls_tools)
         scorer = self.cfg.scorer(source, self.validation and self.validation.firsts(), self.cfg.seed)
         if scorer and self.validation:
-            _name_repeats(self.examples, self.validation)
+            if repeats := self.validation.count_also_in(self.examples):
+                notice(f"{repeats:,} held-out example(s) are in the training data too, which flatters the score.")
             built_in = [metric.name for metric in scorer.metrics if metric.is_built_in]
             source.remembered = dataclasses.replace(
                 source.remembered, metric=built_in, generation=scorer.generation_keys
@@ -291,7 +291,8 @@ class Run:
 
     def _workload(self) -> Workload:
         copies, added = self.objective.growth()
-        lengths = self.examples.lengths + added
+        unread = self.examples.trained if self.objective.reads == "prompts" else 0  # the reference answers
+        lengths = self.examples.lengths - unread + added
         count = min(self.plan.steps, self.plan.steps_per_epoch, _SAMPLED_STEPS)
         steps = [lengths[self.plan.indices(step)] for step in range(1, count + 1)]
         longest_group = max(int(step.reshape(-1, self.objective.kept_together).sum(1).max()) for step in steps)
@@ -382,9 +383,3 @@ class Run:
             if self.source.block_formats:
                 reason = "not in blocks that lowprec multiplies as they are"
             notice(f"{share:.0%} of the weights are {reason}, and stay unquantized.")
-
-
-def _name_repeats(examples: Examples, validation: Examples) -> None:
-    held_out = collections.Counter(hash(each.input_ids.numpy().tobytes()) for each in validation)
-    if count := sum(held_out.pop(hash(each.input_ids.numpy().tobytes()), 0) for each in examples):
-        notice(f"{count:,} held-out example(s) are in the training data too, which flatters the score.")

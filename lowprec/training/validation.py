@@ -65,8 +65,7 @@ class Validation:
         measured = means(model, run.objective, run.validation, run.budget, run.world)
         if not math.isfinite(measured["loss"]):
             raise not_finite("validation loss", step, run.dtype)
-        headline = run.objective.headline
-        scored = f"; {headline} {measured[headline]:.3f}" if headline and headline in measured else ""
+        scored = f"; {words}" if (words := run.objective.describe(measured, run.validation)) else ""
         if run.answering:
             self._scores[step] = scores = run.answering.scores(model, run.world)
             by_metric = scores.summary()["scores"]  # a user's function may be named as a number of the objective is

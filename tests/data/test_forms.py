@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 
 import pytest
 
@@ -128,6 +129,14 @@ def test_a_prompt_keeps_its_columns_and_any_answer(load, row, expected, suffix):
     [case] = load("prompts", [row], suffix).cases()
     assert ([turn["content"] for turn in case.messages], case.expected) == (["why"], expected)
     assert [name.lower() for name in case.record] == list(row)
+
+
+def test_an_answer_that_only_the_reward_reads_is_not_counted_as_tokens(load, capsys):
+    counts = set()
+    for answer in ("no", "a longer answer " * 9):
+        load("prompts", [{"prompt": "why", "answer": answer}])
+        counts.add(re.search(r"(\d+) tokens", capsys.readouterr().err)[1])
+    assert len(counts) == 1
 
 
 def test_an_answer_in_json_is_not_taken_for_a_message(load):

@@ -80,13 +80,16 @@ def test_a_step_equals_trls(second_step, models, pairs, tmp_path):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("kind", ["dtype=fp16", "lora.rank=4", "lora.base_format=q4_0"])
-def test_it_learns_and_shares_each_prompt(dpo, kind):
+def test_it_learns_and_shares_each_prompt(dpo, kind, capsys):
     folder = dpo(
         "out", kind, "epochs=2", "val_fraction=0.25", "keep_best=true", "metric=f1", "generation.max_new_tokens=2"
     )
     assert metrics(folder, "loss")[0] == pytest.approx(math.log(2), abs=1e-3)
     assert metrics(folder, "val_reward_accuracy")[-1] == 1 and report(folder)["scored_examples"] == 2
     assert report(folder)["computed_tokens"] < 0.8 * report(folder)["tokens"]
+    said = capsys.readouterr().err
+    assert "log-probabilities of 6 pairs" in said and "reward_accuracy 0.0%" not in said
+    assert "reward_accuracy 100.0% (95% interval 34.2% to 100.0%)" in said  # Wilson's lower end is n / (n + 1.96²)
 
 
 def test_a_resumed_run_is_exact_and_computes_only_the_reference_that_it_lacks(dpo, monkeypatch):

@@ -147,7 +147,8 @@ def test_equal_rewards_cost_no_backward_pass(grpo, rollouts, monkeypatch, capsys
     assert "No signal" not in capsys.readouterr().err
     monkeypatch.delattr(Updater, "backward")
     grpo("none", "max_steps=3", reward="nothing")
-    assert "No signal in 3 step" in capsys.readouterr().err
+    printed = capsys.readouterr()
+    assert "No signal in 3 step" in printed.err and "steps that changed no weight" in printed.out
     assert metrics(grpo("none", "max_steps=4", RESUME, reward="nothing"), "reward_std") == [0] * 4
 
 

@@ -62,8 +62,9 @@ def test_a_method_that_cannot_apply_is_refused_or_named(finetune, models, tmp_pa
     with pytest.raises(ConfigError, match="rtn or gptq"):
         finetune("out", "lora.base_method=awq", config="qlora")
     base = llama_cpp.export(models("llama"), tmp_path / "base.gguf", "q4_0")
-    folder = finetune("out", f"model={base}", *GPTQ, "max_steps=1", config="qlora")
-    assert "lora.base_method is not used" in capsys.readouterr().err
+    folder = finetune("out", f"model={base}", *GPTQ, "lora.base_format=q8_0", "max_steps=1", config="qlora")
+    said = capsys.readouterr().err
+    assert "lora.base_method is not used" in said and "lora.base_format=q8_0 is not used" in said
     assert json.loads((folder / "adapter/lowprec.json").read_text())["format_version"] == 1
 
 

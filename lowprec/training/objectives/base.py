@@ -82,6 +82,10 @@ class Objective:
         """
         return Selection(examples, indices)
 
+    def describe(self, measured: dict[str, float], examples: Examples) -> str:
+        """What to print beside the loss of a validation on `examples`: by default, the headline."""
+        return f"{self.headline} {measured[self.headline]:.3f}" if self.headline and self.headline in measured else ""
+
     def identity(self) -> dict[str, Any]:
         """Plain values that must be the same for a run to continue another: by default, its fields."""
         if dataclasses.is_dataclass(self):

@@ -18,6 +18,7 @@ from lowprec.errors import ConfigError
 from lowprec.models.causal_lm import CausalLM
 from lowprec.models.predictions import Predictions
 from lowprec.notices import is_main_process, notice
+from lowprec.scoring.scores import share_interval, shown_with
 from lowprec.training.objectives.base import Objective, Selection, Setup
 from lowprec.training.passes import Groups
 
@@ -91,6 +92,12 @@ class Dpo(Objective):
         self._chosen_length = float(examples.trained[indices[::2]].mean())
         return Selection(examples, indices)
 
+    def describe(self, measured: dict[str, float], examples: Examples) -> str:
+        if not measured["reward_margin"]:  # the model is still its reference, so every pair is a tie
+            return ""
+        accuracy = measured["reward_accuracy"]
+        return f"reward_accuracy {shown_with(accuracy, share_interval(accuracy, len(examples) // 2))}; chance is 50%"
+
     def loss(self, predictions: Predictions) -> dict[str, Tensor]:
         log_probs = _answer_log_probs(predictions)
         rewards = self.beta * (log_probs - self._reference[list(predictions.batch.indices)].to(log_probs.device))
@@ -112,5 +119,7 @@ def _first_draws(draws: Iterable[np.ndarray], unknown: np.ndarray) -> list[np.nd
 
 
 def _with_progress(draws: list[np.ndarray]) -> Iterable[np.ndarray]:
+    if draws:  # it can take minutes, and a log file has no bar
+        notice(f"Computing the reference's log-probabilities of {sum(map(len, draws)) // 2:,} pairs.")
     hidden = None if is_main_process() else True  # None: shown on a terminal only
     return tqdm(draws, "Reference", unit="step", leave=False, delay=1, disable=hidden)
