@@ -34,9 +34,13 @@ class Visibility:
         expected = torch.stack([self.segments[:, 0].repeat_interleave(lengths), torch.arange(len(self.spans)) + 1], 1)
         return lengths.tolist() if torch.equal(self.spans.long(), expected) else None
 
+    @functools.cached_property
+    def _boundaries(self) -> Tensor:
+        return F.pad(self.segments[:, 1], (1, 0))
+
     def boundaries(self, device: torch.device) -> Tensor:
         """Each segment's first query, then the end."""
-        return self._copied("boundaries", F.pad(self.segments[:, 1], (1, 0)), device)
+        return self._copied("boundaries", self._boundaries, device)
 
     def spans_on(self, device: torch.device) -> Tensor:
         return self._copied("spans", self.spans, device)

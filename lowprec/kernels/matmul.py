@@ -100,7 +100,7 @@ def matmul(
     _check(a, b, bias, format)
     dtype = dtype or a.dtype
     if format and len(a) <= 4 and b.stride(1) == 1 and dtype in DTYPE_CODES and gpu.serves(a):
-        from lowprec.kernels.gpu.blocks import matvec
+        from lowprec.kernels.gpu.matvec import matvec
 
         out = _fake(a, b, None, format, dtype)
         matvec(out, a, b, None if bias is None else bias.contiguous(), format, alpha)

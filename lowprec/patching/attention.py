@@ -12,6 +12,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from lowprec.kernels import gpu
 from lowprec.kernels.attention import Visibility, masked_attention, tree_mask
 from lowprec.kernels.dispatch import has_kernels
 from lowprec.nn import fused
@@ -89,6 +90,11 @@ def _attend(
 ) -> tuple[Tensor, None]:
     batch, _, queries, width = query.shape
     keys, cap, scale = key.shape[2], float(softcap or 0), width**-0.5 if scaling is None else float(scaling)
+    if queries == 1 and hasattr(attention_mask, "newest") and gpu.serves(query):
+        from lowprec.kernels.gpu.attention import newest_attention
+
+        positions, window = attention_mask.newest  # type: ignore[union-attr]
+        return newest_attention(query[:, :, 0], key, value, positions, window, scale, cap)[:, None], None
     causal = queries > 1 and (getattr(module, "is_causal", True) if is_causal is None else is_causal)
     # One causal row takes our route even unmasked: with grouped heads, SDPA would hold every score on an older card.
     one_row = batch == 1 and queries == keys and (causal or attention_mask is not None)

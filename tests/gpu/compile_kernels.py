@@ -8,7 +8,7 @@ from triton.compiler import ASTSource
 from lowprec.formats import FORMATS
 from lowprec.graph import Graph, gsddmm, gspmm, segment_mm
 from lowprec.kernels import gpu
-from lowprec.kernels.gpu import adamw, blocks, convert, graph, graph_mm, layers, loss, sparse
+from lowprec.kernels.gpu import adamw, attention, blocks, convert, graph, graph_mm, layers, loss, matvec, sparse
 from lowprec.kernels.matmul import matmul
 from lowprec.kernels.rounding import ROUNDINGS
 from lowprec.optim import AdamW
@@ -51,7 +51,7 @@ def main():
     gpu.serves = lambda _: True
     g, rows = Graph([0, 1], [1, 1]), torch.tensor([1, 1])
     for turn, target in enumerate(TARGETS):
-        for module in (adamw, blocks, convert, graph, graph_mm, layers, loss, sparse):
+        for module in (adamw, attention, blocks, convert, graph, graph_mm, layers, loss, matvec, sparse):
             module.run = lambda kernel, _, *given, target=target, **named: compile_for(target, kernel, given, named)
         # Each target takes other types and ops, with bf16 first since sm_70 has none.
         x = torch.ones(2, 32, dtype=(torch.bfloat16, torch.float16, torch.float32)[turn % 3])
@@ -70,6 +70,8 @@ def main():
         layers.rms_norm(wide, wide[0], 1e-6), layers.rms_norm_backward(wide, wide, wide[0].float(), 1e-6)
         layers.gated(x, x, bool(turn % 2)), layers.gated_backward(x, x, x, bool(turn % 2))
         layers.rotary(x.new_ones(1, 2, 3, 128), x, x, bool(turn % 2))
+        cache = x.new_ones(2, 1, 256, (64, 96, 256)[turn % 3])
+        attention.newest_attention(cache[:, 0, :4], cache, cache, rows, 0, 0.1, 30.0 * (turn % 2))
         loss.cross_entropy(wide.float(), rows, 30.0 * (turn % 2), None if turn == 3 else wide, 4.0)
         if turn % 2:
             graph_mm.launch(x, x, x.new_empty(1, 32, 32), torch.tensor([0, 2]))

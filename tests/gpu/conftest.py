@@ -59,8 +59,8 @@ def mac(request, monkeypatch):
 def triton(card, monkeypatch):
     if STANDING_IN:
         monkeypatch.setattr(gpu, "installed", lambda: True)
-        for size in ("_DECODED_RUNS", "_MULTIPLIED_ROWS"):  # the interpreter's time goes by the number of programs
-            monkeypatch.setattr(f"lowprec.kernels.gpu.blocks.{size}", 1024)
+        for size in ("blocks._DECODED_RUNS", "matvec._ROWS"):  # the interpreter's time goes by the number of programs
+            monkeypatch.setattr(f"lowprec.kernels.gpu.{size}", 1024)
 
 
 @pytest.fixture(params=["cuda"] if STANDING_IN else ["cpu", "cuda"])

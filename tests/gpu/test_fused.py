@@ -5,9 +5,10 @@ import torch
 import torch.nn.functional as F
 
 from lowprec.kernels import gpu
+from lowprec.kernels.attention import masked_attention
 from lowprec.kernels.layers import cross_entropy
 from lowprec.nn import fused
-from tests.nn.test_layers import compare
+from tests.nn.test_layers import compare, stock_gated
 from tests.numbers import DTYPES, assert_rounded_once, randn
 
 
@@ -34,12 +35,9 @@ def test_rms_norm(device, monkeypatch, dtype, shape, offset, eps):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("gelu", [False, True])
 def test_gated_activation(device, dtype, gelu):
-    def stock(gate, up):
-        return (F.gelu(gate, approximate="tanh") if gelu else F.silu(gate)) * up
-
     for scale in (0.01, 3, 300):
         inputs = randn(53, 90, dtype=dtype).T * scale, randn(90, 53, dtype=dtype, seed=1)
-        compare(on(device, lambda gate, up: fused.gated(gate, up, gelu)), stock, *inputs)
+        compare(on(device, lambda gate, up: fused.gated(gate, up, gelu)), stock_gated(gelu), *inputs)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -75,3 +73,20 @@ def test_a_label_outside_the_classes_never_gives_a_number(device):
     else:
         with pytest.raises((ValueError, IndexError)):
             cross_entropy(logits, labels, 0.0, None, 1.0)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("width", "window", "cap"), [(64, 0, 0.0), (80, 70, 2.0)])
+def test_the_newest_token_attends_to_what_it_sees_of_its_cache(device, dtype, width, window, cap):
+    query, (keys, values) = randn(3, 4, width, dtype=dtype), randn(2, 3, 2, 300, width, dtype=dtype)
+    if not gpu.serves(query.to(device)):
+        pytest.skip("only Triton has this kernel")
+    from lowprec.kernels.gpu.attention import newest_attention
+
+    positions = torch.tensor([0, 299, 130])
+    age = positions[:, None, None, None] - torch.arange(300)
+    seen = (age >= 0) & (age < (window or 300))
+    stale = (cache.where(seen.mT, torch.nan).to(device) for cache in (keys, values))
+    ours = newest_attention(query.to(device), *stale, positions.to(device), window, 0.2, cap)
+    exact = masked_attention(query.double()[:, :, None], keys.double(), values.double(), seen, 0.2, cap)
+    assert_rounded_once(ours.cpu(), exact[:, :, 0])

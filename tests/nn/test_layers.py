@@ -62,16 +62,17 @@ def test_rms_norm(kernels, dtype, offset):
     )
 
 
+def stock_gated(gelu):
+    return lambda gate, up: (F.gelu(gate, approximate="tanh") if gelu else F.silu(gate)) * up
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("gelu", [False, True])
 def test_gated_activation(kernels, dtype, gelu):
-    def stock(gate, up):
-        return (F.gelu(gate, approximate="tanh") if gelu else F.silu(gate)) * up
-
     for scale in (0.01, 3, 300):
         compare(
             lambda *x: fused.gated(*x, gelu),
-            stock,
+            stock_gated(gelu),
             randn(31, 53, dtype=dtype) * scale,
             randn(31, 53, dtype=dtype, seed=1),
         )

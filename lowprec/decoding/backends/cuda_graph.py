@@ -125,8 +125,9 @@ class CudaGraphBackend(Backend):
         ids, positions = inputs
         age = positions[:, None, :, None] - torch.arange(store.shape[4], device=store.device)
         masks = {window: (age >= 0) & (age < window) if window else age >= 0 for window in set(self._windows)}
-        for mask in masks.values():
+        for window, mask in masks.items():
             mask.visibility = None  # working out its intervals would read it back
+            mask.newest = positions, window  # all that the kernel for a single token needs of it
         given: Any = masks[self._windows[0]]
         if len(masks) > 1:
             kinds = self._model.config.layer_types

@@ -13,6 +13,8 @@ from torch import Tensor
 
 from lowprec.precision.kinds import kind_of, runtime_of
 
+LOWEST = tl.constexpr(-3e38)  # stands for no score; minus infinity less itself would be NaN
+
 
 def run(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
     """Launch on the first argument's GPU, which need not be the current one."""
@@ -33,6 +35,13 @@ def widen(x: tl.tensor) -> tl.tensor:
     else:
         wide = x.to(tl.float32)
     return wide
+
+
+@triton.jit
+def soft_cap(x, cap, CAPPED: tl.constexpr):  # type: ignore[no-untyped-def]
+    if CAPPED:
+        x = cap * (1 - 2 / (tl.exp(2 * x / cap) + 1))  # tanh, which not every target's library has
+    return x
 
 
 @triton.jit

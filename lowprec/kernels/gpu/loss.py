@@ -4,19 +4,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lowprec.kernels.gpu.dtypes import narrow, run
+from lowprec.kernels.gpu.dtypes import LOWEST, narrow, run, soft_cap
 from lowprec.kernels.gpu.layers import tiling
 
 _MOST_COLUMNS = 8192  # of a row at once
-_LOWEST = tl.constexpr(-3e38)  # stands for no logit; minus infinity less itself would be NaN
 
 
 @triton.jit
 def _logits(pointer, live, cap, CAPPED: tl.constexpr):  # type: ignore[no-untyped-def]
-    x = tl.load(pointer, live, 0)
-    if CAPPED:
-        x = cap * (1 - 2 / (tl.exp(2 * x / cap) + 1))  # tanh, which not every target's library has
-    return x
+    return soft_cap(tl.load(pointer, live, 0), cap, CAPPED)
 
 
 @triton.jit
@@ -25,11 +21,11 @@ def cross_entropy_kernel(  # type: ignore[no-untyped-def]
     CAPPED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
-    peak, mass = tl.full((ROWS, 1), _LOWEST, tl.float32), tl.zeros((ROWS, 1), tl.float32)  # mass is over exp(peak)
+    peak, mass = tl.full((ROWS, 1), LOWEST, tl.float32), tl.zeros((ROWS, 1), tl.float32)  # mass is over exp(peak)
     for start in range(0, width, COLUMNS):
         column = (start + tl.arange(0, COLUMNS))[None, :]
         x = _logits(logits + row * width + column, (row < rows) & (column < width), cap, CAPPED)
-        x = tl.where(column < width, x, _LOWEST)
+        x = tl.where(column < width, x, LOWEST)
         higher = tl.maximum(peak, tl.max(x, 1)[:, None])
         mass = mass * tl.exp(peak - higher) + tl.sum(tl.exp(x - higher), 1)[:, None]
         peak = higher
