@@ -29,7 +29,7 @@ def round_layers(source: ModelSource, formats: dict[str, str], calibration: Tens
     for index in tqdm(range(len(model)), "Quantizing", unit="layer", leave=False, mininterval=5):
         yield from _gptq_layer(source, model, index, only_blocks(formats))
     if (format := only_blocks(formats).get(model.head, "q8_0")) != "q8_0":
-        compensation = Compensation(hessian_of(model.finish().split(calibration.shape[1])))
+        compensation = Compensation(hessian_of(model.finish().split(calibration.shape[1])), model.tokens)
         head = weight_reader(source)(model.head)
         yield model.head, compensation.round(dequantize(head) if isinstance(head, Blocks) else head, format)
 
@@ -70,7 +70,7 @@ def _gptq_layer(source: ModelSource, model: Layerwise, index: int, formats: dict
         for name, experts in routed.items():
             yield from ((f"{name}.{stack}", blocks) for stack, blocks in experts.rounded(stacks[name]))
         for sharing, hessian in inputs.groups():
-            compensation = Compensation(hessian)
+            compensation = Compensation(hessian, model.tokens)
             del hessian
             for format in dict.fromkeys(formats[name] for name in sharing):  # those of one format go as one matrix
                 names = [name for name in sharing if formats[name] == format]

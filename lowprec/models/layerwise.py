@@ -68,6 +68,10 @@ class Layerwise:
         return len(self._layers)
 
     @property
+    def tokens(self) -> int:
+        return self._windows.numel()
+
+    @property
     def head(self) -> str:
         """The name of the head's weight, which is the embedding's if they are tied."""
         return self._weight_of(self._head)

@@ -15,6 +15,7 @@ from lowprec.quant.blocks import Blocks, row_chunks
 
 # The diagonal grows by these shares of itself and of its median, to guard against directions that the calibration text
 # missed. Not of its mean: a few inputs can be a million times the rest, and would swamp them.
+# The fewer tokens there are for each input, the more is missed, so the floor rises to inputs over tokens, up to 1.
 DAMPING, FLOOR = 0.25, 0.03
 # Columns that learn of all earlier errors in one large product; and of those within their panel in a small one.
 _PANEL, _STRIP = 512, 32
@@ -22,16 +23,17 @@ _VALUES_AT_ONCE = 1 << 25  # which bounds the memory that a head takes
 
 
 class Compensation:
-    """What GPTQ makes of `hessian` = XᵀX, for every matrix whose inputs are X."""
+    """What GPTQ makes of `hessian` = XᵀX, for every matrix whose inputs are X. `tokens` is X's length, if known."""
 
     @torch.no_grad()
-    def __init__(self, hessian: Tensor) -> None:
+    def __init__(self, hessian: Tensor, tokens: int | None = None) -> None:
         diagonal = hessian.diagonal()
         if not diagonal.isfinite().all():
             raise RunError("The model's activations are NaN or infinite on the calibration text. Check its weights.")
         excited = diagonal[diagonal > 0]
         self.hessian = hessian.float() / (excited.median() if len(excited) else 1)
-        self.hessian.diagonal().mul_(1 + DAMPING).add_(FLOOR)
+        floor = min(max(FLOOR, len(hessian) / tokens), 1) if tokens else FLOOR
+        self.hessian.diagonal().mul_(1 + DAMPING).add_(floor)
         # The busiest inputs go first, while the most columns remain to absorb their errors.
         self.order = self.hessian.diagonal().argsort(descending=True, stable=True)
         # Cholesky's factor is lower triangular, so it is taken in reverse order. With the damping, fp32 is enough.

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from lowprec.kernels.close_products import close_product
 
-_HUGE = 3  # times the median norm of a token's inputs
+_HUGE = 100  # times the median norm of a token's inputs
 _BAND = 512  # rows of the sum that one product adds to
 _BATCH = 2048  # tokens that are added at once, so that the sum passes through memory less often
 
@@ -13,7 +13,8 @@ _BATCH = 2048  # tokens that are added at once, so that the sum passes through m
 def tamed(inputs: Tensor) -> Tensor:
     """`inputs` [tokens, width] with the few huge rows shrunk, as they should enter the Hessian.
 
-    A text's first token can be a thousand times the others, and GPTQ would spoil every weight to suit it.
+    A text's first token can be a thousand times the others, and GPTQ would spoil whole blocks to suit it. It must
+    still count for much, since the last layers cancel it and leave its errors.
     """
     norms = inputs.norm(dim=1, keepdim=True)
     limit = _HUGE * norms.median()

@@ -86,6 +86,23 @@ def test_gptq_keeps_outputs_on_new_inputs_better_than_rounding_to_nearest(format
     assert ours < 0.4 * nearest
 
 
+def test_few_tokens_for_each_input_are_trusted_less():
+    weight, seen = normal(48, 512), normal(256, 512, seed=1)  # new inputs are independent, so any error costs alike
+    told, untold = (
+        (dequantize(Compensation(seen.T @ seen, tokens).round(weight, "q4_k")) - weight).square().sum()
+        for tokens in (len(seen), None)
+    )
+    assert told < 0.9 * untold
+
+
+def test_a_huge_first_token_keeps_its_outputs():
+    weight, seen, _ = correlated()
+    seen[0, 0] = 1e6
+    errors = seen @ (dequantize(gptq(weight, Hessian(seen).total(), "q4_k")) - weight).T
+    nearest = seen[0] @ (dequantize(quantize(weight, "q4_k")) - weight).T
+    assert errors[0].norm() < 0.3 * nearest.norm()
+
+
 def test_the_hessian_of_several_bands_and_batches_equals_float64():
     windows = normal(5, 500, 600) * normal(600, seed=1).exp()
     hessian = Hessian(windows[0])
