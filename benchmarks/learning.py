@@ -1,4 +1,4 @@
-"""What each objective learns on public data: python -m benchmarks.learning DATA [--only dpo ...] [KEY=VALUE ...]
+"""What each objective learns on public data: python -m benchmarks.learning DATA [KEY=VALUE ...] [--only dpo ...]
 
 DATA holds gsm8k/pairs.jsonl, restaurants/{train,test}.jsonl and banking77/{ten_each,test}.csv. A KEY=VALUE goes to the
 objective's run. Finished runs are kept in --work and not repeated.

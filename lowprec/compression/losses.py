@@ -80,6 +80,7 @@ def measure_losses(
     def judge(samples: list[Sample], hessian: Tensor | None) -> None:
         if not (samples := [sample for sample in samples if len(candidates[sample.name]) > 1]):
             return
+        # No token count: these few tokens stand in for the many that the real rounding will see.
         compensation = None if hessian is None else Compensation(hessian)
         for sample, rounded in zip(samples, _rounded(samples, candidates, compensation), strict=True):
             for format, loss in sample.losses(rounded, compensation.hessian if compensation else None).items():

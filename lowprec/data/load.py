@@ -118,9 +118,11 @@ class _Texts:
         self._count_flaws(rendered, where)
         text = _checked(rendered.text, where)
         case = Case.of(item, as_spelled(item.record), where)
-        if self.form == "prompts" and case.expected == TO_COME:
-            case = dataclasses.replace(case, expected="")
-        yield Transcript(text, [(0, len(text))] if self.cfg.train_on_input else rendered.spans, case)
+        spans = [(0, len(text))] if self.cfg.train_on_input else rendered.spans
+        if self.form == "prompts":
+            spans = rendered.spans[-1:]  # earlier answers are part of the prompt
+            case = dataclasses.replace(case, expected="") if case.expected == TO_COME else case
+        yield Transcript(text, spans, case)
 
     def _count_flaws(self, rendered: Rendered, where: str) -> None:
         for kind in sorted(rendered.left_out):
@@ -216,6 +218,8 @@ def load_examples(
     summary, has_conversations = texts.summary, texts.revision is not None
     if form == "prompts":  # only an answer was cut, which is not trained on
         del summary.tally["truncated"]
+        if cfg.train_on_input:
+            notice("Only the answers that the model writes are trained, so train_on_input is not used.")
     losses = summary.losses(max_length)
     if not len(tokens):
         raise ConfigError(f"{cfg.source} gives no examples: {'; '.join(losses) or 'it holds no records'}.")

@@ -86,9 +86,10 @@ class Blueprint:
             if self.continued and self.continued.formats and self.continued.base_format == self.base_format:
                 self._take_base_of(self.continued)
             if (stored := self._stored_formats()) and not self.blocks:  # a GGUF's blocks are used as they are
-                asked, self.formats, self.base_format = self.base_format, stored, coarsest(stored.values())
-                if asked and asked != self.base_format:
+                asked, self.base_format = self.base_format, coarsest(stored.values())
+                if asked and asked != self.base_format and self.formats != stored:
                     notice_once(f"lora.base_format={asked} is not used: {source.name} keeps the blocks that it has.")
+                self.formats = stored
 
     def _take_base_of(self, adapter: Adapter) -> None:
         """The base that it has learned to fit. Its blocks are copied, since its folder may be removed."""

@@ -74,7 +74,7 @@ class Validation:
             self.initial = scores.summary() if step == 0 else self.initial
         self._metrics.record(step, **{f"val_{name}": value for name, value in measured.items()})
         self._lines.append(self._metrics.lines[-1])
-        notice(f"Validation loss at step {step}: {measured['loss']:.4f}{scored}")
+        notice(f"Validation loss at step {step}: {measured['loss']:z.4f}{scored}")
         self._scores = {kept: scores for kept, scores in self._scores.items() if kept in (step, self.best_step)}
         if run.cfg.keep_best and self.best_step == step:
             self._keep_weights()

@@ -60,6 +60,16 @@ def test_a_gguf_decodes_straight_from_its_blocks(arch, format, card, triton, rec
     assert dense == ["transformer.wpe.weight"] * (arch == "gpt2")
 
 
+def test_a_decoded_token_takes_the_attention_kernel_in_every_layer(card, triton, recordings, tmp_path, monkeypatch):
+    from lowprec.kernels.gpu import attention
+
+    source, calls, attend = source_of("llama", tmp_path), [], attention.newest_attention
+    monkeypatch.setattr(attention, "newest_attention", lambda *given: calls.append(1) or attend(*given))
+    logits = stepped(replay.CudaGraphBackend.load(source, card, torch.float32), range(20, 22))
+    assert error(logits, source, IDS[:21]) < 1e-4
+    assert calls and len(calls) % len(source.size.layers) == 0
+
+
 def test_a_llama_3_gguf_replays_with_its_rope_scaling(card, recordings, tmp_path):
     source = source_of("llama", tmp_path, "f16", rope_parameters=LLAMA3 | ORIGINAL)
     model = replay.CudaGraphBackend.load(source, card, torch.float32)

@@ -88,7 +88,7 @@ def test_it_learns_and_shares_each_prompt(dpo, kind, capsys):
     assert metrics(folder, "val_reward_accuracy")[-1] == 1 and report(folder)["scored_examples"] == 2
     assert report(folder)["computed_tokens"] < 0.8 * report(folder)["tokens"]
     said = capsys.readouterr().err
-    assert "log-probabilities of 6 pairs" in said and "reward_accuracy 0.0%" not in said
+    assert "of 6 training pair" in said and "of 2 held-out pair" in said and "reward_accuracy 0.0%" not in said
     assert "reward_accuracy 100.0% (95% interval 34.2% to 100.0%)" in said  # Wilson's lower end is n / (n + 1.96²)
 
 

@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pytest
@@ -177,6 +178,18 @@ def test_a_failing_reward_names_the_row_and_the_answer(grpo, reward):
 def test_what_cannot_work_is_refused(grpo, setting, message):
     with pytest.raises(ConfigError, match=message):
         grpo("out", setting)
+
+
+@pytest.mark.parametrize("on_input", ["false", "true"])
+def test_earlier_turns_count_as_prompt_and_the_reference_answer_does_not(grpo, on_input, rollouts, tmp_path, capsys):
+    turns = [("user", "say 1"), ("assistant", "one " * 9), ("user", "say 2"), ("assistant", "two " * 5)]
+    row = {"messages": [{"role": role, "content": content.strip()} for role, content in turns], "Weight": 1}
+    (file := tmp_path / "turns.jsonl").write_text(json.dumps(row))
+    grpo("out", f"dataset.source={file}", f"dataset.train_on_input={on_input}", "max_steps=1", "batch_size=1")
+    said = capsys.readouterr().err
+    counted = int(re.search(r"1 prompts, (\d+) tokens", said)[1])
+    assert counted == pytest.approx(len(rollouts[0][0].prompt), abs=1)  # the template's last line break
+    assert ("train_on_input is not used" in said) == (on_input == "true")
 
 
 def test_each_answer_gets_a_record_of_its_own(grpo):

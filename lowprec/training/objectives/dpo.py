@@ -65,7 +65,8 @@ class Dpo(Objective):
         for examples, draws in needed:
             unknown = torch.full((len(examples),), math.nan)
             table = self._references.setdefault(examples.fingerprint, saved.get(examples.fingerprint, unknown))
-            for indices in _with_progress(_first_draws(draws, table.isnan().numpy())):
+            kind = "training" if examples is setup.examples else "held-out"
+            for indices in _with_progress(_first_draws(draws, table.isnan().numpy()), kind):
                 found = self._computed(reference(), examples, indices)
                 table[indices] = torch.where(table[indices].isnan(), found, table[indices])
 
@@ -118,8 +119,8 @@ def _first_draws(draws: Iterable[np.ndarray], unknown: np.ndarray) -> list[np.nd
     return firsts
 
 
-def _with_progress(draws: list[np.ndarray]) -> Iterable[np.ndarray]:
+def _with_progress(draws: list[np.ndarray], kind: str) -> Iterable[np.ndarray]:
     if draws:  # it can take minutes, and a log file has no bar
-        notice(f"Computing the reference's log-probabilities of {sum(map(len, draws)) // 2:,} pairs.")
+        notice(f"Computing the reference's log-probabilities of {sum(map(len, draws)) // 2:,} {kind} pair(s).")
     hidden = None if is_main_process() else True  # None: shown on a terminal only
     return tqdm(draws, "Reference", unit="step", leave=False, delay=1, disable=hidden)
