@@ -9,13 +9,16 @@ import torch
 from torch import Tensor
 
 from lowprec.calibration.windows import WINDOW
+from lowprec.compression.quality import Logits, compare_logits
 from lowprec.data.examples import Examples, TokenFile
 from lowprec.formats.plan import only_blocks
+from lowprec.kernels.close_products import CloseProducts
 from lowprec.models.assemble import Blueprint
 from lowprec.models.source import ModelSource
 from lowprec.models.transforms import layer_holding
 from lowprec.models.weights import weight_reader
 from lowprec.nn.quantized import RescaledLinear
+from lowprec.notices import notice
 from lowprec.quant import Blocks
 from lowprec.training import Run, TrainingConfig, train
 from lowprec.training.objectives.distillation import Distillation
@@ -23,6 +26,9 @@ from lowprec.training.settings import OptimizerConfig, SchedulerConfig
 
 LR = 2e-3  # of a scale's logarithm
 _WARMUP_DIVISOR = 16  # the first sixteenth of the steps warm up
+# The less GPTQ has left to repair, the more of what training does is noise. So held-out text says how much to keep.
+SHARES = 0.0, 0.125, 0.25, 0.5, 1.0
+_HELD_OUT_EVERY, _HELD_OUT_TOKENS = 16, 8 * WINDOW
 
 
 @dataclasses.dataclass
@@ -38,6 +44,18 @@ class _Rounded:
     def reader(self, blocks: bool) -> Callable[[str], Tensor | Blocks]:
         read = weight_reader(self.source)
         return lambda name: self.blocks.get(name) or read(name)
+
+
+def _with_blocks(source: ModelSource, blocks: dict[str, Blocks]) -> ModelSource:
+    return dataclasses.replace(source, stored=_Rounded(source, blocks), adapter=None)
+
+
+def _hold_out(windows: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
+    """The windows to train on, and a few from all over the text to judge by. A lone window serves as both."""
+    length = min(map(len, windows))
+    held = range(len(windows))[::-_HELD_OUT_EVERY][: _HELD_OUT_TOKENS // length or 1]
+    others = [window for index, window in enumerate(windows) if index not in held]
+    return others or list(windows), torch.stack([windows[index][:length] for index in held])
 
 
 def _as_examples(windows: Sequence[Tensor]) -> Examples:
@@ -75,7 +93,7 @@ def distill(
     trained = [name for name in rounded if not source.layout.matrices[name].at_an_end]
     if not trained:
         return rounded
-    blueprint = Blueprint(dataclasses.replace(source, stored=_Rounded(source, rounded), adapter=None))
+    blueprint = Blueprint(_with_blocks(source, rounded))
     blueprint.formats = only_blocks(formats)
     student = blueprint.build(device, dtype).requires_grad_(False)
     layers = {}
@@ -83,10 +101,33 @@ def distill(
         module = layer_holding(name)
         layers[name] = RescaledLinear(student.model.get_submodule(module), dtype)
         student.model.set_submodule(module, layers[name])
+    windows, held_out = _hold_out(windows)
     examples = _as_examples(windows)
     run = Run(_settings(examples, tokens, seed), source, examples, None, device, dtype, embedded=True)
     train(student, run, output=None, objective=Distillation.imitating(source))
-    return rounded | {name: Blocks(layer.format, layer.matrix().data.cpu()) for name, layer in layers.items()}
+
+    def keeping(share: float) -> dict[str, Blocks]:
+        return rounded | {name: Blocks(layer.format, layer.blocks_at(share).cpu()) for name, layer in layers.items()}
+
+    return keeping(_best_share(source, keeping, held_out, device))
+
+
+def _best_share(
+    source: ModelSource, keeping: Callable[[float], dict[str, Blocks]], held_out: Tensor, device: torch.device
+) -> float:
+    """The share of what training changed with which the model comes nearest to the original on `held_out`."""
+    lost = {}
+    with CloseProducts():
+        expected = Logits(source, held_out, device)
+        for share in SHARES:
+            found = Logits(_with_blocks(source, keeping(share)), held_out, device)
+            lost[share] = compare_logits(expected, found)["kl_divergence"]
+            del found  # it holds a copy of the blocks
+    if best := min(lost, key=lost.__getitem__):
+        notice(f"Distilling took the KL divergence on held-out text from {lost[0]:.3g} to {lost[best]:.3g}.")
+    else:
+        notice("Distilling did not improve on gptq for held-out text, so the file is that of gptq.")
+    return best
 
 
 def distill_bytes(source: ModelSource, dtype: torch.dtype) -> int:

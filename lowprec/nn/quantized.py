@@ -54,6 +54,12 @@ class RescaledLinear(QuantizedLinear):
             block_format(self.format).write_factors(self.rounded, self._factors * self.gain.detach().exp()[..., None])
         return Matrix(self.rounded, self.format, _ThroughScales.apply(self.gain, self.rounded, self.format, self.dtype))
 
+    def blocks_at(self, share: float) -> Tensor:
+        """A copy of the blocks, with `share` of each gain applied."""
+        blocks, gains = self.weight.data.clone(), (share * self.gain.detach()).exp()
+        block_format(self.format).write_factors(blocks, self._factors * gains[..., None])
+        return blocks
+
 
 class _ThroughScales(torch.autograd.Function):
     """Stands for the blocks' values without holding them, and passes their gradient on to the gains."""

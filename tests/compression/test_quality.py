@@ -58,6 +58,19 @@ def test_distilling_moves_only_scales_and_loses_less_than_gptq(arch, format, tmp
     assert torch.equal(layers["distill"][:, 2:], layers["gptq"][:, 2:])
 
 
+@pytest.mark.parametrize("count", [1, 40])
+def test_distilling_that_only_harms_leaves_the_blocks_of_gptq(count, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("lowprec.compression.distill.LR", 0.5)
+    source = open_model(tiny_models.build("llama", tmp_path))
+    text = torch.randint(300, (count, 512 // count + 1), generator=torch.Generator().manual_seed(0))
+    gptq, distilled = (
+        dict(quantized_weights(source, QuantizerConfig("q5_1", method, 512), text, CPU, torch.float32))
+        for method in ("gptq", "distill")
+    )
+    assert all(torch.equal(distilled[name].data, weight.data) for name, weight in gptq.items())
+    assert "did not improve on gptq" in capsys.readouterr().err
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("tied", [True, False])
 def test_each_method_writes_q4_k_m_at_one_size_and_loses_less_than_the_last(tied, tmp_path):
