@@ -77,7 +77,7 @@ def plot(work, path):
             name = f"max_size, {quantizer}" if is_size(format) else quantizer
             curves.setdefault(name, []).append((size / 1e6, *divergences, "" if is_size(format) else format.upper()))
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "lowprec"}
-    _, panels = plt.subplots(1, 2, figsize=(7.2, 3.2), layout="constrained", sharey=True)
+    figure, panels = plt.subplots(1, 2, figsize=(7.2, 3.2), layout="constrained", sharey=True)
     for column, (axes, text) in enumerate(zip(panels, ("WikiText-2", "GSM8K"), strict=True), 1):
         for name, points in sorted(curves.items()):
             points.sort()
@@ -88,7 +88,7 @@ def plot(work, path):
         axes.set(title=text, xlabel="MB")
         axes.spines[["top", "right"]].set_visible(False)
     panels[0].set(ylabel="KL divergence", ylim=0)
-    panels[1].legend(frameon=False)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
     plt.savefig(path, metadata={"Date": None})
 
 
