@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lowprec.nn.experts import STACKS
 from lowprec.quant import Blocks
-from lowprec.quant.gptq import Compensation
+from lowprec.quant.gptq import gptq
 from lowprec.quant.hessian import Hessian
 
 # With fewer tokens than this for each input, GPTQ would fit those tokens at the cost of all others.
@@ -45,5 +45,6 @@ class RoutedInputs:
                 if stack != STACKS[0]:
                     gate, up = (inputs @ self._module.gate_up_proj[expert].T).chunk(2, dim=1)
                     inputs = self._module.act_fn(gate) * up
-                matrices.append(Compensation(Hessian(inputs).total(), len(inputs)).round(weight, format).data)
+                # The top-up is the guard against few tokens here. A raised floor as well would only cost.
+                matrices.append(gptq(weight, Hessian(inputs).total(), format).data)
             yield stack, Blocks(format, torch.cat(matrices))
