@@ -36,7 +36,9 @@ def test_streamed_figures_equal_those_of_whole_models(arch, tmp_path):
 @pytest.mark.sweep
 @pytest.mark.parametrize("arch", ["llama", "gemma3", "phi3", "gpt2", "gemma4", "qwen3_5_moe"])
 def test_gptq_loses_less_than_rtn_on_text_that_it_never_saw(arch, tmp_path):
-    source, lost = open_model(tiny_models.build(arch, tmp_path / "model")), {}
+    # Four random layers of experts magnify any error so much that the text drawn decides. Two hold each kind of layer.
+    shallow = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    source, lost = open_model(tiny_models.build(arch, tmp_path / "model", **shallow if "moe" in arch else {})), {}
     for method in ("rtn", "gptq"):
         weights = quantized_weights(source, QuantizerConfig("q4_0", method), windows(24, 0), CPU, torch.float32)
         write_gguf(path := tmp_path / f"{method}.gguf", source, weights, "q4_0")
