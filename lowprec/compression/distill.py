@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lowprec.calibration.windows import WINDOW
 from lowprec.compression.quality import Logits, compare_logits
+from lowprec.compression.windows import MEASURING_TOKENS
 from lowprec.data.examples import Examples, TokenFile
 from lowprec.formats.plan import only_blocks
 from lowprec.kernels.close_products import CloseProducts
@@ -28,7 +29,7 @@ LR = 2e-3  # of a scale's logarithm
 _WARMUP_DIVISOR = 16  # the first sixteenth of the steps warm up
 # The less GPTQ has left to repair, the more of what training does is noise. So held-out text says how much to keep.
 SHARES = 0.0, 0.125, 0.25, 0.5, 1.0
-_HELD_OUT_EVERY, _HELD_OUT_TOKENS = 16, 8 * WINDOW
+_HELD_OUT_EVERY = 16  # windows
 
 
 @dataclasses.dataclass
@@ -53,7 +54,7 @@ def _with_blocks(source: ModelSource, blocks: dict[str, Blocks]) -> ModelSource:
 def _hold_out(windows: Sequence[Tensor]) -> tuple[list[Tensor], Tensor]:
     """The windows to train on, and a few from all over the text to judge by. A lone window serves as both."""
     length = min(map(len, windows))
-    held = range(len(windows))[::-_HELD_OUT_EVERY][: _HELD_OUT_TOKENS // length or 1]
+    held = range(len(windows))[::-_HELD_OUT_EVERY][: MEASURING_TOKENS // length or 1]
     others = [window for index, window in enumerate(windows) if index not in held]
     return others or list(windows), torch.stack([windows[index][:length] for index in held])
 

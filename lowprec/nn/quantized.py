@@ -50,13 +50,15 @@ class RescaledLinear(QuantizedLinear):
 
     def matrix(self) -> Matrix:
         if self.rounded is None:
-            self.rounded = self.weight.data
-            block_format(self.format).write_factors(self.rounded, self._factors * self.gain.detach().exp()[..., None])
+            self.rounded = self._rescale(self.weight.data, 1.0)
         return Matrix(self.rounded, self.format, _ThroughScales.apply(self.gain, self.rounded, self.format, self.dtype))
 
     def blocks_at(self, share: float) -> Tensor:
         """A copy of the blocks, with `share` of each gain applied."""
-        blocks, gains = self.weight.data.clone(), (share * self.gain.detach()).exp()
+        return self._rescale(self.weight.data.clone(), share)
+
+    def _rescale(self, blocks: Tensor, share: float) -> Tensor:
+        gains = (share * self.gain.detach()).exp()
         block_format(self.format).write_factors(blocks, self._factors * gains[..., None])
         return blocks
 
