@@ -37,6 +37,13 @@ _QWEN35 = {
     "linear_num_value_heads": 6,
     "rope_theta": 500.0,
 }
+_GRANITE = {
+    **_SHAPE,
+    "embedding_multiplier": 3,
+    "attention_multiplier": 0.125,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.5,
+}
 _LFM2 = {**_SHAPE, "num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
 # Gemma 4 does not scale its attention scores, so gains near 1 would make them far sharper than a trained model's.
 _GEMMA4_HEAD_GAIN = 0.4
@@ -81,6 +88,16 @@ _CONFIGS = {
         "hidden_size_per_layer_input": 32,
         "final_logit_softcapping": 4.0,
     },
+    "gemma4_unified": {
+        **_SHAPE,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "head_dim": 16,
+        "global_head_dim": 32,
+        "sliding_window": WINDOW,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "final_logit_softcapping": 4.0,
+    },
     "llama": {**_SHAPE, "num_attention_heads": 8, "rope_theta": 500.0},
     "mistral": {**_SHAPE, "head_dim": 32, "sliding_window": WINDOW},
     "qwen2": {**_SHAPE, "tie_word_embeddings": True},
@@ -89,12 +106,14 @@ _CONFIGS = {
     "gemma3": {**_GEMMA, "num_hidden_layers": 6},
     "phi3": {**_SHAPE, "original_max_position_embeddings": 1024, "sliding_window": WINDOW},
     "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 1024},
-    "granite": {
-        **_SHAPE,
-        "embedding_multiplier": 3,
-        "attention_multiplier": 0.125,
-        "residual_multiplier": 0.6,
-        "logits_scaling": 1.5,
+    "granite": _GRANITE,
+    "granitemoehybrid": {
+        **_GRANITE,
+        "layer_types": ["attention"] * 2,
+        "num_local_experts": 0,
+        "num_experts_per_tok": 0,
+        "shared_intermediate_size": 96,
+        "position_embedding_type": "rope",
     },
     "smollm3": {**_SHAPE, "num_hidden_layers": 5},
 }
@@ -188,6 +207,6 @@ def build(arch: str, folder, tokenizer=None, **changes) -> Path:
                 tensor.add_(0.2 * torch.randn_like(tensor))
             if name.endswith("A_log"):
                 tensor.sub_(4)  # so that the state lasts for many tokens
-            if arch == "gemma4" and name.endswith(("q_norm.weight", "k_norm.weight")):
+            if arch.startswith("gemma4") and name.endswith(("q_norm.weight", "k_norm.weight")):
                 tensor.mul_(_GEMMA4_HEAD_GAIN)
     return testing._save(model, tokenizer, folder)

@@ -3,9 +3,10 @@
 from lowprec.architectures.base import Architecture
 from lowprec.architectures.gemma2 import Gemma2
 from lowprec.architectures.gemma3 import Gemma3
-from lowprec.architectures.gemma4 import Gemma4
+from lowprec.architectures.gemma4 import Gemma4, Gemma4Unified
 from lowprec.architectures.gpt2 import Gpt2
 from lowprec.architectures.granite import Granite
+from lowprec.architectures.granite4 import Granite4
 from lowprec.architectures.lfm2 import Lfm2
 from lowprec.architectures.lfm2_moe import Lfm2Moe
 from lowprec.architectures.llama import Llama
@@ -34,12 +35,14 @@ ARCHITECTURES: dict[str, Architecture] = {
         Gemma2(),
         Gemma3(),
         Gemma4(),
+        Gemma4Unified(),
         Phi3(),
         Gpt2(),
         Granite(),
+        Granite4(),
         SmolLM3(),
         Lfm2(),
         Lfm2Moe(),
     )
 }
-SUPPORTED = ", ".join(family.title for family in ARCHITECTURES.values())
+SUPPORTED = ", ".join(dict.fromkeys(family.title for family in ARCHITECTURES.values()))

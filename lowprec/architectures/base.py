@@ -135,7 +135,7 @@ class Architecture:
 
     def values_from(self, keys: Values) -> Values:
         """The sizes in a file's keys, under the config's names."""
-        return {name: keys.get(key) or self.defaults.get(name) for name, key in self.keys.items()}
+        return {name: _for_all_layers(keys.get(key)) or self.defaults.get(name) for name, key in self.keys.items()}
 
     def more_values(self, values: Values, keys: Values, shapes: Shapes) -> Values:
         """Config values to read from a file, beside or in place of the `values` that `keys` and `fixed` gave."""
@@ -179,6 +179,13 @@ class Architecture:
         heads = values["num_attention_heads" if ".attn_q." in key else "num_key_value_heads"]
         order = torch.arange(len(rows), device=rows.device).view((heads, -1, 2) if back else (heads, 2, -1))
         return rows[order.transpose(1, 2).flatten()]
+
+
+def _for_all_layers(value: Any) -> Any:
+    """Any size may be listed for each layer, with 0 where a layer has no such part."""
+    if isinstance(value, list) and len(sizes := set(value) - {0}) == 1:
+        return sizes.pop()
+    return value
 
 
 def activation(values: Values, key: str) -> str:

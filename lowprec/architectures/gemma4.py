@@ -154,6 +154,15 @@ class Gemma4(Architecture):
         return layer is not None and int(layer[1]) >= _unshared_layers(values)
 
 
+class Gemma4Unified(Gemma4):
+    """The 12B, whose config has no keys for what it lacks. Its files are plain Gemma 4's."""
+
+    model_type = "gemma4_unified_text"
+
+    def completed(self, values: Values) -> Values:
+        return super().completed(values) | {"hidden_size_per_layer_input": 0, "enable_moe_block": False}
+
+
 def _of_layer(values: Values, index: int) -> Values:
     own = {int(number): changes for number, changes in (values.get("per_layer_config") or {}).items()}
     return values | own.get(index, {})

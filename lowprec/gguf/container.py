@@ -17,6 +17,8 @@ from lowprec.errors import ConfigError
 
 ALIGNMENT = 32
 _MAGIC = b"GGUF"
+_MOST_TYPES = 1024  # llama.cpp's forks number theirs in the hundreds. A larger number is damage.
+_TYPES_BEYOND_THE_PACKAGE = {31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8", 42: "Q2_0", 43: "F8_E4M3"}
 _CODES = {
     GGUFValueType.UINT8: "B",
     GGUFValueType.INT8: "b",
@@ -121,6 +123,7 @@ class Container:
         self.path = path
         self.metadata: dict[str, Any] = {}
         self.tensors: dict[str, TensorInfo] = {}
+        self.unknown: dict[str, str] = {}  # the tensors of types whose size is not known, each with its type's name
         size = path.stat().st_size
         with path.open("rb") as file:
             if file.read(4) != _MAGIC:
@@ -130,7 +133,8 @@ class Container:
             self._start = file.tell() + -file.tell() % alignment
         end = 0
         for name, info in sorted(self.tensors.items(), key=lambda item: item[1].offset):
-            if info.offset != end + -end % alignment:
+            gap = info.offset - (end + -end % alignment)
+            if gap < 0 or (gap and not self.unknown):
                 raise ValueError(f"{name} has a wrong offset")
             end = info.offset + info.nbytes
             if self._start + end > size:
@@ -150,7 +154,11 @@ class Container:
             if not 1 <= rank <= 4 or name in self.tensors:
                 raise ValueError(f"the entry of tensor {name!r} is damaged")
             shape = tuple(reversed([cursor.number("Q") for _ in range(rank)]))
-            self.tensors[name] = info = TensorInfo(shape, GGMLQuantizationType(cursor.number("I")), cursor.number("Q"))
+            number, offset = cursor.number("I"), cursor.number("Q")
+            if number < _MOST_TYPES and number not in GGML_QUANT_SIZES:
+                self.unknown[name] = _TYPES_BEYOND_THE_PACKAGE.get(number, f"number {number}")
+                continue
+            self.tensors[name] = info = TensorInfo(shape, GGMLQuantizationType(number), offset)
             if shape[-1] % GGML_QUANT_SIZES[info.type][0]:
                 raise ValueError(f"the rows of {name} are not whole blocks")
 

@@ -1,6 +1,7 @@
 """Matrices that a file may hold either as one tensor or as two, the first above the second."""
 
 _HALVES = {
+    "ffn_gate_up": ("ffn_gate", "ffn_up"),
     "ffn_gate_up_exps": ("ffn_gate_exps", "ffn_up_exps"),
     "attn_qkv_gate": ("attn_qkv", "attn_gate"),
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),

@@ -8,6 +8,8 @@ _PART = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffi
 _QUANTIZATION = re.compile(
     r"(?<![A-Z0-9])((?:UD-)?[IT]?Q\d(?:_[A-Z0-9]+)*|MXFP4(?:_MOE)?|BF16|FP?16|FP?32)(?![A-Z0-9])"
 )
+# Heads that guess tokens for a model. A whole model that has one inside says MTP in capitals, and is in no such folder.
+_DRAFT = re.compile(r"(mtp|dflash|eagle3|dspark)-[^/]*$|(?i:(^|/)(mtp|dflash|eagle3|dspark)(/|-[^/]*$))")
 _IMPORTANCE_MATRIX = re.compile(r"(^|[._-])imatrix(_[a-z]+)?\.gguf$", re.IGNORECASE)
 
 
@@ -24,9 +26,10 @@ def parts_of(name: str) -> list[str]:
 
 
 def models_among(names: Iterable[str]) -> list[str]:
-    """Each GGUF model once, by the name of its first part."""
+    """Each GGUF model once, by the name of its first part. Draft heads count only where there is nothing else."""
     files = (name for name in names if is_gguf(name))
-    return sorted({parts_of(name)[0] for name in files if _is_a_model(PurePosixPath(name).name)})
+    models = sorted({parts_of(name)[0] for name in files if _is_a_model(PurePosixPath(name).name)})
+    return [name for name in models if not _DRAFT.search(name)] or models
 
 
 def _is_a_model(name: str) -> bool:

@@ -28,6 +28,7 @@ class Parts:
             if count > 1 and (file.metadata.get("split.no"), file.metadata.get("split.count")) != (number, count):
                 raise ValueError(f"{file.path.name} is not part {number + 1} of {count}")
         self.metadata = files[0].metadata
+        self.unknown = {name: type for file in files for name, type in file.unknown.items()}
         self._holders = {name: file for file in files for name in file.tensors}
         self.tensors = {name: file.tensors[name] for name, file in self._holders.items()}
         if len(self.tensors) != sum(len(file.tensors) for file in files):

@@ -10,17 +10,21 @@ import torch
 from torch import Tensor
 
 from lowprec.architectures.spec import Layer
+from lowprec.errors import ConfigError
 from lowprec.formats import FLOATS, FORMATS
 from lowprec.gguf.joined import halves_of, whole_of
 from lowprec.gguf.metadata import read_model
 from lowprec.gguf.parts import Parts
+from lowprec.gguf.repacking import REPACKED, held_as, repack
 from lowprec.gguf.rope import ROPE_TENSORS
-from lowprec.notices import notice
+from lowprec.notices import notice_once
 from lowprec.quant import Blocks, dequantize
 from lowprec.quant.blocks import row_chunks
 
 # The decoder applies these where they exist, so it would not notice that a family's file lacks them.
 _NORMS_OF_SOME = ("attn_q_norm", "attn_k_norm", "post_attention_norm", "post_ffw_norm")
+# Ollama's files hold the vision and audio towers, their projector and a draft head beside the language model.
+_OTHER_MODELS = ("v.", "a.", "mm.", "mtp.")
 
 
 class _Piece(NamedTuple):
@@ -37,7 +41,11 @@ class GgufModel:
         self._file = Parts(path)
         self.paths, self.metadata = self._file.paths, self._file.metadata
         self.path = self.paths[0]
-        tensors = {key: info for key, info in self._file.tensors.items() if key not in ROPE_TENSORS}
+        types = {key: info.type.name for key, info in self._file.tensors.items()} | self._file.unknown
+        self._of_other_models = sorted(key for key in types if key.startswith(_OTHER_MODELS))
+        _check_types(name, {type for key, type in types.items() if not key.startswith(_OTHER_MODELS)})
+        passed_over = {*ROPE_TENSORS, *self._of_other_models}
+        tensors = {key: info for key, info in self._file.tensors.items() if key not in passed_over}
         self.shapes = {key: info.shape for key, info in tensors.items()}
         self.formats = {key: info.type.name.lower() for key, info in tensors.items()}
         rope = {key: self._values(key) for key in ROPE_TENSORS if key in self._file.tensors}
@@ -52,11 +60,16 @@ class GgufModel:
             alike = len({part.shape for part in parts}) == 1
             if not alike or _joined(parts).squeeze().shape != torch.empty(shape, device="meta").squeeze().shape:
                 raise ValueError(f"{key} is missing or is not {shape}")
-        extra = sorted(self.shapes.keys() - {piece.key for pieces in self._pieces.values() for piece in pieces})
-        if wrong := [key for key in extra if not self.family.is_spare(key, self.values)]:
+        if wrong := [key for key in self._unmatched() if not self.family.is_spare(key, self.values)]:
             raise ValueError(f"its {self.family.gguf_name} has no place for {wrong[0]}")
-        if extra:
-            notice(f"{self.path} has {len(extra)} tensors that the model does not use, such as {extra[0]}.")
+        self.notice_unused()
+
+    def _unmatched(self) -> list[str]:
+        return sorted(self.shapes.keys() - {piece.key for pieces in self._pieces.values() for piece in pieces})
+
+    def notice_unused(self) -> None:
+        if unused := self._unmatched() + self._of_other_models:
+            notice_once(f"{self.path} has {len(unused)} tensors that the model does not use, such as {unused[0]}.")
 
     def match_own(self) -> list[str] | None:
         """As `match`, with no model to go by. Gives the names, or None if the file's layers look incomplete."""
@@ -99,15 +112,16 @@ class GgufModel:
         return [_Piece(half) for half in halves] if all(len(self.shapes.get(half, ())) > 1 for half in halves) else []
 
     def format_of(self, key: str) -> str | None:
-        """The block format in which our kernels can multiply by a matrix as it is, if there is one."""
-        formats = {self.formats[piece.key] if len(self.shapes[piece.key]) > 1 else None for piece in self._pieces[key]}
+        """The block format in which our kernels can multiply by a matrix, if there is one."""
+        keys = [piece.key for piece in self._pieces[key]]
+        formats = {held_as(self.formats[each]) if len(self.shapes[each]) > 1 else None for each in keys}
         format = formats.pop()
         if formats or format is None or format not in FORMATS:
             return None
         return None if self.family.columns_moved(key, self.values) % FORMATS[format].block else format
 
     def is_expanded(self, key: str) -> bool:
-        """Whether the file has a tensor in blocks that our kernels cannot use as they are."""
+        """Whether the file has a tensor in blocks that our kernels cannot use."""
         return not self.format_of(key) and any(self.formats[piece.key] not in FLOATS for piece in self._pieces[key])
 
     def types_of(self, key: str) -> set[str]:
@@ -128,7 +142,9 @@ class GgufModel:
         return weight
 
     def _bytes(self, key: str) -> Tensor:
-        return torch.from_numpy(self._file.read(key)).unflatten(0, self.shapes[key][:-1])
+        data, type = self._file.read(key), self._file.tensors[key].type
+        rows = repack(data, type) if self.formats[key] in REPACKED else torch.from_numpy(data)
+        return rows.unflatten(0, self.shapes[key][:-1])
 
     def _values(self, key: str) -> Tensor:
         """A tensor in its stored float dtype, or decoded to fp32."""
@@ -142,6 +158,14 @@ class GgufModel:
         for rows in row_chunks(values.shape, values.device):
             values[rows] = torch.from_numpy(gguf.dequantize(data[rows], info.type))
         return values.view(info.shape)
+
+
+def _check_types(name: str, types: set[str]) -> None:
+    if unknown := sorted(type for type in types if type.lower() not in FLOATS | FORMATS | REPACKED):
+        raise ConfigError(
+            f"{name} has tensors of the ggml type {', '.join(unknown)}, which lowprec cannot read. "
+            "Use another file of the model, such as its Q4_K_M or Q8_0."
+        )
 
 
 def _rows(tensor: Tensor, piece: _Piece) -> Tensor:

@@ -10,8 +10,10 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from lowprec.architectures.base import Values
 from lowprec.errors import ConfigError
 from lowprec.gguf.pretokenizers import PRE_TOKENIZERS, identify, steps
+from lowprec.gguf.token_names import VISIBLE_MARKS, end_tokens
 
 _PREFIX = "tokenizer.ggml."
+SUPPRESSED_KEY = f"{_PREFIX}suppress_tokens"
 _ROLES = {"bos": "bos_token_id", "eos": "eos_token_id", "unk": "unknown_token_id", "pad": "padding_token_id"}
 _STOP_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
 # Our own key: tokenizer.json without its vocabulary. GGUF's keys cannot hold all of it, such as which added tokens
@@ -45,7 +47,7 @@ def describe_tokenizer(name: str, tokenizer: Any, rows: int, stops: list[int]) -
     for added in definition["added_tokens"]:
         index, token = added["id"], added["content"]
         tokens[index] = token
-        if added["special"]:
+        if added["special"] and token not in VISIBLE_MARKS:
             types[index] = TokenType.UNKNOWN if pieces and index == tokenizer.unk_token_id else TokenType.CONTROL
         elif not (pieces and _SPACE in token and token in vocab):  # Gemma's runs of spaces must decode as spaces
             types[index] = TokenType.USER_DEFINED
@@ -119,7 +121,10 @@ def model_name(name: str, tokenizer: Any) -> str:
 
 
 def read_stop_tokens(metadata: Values) -> list[int]:
+    """Those that the file lists, and those at which llama.cpp stops unasked."""
     ids = [*(metadata.get(_PREFIX + key) for key in _STOP_KEYS), *metadata.get(_PREFIX + "eos_token_ids", ())]
+    tokens = metadata[_PREFIX + "tokens"]
+    ids += end_tokens(tokens, metadata.get(_PREFIX + "token_type", [TokenType.NORMAL] * len(tokens)))
     if not all(isinstance(index, int | None) for index in ids):
         raise ValueError("a stop token's id is not a number")
     return [index for index in dict.fromkeys(ids) if index is not None]
@@ -153,12 +158,13 @@ def tokenizer_parts(name: str, metadata: Values) -> tuple[Tokenizer, str | dict[
         backend = Tokenizer.from_str(json.dumps(stored["definition"]))
     else:
         backend = _foreign_backend(name, keys, vocab, merges, roles)
-        special = (TokenType.CONTROL, TokenType.UNKNOWN)
-        added = [(t, kind) for t, kind in zip(tokens, types, strict=True) if kind in (*special, TokenType.USER_DEFINED)]
+        control = (TokenType.CONTROL, TokenType.UNKNOWN)
+        kinds = {t: kind for t, kind in zip(tokens, types, strict=True) if kind in (*control, TokenType.USER_DEFINED)}
+        special = {token for token, kind in kinds.items() if kind in control or token in VISIBLE_MARKS}
         strips = bool(re.search(r"(?i)phi-?3", metadata.get("general.name", "")))
         keep = ("<unk>", "<s>", "<|endoftext|>")
         backend.add_tokens(
-            [AddedToken(t, special=k in special, normalized=False, rstrip=strips and t not in keep) for t, k in added]
+            [AddedToken(t, special=t in special, normalized=False, rstrip=strips and t not in keep) for t in kinds]
         )
     return backend, _read_templates(metadata), roles
 

@@ -22,7 +22,7 @@ from lowprec.gguf.container import TensorInfo
 from lowprec.gguf.joined import halves_of
 from lowprec.gguf.metadata import describe_model
 from lowprec.gguf.modelfile import ollama_command
-from lowprec.gguf.vocabulary import describe_tokenizer, model_name, spaces_differ
+from lowprec.gguf.vocabulary import SUPPRESSED_KEY, describe_tokenizer, model_name, spaces_differ
 from lowprec.gguf.write import header_bytes, stored_bytes, write_file
 from lowprec.models.family import family_of, values_of
 from lowprec.models.source import ModelSource
@@ -101,12 +101,14 @@ class _Export:
             self._keys = {name: self._family.tensor_name(name) for name in layout.shapes}
         except Inexpressible as what:
             raise ConfigError(
-                f"{config.name_or_path} has {what}, which llama.cpp's {config.model_type} cannot compute, so it "
-                "cannot be written as GGUF. It still works with finetune, generate and evaluate."
+                f"{config.name_or_path} has {what}, which a GGUF file of {self._family.title} cannot state, so it "
+                "cannot be written as one. It still works with finetune, generate and evaluate."
             ) from None
         self.metadata["general.name"] = model_name(Path(source.name).name or "model", tokenizer)
         stops = stop_tokens(tokenizer, source.generation_config)
         self.metadata |= describe_tokenizer(source.name, tokenizer, config.vocab_size, stops)
+        if suppressed := getattr(source.generation_config, "suppress_tokens", None):
+            self.metadata[SUPPRESSED_KEY] = list(suppressed)
         self.shapes = {
             key: tuple(part.shape) for name in layout.shapes for key, part in self._in_file(name, self._empty(name))
         }

@@ -10,7 +10,7 @@ from transformers import AutoConfig, GenerationConfig
 
 from lowprec.formats import FLOATS
 from lowprec.gguf.read import GgufModel
-from lowprec.gguf.vocabulary import read_stop_tokens, read_tokenizer
+from lowprec.gguf.vocabulary import SUPPRESSED_KEY, read_stop_tokens, read_tokenizer
 from lowprec.models.reading import reading
 from lowprec.models.skeleton import Layout
 from lowprec.notices import notice
@@ -29,7 +29,9 @@ def describe_gguf(name: str, file: GgufModel) -> tuple[Any, Any, Any]:
     config = AutoConfig.for_model(file.family.model_type, **tokens, **file.values)
     config.name_or_path = name
     stops = read_stop_tokens(file.metadata) or None
-    return config, tokenizer, GenerationConfig(bos_token_id=first, eos_token_id=stops, pad_token_id=padding)
+    generation = GenerationConfig(bos_token_id=first, eos_token_id=stops, pad_token_id=padding)
+    generation.suppress_tokens = file.metadata.get(SUPPRESSED_KEY)
+    return config, tokenizer, generation
 
 
 class GgufWeights:
@@ -46,8 +48,8 @@ class GgufWeights:
             types = sorted({type for name in expanded for type in file.types_of(self._keys[name])})
             size = _EXPANDED_BYTES * sum(math.prod(layout.shapes[name]) for name in expanded)
             notice(
-                f"{len(expanded)} of the matrices in {file.path} are {', '.join(types)} blocks that lowprec cannot "
-                f"multiply as they are. They are expanded as they load, to {size / 1e6:,.0f} MB in 16 bits."
+                f"{len(expanded)} of the matrices in {file.path} are {', '.join(types)} blocks that this model "
+                f"reorders or joins with others. They are expanded as they load, to {size / 1e6:,.0f} MB in 16 bits."
             )
 
     def files(self) -> list[Path]:

@@ -26,6 +26,7 @@ def open_for_decoding(name: str, adapter: str | None = None, trust_remote_code: 
             file = GgufModel(name, path)
             keys = file.match_own()
             if keys and not any(map(file.is_expanded, keys)):
+                file.notice_unused()
                 return GgufSource(name, file, keys)
     return _open_model(name, adapter, trust_remote_code)  # which also says what is wrong or slow about a file
 

@@ -105,6 +105,8 @@ def test_weights_that_a_format_cannot_hold_are_named(value, format, message, fol
         ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}, "layer_types"),
         ("gemma2", {"query_pre_attn_scalar": 7}, "query_pre_attn_scalar=7"),
         ("gemma2", {"final_logit_softcapping": None}, "final_logit_softcapping=None"),
+        ("granitemoehybrid", {"layer_types": ["mamba", "attention"]}, "has Mamba layers"),
+        ("granitemoehybrid", {"num_local_experts": 2, "num_experts_per_tok": 1}, "has experts"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
     ],
 )
@@ -149,7 +151,7 @@ def test_a_wrong_length_or_offset_is_refused(after, skip, code, value, path, tmp
     data = bytearray(path.read_bytes())
     struct.pack_into(f"<{code}", data, data.index(after) + len(after) + skip, value)
     (tmp_path / "bad.gguf").write_bytes(data)
-    with pytest.raises(ConfigError, match="incomplete or corrupt"):
+    with pytest.raises(ConfigError, match="incomplete or corrupt|ggml type Q4_0_4_8"):
         open_model(tmp_path / "bad.gguf")
 
 

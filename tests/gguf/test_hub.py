@@ -58,6 +58,13 @@ def test_a_model_may_mention_its_importance_matrix():
     assert models_among(names) == names[:2]
 
 
+def test_draft_heads_are_no_models():
+    models = ["M-MTP-Q8_0.gguf", "M-Q4_0.gguf"]
+    heads = ["MTP/mtp-M-Q4_0.gguf", "MTP/M-MTP-Q4_0.gguf", "dflash-M-Q4_0.gguf", "M-eagle3-F16.gguf", "DSpark-M.gguf"]
+    assert models_among(heads + models) == models
+    assert models_among(["m-mtp-Q4_0.gguf"]) == ["m-mtp-Q4_0.gguf"]
+
+
 @pytest.mark.parametrize("name", ["acme/many:Q4_0", "hf.co/acme/many:Q4_0", "acme/one"])
 def test_what_was_fetched_opens_offline(name, hub, monkeypatch):
     digest = open_model(name).digest()

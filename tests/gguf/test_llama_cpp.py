@@ -12,8 +12,9 @@ from lowprec.formats import FORMATS
 from lowprec.gguf.container import Container
 from lowprec.gguf.pretokenizers import PRE_TOKENIZERS
 from lowprec.gguf.vocabulary import read_tokenizer
-from lowprec.models import load_model, open_model
+from lowprec.models import load_model, open_for_decoding, open_model
 from lowprec.models.weights import read_weights
+from lowprec.quant import dequantize
 from tests import llama_cpp, tiny_models
 
 TEXT = "The user and the assistant: what is it that you're for, in 2024? How this system is with that, and 100 of it."
@@ -87,7 +88,8 @@ def test_reading_back_gives_the_same_model(exported):
     text = f"<|turn|>{AWKWARD}<think> x<|over|>"
     assert again.tokenizer.encode(text) == original.tokenizer.encode(text) == as_foreign(path).encode(text)
     assert again.tokenizer.chat_template == original.tokenizer.chat_template
-    assert again.generation_config.eos_token_id == again.tokenizer.convert_tokens_to_ids(["<|endoftext|>", "<|over|>"])
+    stops = [token for token in ("<|endoftext|>", "<|over|>", "</s>") if token in again.tokenizer.get_vocab()]
+    assert again.generation_config.eos_token_id == again.tokenizer.convert_tokens_to_ids(stops)
     assert again.context_length == original.context_length
 
 
@@ -122,7 +124,12 @@ def test_llama_cpp_agrees_on_each_format(arch, format, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "format"), [("HuggingFaceTB/SmolLM2-135M-Instruct", "q8_0"), ("distilbert/distilgpt2", "f16")]
+    ("name", "format"),
+    [
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", "q8_0"),
+        ("distilbert/distilgpt2", "f16"),
+        ("ibm-granite/granite-4.0-350m", "f16"),
+    ],
 )
 @pytest.mark.slow
 def test_real_models(name, format, tmp_path):
@@ -177,14 +184,15 @@ def test_white_space_after_added_tokens_follows_the_tokenizer_and_not_the_folder
     assert llama_cpp.tokenize(path, text) == tokenizer.encode(text) == as_foreign(path).encode(text)
 
 
-def test_other_block_types_are_expanded_with_a_notice(tmp_path, capsys):
+def test_a_file_of_rarer_types_stays_in_blocks(tmp_path):
     folder = tiny_models.build("llama", tmp_path / "model", hidden_size=256, intermediate_size=256)
-    theirs = tmp_path / "theirs.gguf"
+    theirs, name = tmp_path / "theirs.gguf", "model.layers.0.mlp.up_proj.weight"
     llama_cpp.run("llama-quantize", llama_cpp.export(folder, tmp_path / "model.gguf"), theirs, "Q3_K_S", 1)
     source = open_model(theirs)
-    assert "Q3_K blocks that lowprec cannot multiply" in capsys.readouterr().err
+    assert source.stored_formats.keys() == source.layout.matrices.keys() and source.stored_formats[name] == "q6_k"
     stored = next(tensor for tensor in gguf.GGUFReader(theirs).tensors if tensor.name == "blk.0.ffn_up.weight")
     expected = torch.from_numpy(gguf.dequantize(stored.data, stored.tensor_type))
-    assert torch.equal(dict(read_weights(source, blocks=True))["model.layers.0.mlp.up_proj.weight"], expected)
+    assert torch.equal(dequantize(dict(read_weights(source, blocks=True))[name]), expected)
+    assert torch.equal(dequantize(open_for_decoding(theirs).read(stored.name)), expected)
     ids, logits = llama_cpp.logits(theirs, TEXT)
     assert divergence(our_logits(theirs, ids), logits) < 0.1 * divergence(stock_logits(folder, ids), logits)

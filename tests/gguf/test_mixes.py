@@ -63,10 +63,10 @@ def test_blocks_that_qwen3_5s_order_of_heads_would_split_are_not_written_and_are
     for path in (ours, theirs):
         found = load_model(open_model(path), "cpu", torch.float32).get_parameter(name)
         assert (found - expected).norm() < 0.05 * expected.norm()
-    assert "Q5_K blocks that lowprec cannot multiply" in capsys.readouterr().err
+    assert "Q5_K blocks that this model reorders" in capsys.readouterr().err
 
 
-def test_the_memory_estimate_counts_blocks_as_they_are_and_rarer_types_expanded(tmp_path, capsys):
+def test_the_memory_estimate_counts_blocks_as_they_are_held(tmp_path):
     folder = tiny_models.build("llama", tmp_path / "model", **tiny_models.WIDE)
     whole = llama_cpp.export(folder, tmp_path / "f16.gguf")
     saved = {}
@@ -74,5 +74,4 @@ def test_the_memory_estimate_counts_blocks_as_they_are_and_rarer_types_expanded(
         llama_cpp.run("llama-quantize", "--pure", whole, path := tmp_path / f"{format}.gguf", format, 1)
         sizes = [open_model(each).inference_bytes(torch.float16, 0) for each in (whole, path)]
         saved[format] = (sizes[0] - sizes[1]) / (whole.stat().st_size - path.stat().st_size)
-    assert saved == {"q4_k_m": pytest.approx(1, abs=0.01), "q3_k_s": 0}
-    assert capsys.readouterr().err.count("are expanded as they load") == 1
+    assert saved == pytest.approx({"q4_k_m": 1, "q3_k_s": (16 - 6.5625) / (16 - 3.4375)}, abs=0.01)

@@ -82,7 +82,7 @@ def delta_rule(code: Builder, mixer: DeltaRule) -> None:
 
 def _inner(code: Builder, part: FeedForward, normed: range, suffix: str = "") -> range:
     """What the down projection takes."""
-    x = code.project([f"ffn_gate{suffix}", f"ffn_up{suffix}"], normed, "inner")
+    x = code.project([f"ffn_gate_up{suffix}", f"ffn_gate{suffix}", f"ffn_up{suffix}"], normed, "inner")
     code.program.multiply(x[: part.width], x[: part.width], part.activation, x[part.width :])
     return x[: part.width]
 
