@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -85,6 +85,15 @@ def link_or_copy(source: Path, target: Path) -> None:
         target.hardlink_to(source)
     except OSError:
         shutil.copyfile(source, target)
+
+
+def ignore_in_uploads(folder: Path, names: Iterable[str]) -> None:
+    """List entries of `folder` in its .gitignore, which both git and `hf upload` follow. Its other lines stay."""
+    path = folder / ".gitignore"
+    with writing(folder, path.name):
+        lines = path.read_bytes().splitlines() if path.exists() else []
+        if missing := [line for name in names if (line := f"/{name}".encode()) not in lines]:
+            path.write_bytes(b"\n".join([*lines, *missing, b""]))
 
 
 def file_digest(path: Path) -> str:

@@ -9,11 +9,12 @@ from lowprec.data import (
     DatasetConfig,
     Examples,
     Remembered,
+    Seen,
     inherit_settings,
     load_examples,
-    name_trained_files,
+    new_questions,
     remembered_examples,
-    with_label_as_answer,
+    seen_by,
 )
 from lowprec.models import ModelSource, load_for_decoding, load_model, open_model
 from lowprec.notices import notice
@@ -38,11 +39,12 @@ def examples_to_measure(cfg: Config, source: ModelSource, context: int | None, i
             raise ConfigError("This model was trained for a task of its own. Give its test data as dataset.source.")
         notice("Measuring on the rows that training held out. dataset.source=FILE gives others.")
         return held_out
-    name_trained_files(dataset, remembered)
     if cfg.as_trained:
         dataset = inherit_settings(dataset, remembered.section())
-    dataset = with_label_as_answer(dataset) if cfg.metric else dataset
-    return load_examples(dataset, source.tokenizer, context, keep_cases=is_scored)
+    labels = remembered.labels if cfg.as_trained else None
+    examples = load_examples(dataset, source.tokenizer, context, keep_cases=is_scored, labels=labels)
+    source.remembered = seen_by(remembered, source.tokenizer, context, dataset)
+    return examples
 
 
 def prepare(cfg: Config) -> tuple[list[ModelSource], Examples, Scorer | None]:
@@ -78,11 +80,19 @@ def main(cfg: Config) -> dict[str, Any]:
     dtype = get_dtype(cfg.dtype, device)
     announce(device, dtype)
     sources, examples, scorer = prepare(cfg)
+    seen = sources[0].remembered.run.seen or Seen()
+    new, learned = new_questions(examples, seen), examples.new_and_learned(seen)[1]
 
     with open_output(cfg, "evaluate", optional=scorer is None, models=sources) as output:
-        scores = [scorer.score(load_for_decoding(source, device, dtype)) for source in sources] if scorer else []
+        scores = []
+        if scorer:
+            for source, name in zip(sources, ("predictions.jsonl", "reference_predictions.jsonl"), strict=False):
+                scores.append(scorer.score(load_for_decoding(source, device, dtype), output.path, name))
         model, *reference = (load_model(source, device, dtype) for source in sources)
-        measured = evaluate(model, examples, reference[0] if reference else None, cfg.share_prefixes)
+        measured = dict(evaluate(model, new, reference[0] if reference else None, cfg.share_prefixes))
+        if learned:
+            apart = measured if new is examples else evaluate(model, learned, None, cfg.share_prefixes)
+            measured |= {"repeated_examples": len(learned), "repeated_loss": apart["loss"]}
         report = dict(measured)
         for prefix, each in zip(("", "reference_"), scores, strict=False):
             report |= {prefix + key: value for key, value in each.summary().items()}

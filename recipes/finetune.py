@@ -8,12 +8,12 @@ import torch
 
 from lowprec import ConfigError, get_device, get_dtype
 from lowprec.config import announce, check_output, command_line
-from lowprec.data import DatasetConfig, Remembered, inherit_settings, load_examples, with_label_as_answer
+from lowprec.data import DatasetConfig, Remembered, inherit_settings, load_examples, seen_by
 from lowprec.models import open_model
 from lowprec.models.gguf import ollama_command
 from lowprec.notices import is_main_process, notice
 from lowprec.scoring import shown
-from lowprec.training import Run, TrainingConfig, first_day, save_results, train
+from lowprec.training import Run, TrainingConfig, first_day, save_results, split_examples, train
 
 USUAL_VAL_FRACTION = 0.1
 
@@ -43,14 +43,16 @@ def prepare(cfg: Config, device: torch.device, dtype: torch.dtype) -> Run:
     load = functools.partial(
         load_examples, tokenizer=source.tokenizer, context_length=source.context_length, day=day, form=form
     )
-    dataset = with_label_as_answer(cfg.dataset) if cfg.metric and form == "examples" else cfg.dataset
-    examples = load(dataset, keep_cases=bool(cfg.metric and fraction))
+    dataset = cfg.dataset
+    examples = load(dataset, keep_cases=bool(cfg.metric))
+    source.remembered = seen_by(source.remembered, source.tokenizer, source.context_length, dataset, examples)
     held_out, validation = cfg.dataset_val and inherit_settings(cfg.dataset_val, dataset, form), None
     if held_out:
-        validation = load(held_out, keep_template=True, keep_cases=bool(cfg.metric))
+        labels = examples.answers.labels_after(source.remembered.labels)
+        validation = load(held_out, keep_template=True, keep_cases=bool(cfg.metric), labels=labels)
     elif fraction:
-        examples, validation = examples.split(fraction, cfg.seed)
-    remembered = Remembered.of(dataset, held_out, fraction, cfg.seed)
+        examples, validation = split_examples(cfg, source, examples, fraction)
+    remembered = Remembered.of(dataset, held_out)
     remembered = remembered if form == "examples" else remembered.of_prompts_only()
     return Run(cfg, source, examples, validation, device, dtype, cfg.dataset.system, remembered=remembered)
 
@@ -81,10 +83,14 @@ def main(cfg: Config) -> dict[str, Any]:
             print(f"Held out: {history.scores}")
         for name, score in report.get("initial_scores", {}).items():
             print(f"Before training: {name} {shown(score)}")
+        if "corrections_score" in report:
+            print(f"On the corrected rows: {shown(report['corrections_score'])}")
     notice(f"Curves and answers: {output.path / 'report.html'}")
     if cfg.qat:
         notice(f"For Ollama: {ollama_command(output.path)}")
     words = ["generate" if cfg.qat else "quantize", f"model={output.path}"]
     words += ["trust_remote_code=true"] if cfg.trust_remote_code else []
     notice(f"Next: {command_line(*words)}")
+    if report.get("best_step") == 0 and cfg.keep_best and is_main_process():
+        print(f"Training did not help on the held-out rows, so the result is the same as {cfg.model}.")
     return report

@@ -18,7 +18,7 @@ from lowprec.compression import (
     quantized_weights,
 )
 from lowprec.config import RecipeConfig, announce, check_output, command_line, open_output
-from lowprec.data import DatasetConfig, Remembered, inherit_settings, load_examples, remembered_examples
+from lowprec.data import DatasetConfig, Remembered, inherit_settings, load_examples, remembered_examples, seen_by
 from lowprec.models import ModelSource, load_for_decoding, open_model
 from lowprec.models.gguf import check_exportable, ollama_command, write_gguf, write_modelfile
 from lowprec.notices import notice
@@ -63,6 +63,7 @@ def prepare(cfg: Config) -> Inputs:
     source = open_model(cfg.model, cfg.adapter, cfg.trust_remote_code)
     system, tokenizer, context = system_prompt(cfg, source), source.tokenizer, source.context_length
     cfg.quantizer.check(source)
+    source.remembered = seen_by(source.remembered, tokenizer, context)
     remembered = source.remembered if cfg.as_trained else Remembered()
     scoring = cfg.or_remembered(remembered)
     calibrating, measuring = (
@@ -74,7 +75,8 @@ def prepare(cfg: Config) -> Inputs:
     if wants_training_data or (scoring.metric and measuring is None):
         trained, scored = remembered_examples(remembered, tokenizer, context)
     if scoring.metric and measuring:
-        scored = load_examples(measuring, tokenizer, context, keep_template=True, keep_cases=True)
+        labels = remembered.labels
+        scored = load_examples(measuring, tokenizer, context, keep_template=True, keep_cases=True, labels=labels)
     if scoring.metric and not cfg.metric and (scored is None or None in scored.cases()):
         notice("There are no held-out answers to score. dataset_val.source=FILE gives some.")
         scoring = ScoringConfig()
@@ -113,14 +115,15 @@ def main(cfg: Config) -> dict[str, Any]:
         notice(f"Quantizing {cfg.model} to {format or cfg.quantizer.max_size} with {report['method']}.")
         before = scorer and scorer.score(load_for_decoding(source, device, dtype)).summary()
         weights = quantized_weights(source, cfg.quantizer, inputs.calibration, device, dtype, cfg.seed)
+        output.keep_private()
+        source.remembered.run.save(output.path)
         report |= write_gguf(path, source, weights, format)
         write_modelfile(output.path, source, inputs.system)
         report |= compare(source, written := open_model(str(path)), inputs.held_out, device)
         if format is None:
             report["formats"] = written.stored_formats
         if scorer and before:
-            scores = scorer.score(load_for_decoding(written, device, dtype))
-            scores.write_predictions(output.path)
+            scores = scorer.score(load_for_decoding(written, device, dtype), output.path)
             report |= scores.summary() | {"initial_scores": before["scores"], "initial_intervals": before["intervals"]}
         report["seconds"] = time.perf_counter() - began
         output.write_report(report)
@@ -135,6 +138,10 @@ def main(cfg: Config) -> dict[str, Any]:
     for name, score in report.get("scores", {}).items():
         change = f"{shown(report['initial_scores'][name])} before, {shown(score)} after"
         print(f"{name} on {report['scored_examples']:,} held-out examples: {change}")
+    if "baselines" in report:
+        print(f"Always giving the majority label scores {shown(report['baselines']['majority'])}.")
+    if carried := source.remembered.texts_carried():
+        print(f"Whoever gets this file can read, beside its chat template: {'; '.join(carried)}.")
     if wide := report["unquantized_tensors"]:
         print(f"Left in 16 bits, as their width is not a multiple of 32: {len(wide)} tensor(s), such as {wide[0]}")
     notice(f"For Ollama: {ollama_command(output.path)}")

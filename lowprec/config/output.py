@@ -20,7 +20,7 @@ from lowprec.config.schema import Key, to_tree
 from lowprec.errors import ConfigError
 from lowprec.notices import is_main_process
 from lowprec.paths import user_path
-from lowprec.storage import whole_file
+from lowprec.storage import ignore_in_uploads, whole_file
 
 if TYPE_CHECKING:
     from lowprec.models import ModelSource
@@ -30,7 +30,8 @@ _LOCK = ".lock"
 _WEIGHTS = ("model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json")
 _RESULT = (
     *("report.json", "report.html", "adapter", "model.gguf", "Modelfile", "config.json", "generation_config.json"),
-    *("lowprec_training.json", "lowprec.json", "predictions.jsonl"),
+    *("lowprec_training.json", "lowprec_run.json", "lowprec.json", "predictions.jsonl"),
+    "reference_predictions.jsonl",
     *_WEIGHTS,
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "merges.txt", "chat_template.jinja", "additional_chat_templates", "*processor_config.json"),
@@ -39,6 +40,8 @@ _RESULT = (
 _WRITTEN = ("recipe.yaml", "metrics.jsonl", "checkpoints/step-*", ".best.safetensors", *_RESULT)
 _SET_ASIDE = "superseded"
 _LOGS = ("tensorboard", "wandb", _SET_ASIDE)  # other programs use these names, so they are ours only beside recipe.yaml
+# These hold paths on this machine, rows of the data, or digests of them.
+_PRIVATE = ("recipe.yaml", "report.html", "predictions.jsonl", "lowprec_run.json", "checkpoints", ".partial", *_LOGS)
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,10 @@ class Output:
         if self.earlier_config:
             _write(folder / "recipe.yaml", self.earlier_config)
         return folder
+
+    def keep_private(self) -> None:
+        """For a folder that holds a model: let an upload of it pass over what belongs to the run."""
+        ignore_in_uploads(self.path, _PRIVATE)
 
     def write_report(self, report: dict[str, Any]) -> None:
         """Write `report.json`, if the run has a folder."""
@@ -111,6 +118,11 @@ def _inputs(tree: dict[str, Any]) -> dict[str, Path]:
         for settings in (folder / "adapter_config.json", folder / "adapter" / "adapter_config.json"):
             with contextlib.suppress(OSError, ValueError, AttributeError):  # opening the model reports those
                 named["its adapter's base"] = json.loads(settings.read_bytes()).get("base_model_name_or_path")
+        for record in (folder, folder / "state", folder.parent):
+            with contextlib.suppress(OSError, ValueError, AttributeError):
+                if base := json.loads((record / "lowprec_run.json").read_bytes()).get("base_model"):
+                    named["its adapter's base"] = base
+                    break
     named["prompts_file"] = tree.get("prompts_file")
     named |= {f"{key}.source": value.get("source") for key, value in tree.items() if isinstance(value, dict)}
     return {key: user_path(value).resolve() for key, value in named.items() if isinstance(value, str)}

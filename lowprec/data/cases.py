@@ -1,4 +1,4 @@
-"""Each example as a question and its expected answer, for scoring; and the labels among those answers."""
+"""Each example as a question and its expected answer, for scoring."""
 
 import pickle
 import tempfile
@@ -8,10 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from lowprec.data.messages import Conversation, Message, is_answer
-from lowprec.data.remembered import MAX_LABELS
-
-_MAX_LABEL_LENGTH = 200
-_FEW_LABELS = 32  # so few answers are labels even if they do not repeat
 
 
 @dataclass(frozen=True)
@@ -47,28 +43,3 @@ class CaseFile:
     def read(self, row: int) -> Case | None:
         self._file.seek(self._starts[row])
         return pickle.load(self._file)
-
-
-class AnswerTally:
-    """What a dataset's answers are like."""
-
-    def __init__(self, template_args: dict[str, Any] | None = None) -> None:
-        self.template_args = template_args or {}  # with which they were asked for
-        self.calls_tools = False
-        self._count = 0
-        self._distinct: set[str] | None = set()  # None once they cannot be labels
-
-    def add(self, case: Case | None) -> None:
-        self._count += 1
-        self.calls_tools |= bool(case and case.expected_calls)
-        label = case.expected.strip() if case and not case.expected_calls else ""
-        if self._distinct is None or not 0 < len(label) <= _MAX_LABEL_LENGTH or len(self._distinct) > MAX_LABELS:
-            self._distinct = None
-        else:
-            self._distinct.add(label)
-
-    @property
-    def labels(self) -> list[str] | None:
-        """The distinct answers, if they are short, and few or repeated. Others are the user's data, and stay so."""
-        most = min(MAX_LABELS, max(_FEW_LABELS, self._count // 2))
-        return sorted(self._distinct) if self._distinct and len(self._distinct) <= most else None

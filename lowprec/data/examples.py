@@ -6,15 +6,17 @@ import tempfile
 import threading
 import weakref
 from array import array
-from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from lowprec.data.cases import AnswerTally, Case, CaseFile
+from lowprec.data.cases import Case, CaseFile
+from lowprec.data.labels import AnswerTally
+from lowprec.data.questions import DIGEST, Seen, answer_digest, digest, question_digest, system_digest
+from lowprec.data.splits import held_out_rows
 from lowprec.errors import ConfigError, RunError
 
 IGNORED = -100
@@ -39,15 +41,20 @@ class TokenFile:
         self._lock = threading.Lock()
         self._digest = hashlib.sha256()
         self._lengths, self._trained = array("i"), array("i")
+        self._questions, self._systems, self._answers = array("Q"), array("Q"), array("Q")  # digests
 
     def __len__(self) -> int:
         return len(self._lengths)
 
-    def append(self, ids: Sequence[int], trained: np.ndarray, case: Case | None = None) -> None:
-        """Add an example. `trained` has a flag for each id."""
+    def append(
+        self, ids: Sequence[int], trained: np.ndarray, case: Case | None = None, question: int | None = None
+    ) -> None:
+        """Add an example. `trained` has a flag for each id. `question` is a digest: by default the case's."""
         tokens = np.asarray(ids, dtype="<i4")
         data = np.where(trained, tokens, ~tokens).tobytes()
         self._digest.update(len(tokens).to_bytes(4, "little") + data)
+        if question is None:
+            question = question_digest(case) if case else digest(tokens.tobytes())
         try:
             while data:
                 data = data[self._file.write(data) :]
@@ -59,7 +66,10 @@ class TokenFile:
                 "Free some space, or set TMPDIR to a larger disk."
             ) from None
         if len(self) % self.per_row == 0:
-            self.answers.add(case)
+            self.answers.add(case, question)
+        self._questions.append(question)
+        self._systems.append(system_digest(case) if case else 0)
+        self._answers.append(answer_digest(case) if case else 0)
         self._lengths.append(len(tokens))
         self._trained.append(int(np.count_nonzero(trained)))
 
@@ -68,7 +78,15 @@ class TokenFile:
         lengths, trained = np.asarray(self._lengths), np.asarray(self._trained)
         starts = np.cumsum(lengths, dtype=np.int64)
         starts -= lengths
-        return Examples(self, starts, lengths, trained, self._digest.hexdigest(), day, self.per_row)
+        digests = self._question_digests(), np.asarray(self._answers, DIGEST)
+        return Examples(self, starts, lengths, trained, self._digest.hexdigest(), day, self.per_row, *digests)
+
+    def _question_digests(self) -> np.ndarray:
+        """Where all rows ask the same, as in "Summarize it.", their system prompts hold the questions."""
+        questions, systems = np.asarray(self._questions, DIGEST), np.asarray(self._systems, DIGEST)
+        if (questions == questions[:1]).all() and (systems != systems[:1]).any():
+            return questions ^ systems
+        return questions
 
     def rows_at(self, starts: np.ndarray) -> np.ndarray:
         """The numbers of the examples that begin at those tokens."""
@@ -93,6 +111,8 @@ class Examples:
     fingerprint: str  # of the ids and labels, so it follows the content and not the path
     day: datetime.date | None = None  # the date that the chat template was given, if it reads one
     per_row: int = 1  # 2 where each example is followed by a worse answer to its prompt
+    questions: np.ndarray = field(default_factory=lambda: np.empty(0, DIGEST))  # a digest for each example
+    expected: np.ndarray = field(default_factory=lambda: np.empty(0, DIGEST))  # and one of its answer
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -108,6 +128,10 @@ class Examples:
         """Of the whole dataset that these examples are from."""
         return self._tokens.answers
 
+    @property
+    def has_cases(self) -> bool:
+        return self._tokens.cases is not None
+
     def cases(self) -> list[Case | None]:
         """Each example's question and expected answer; None for plain text."""
         if (kept := self._tokens.cases) is None:
@@ -118,26 +142,24 @@ class Examples:
         """The examples at `indices`, in that order."""
         chosen = np.ascontiguousarray(indices, dtype="<i8")
         fingerprint = hashlib.sha256(self.fingerprint.encode() + chosen.tobytes()).hexdigest()
-        starts, lengths, trained = self._starts[chosen], self.lengths[chosen], self.trained[chosen]
-        return replace(self, _starts=starts, lengths=lengths, trained=trained, fingerprint=fingerprint)
+        arrays = ("_starts", "lengths", "trained", "questions", "expected")
+        return replace(self, fingerprint=fingerprint, **{name: getattr(self, name)[chosen] for name in arrays})
 
     def firsts(self) -> "Examples":
         """One example of each row: of a pair, the chosen answer."""
         return self if self.per_row == 1 else replace(self.subset(range(0, len(self), self.per_row)), per_row=1)
 
-    def count_also_in(self, others: "Examples") -> int:
-        """How many of these have the very tokens of one of `others`."""
-        own = Counter(hash(each.input_ids.numpy().tobytes()) for each in self)
-        return sum(own.pop(hash(each.input_ids.numpy().tobytes()), 0) for each in others)
-
-    def split(self, fraction: float, seed: int) -> tuple["Examples", "Examples"]:
-        """Training and validation examples, each in the file's order. Any fraction above 0 holds out at least one."""
-        if not 0 <= fraction < 1:
-            raise ConfigError(f"val_fraction must be at least 0 and below 1, not {fraction}.")
+    def divide(self, flags: np.ndarray) -> tuple["Examples", "Examples"]:
+        """The rows whose flag is not set, and those whose flag is, each in the file's order."""
         rows = np.arange(len(self)).reshape(-1, self.per_row)
-        held = max(1, round(fraction * len(rows))) if fraction else 0
-        if held >= len(rows):
-            raise ConfigError(f"val_fraction={fraction} leaves none of {len(rows)} example(s) to train on. Lower it.")
-        # NumPy promises a stable stream for its bit generators only, and a resumed run must get the same split.
-        order = np.argsort(np.random.PCG64(seed).random_raw(len(rows)), kind="stable")
-        return self.subset(rows[np.sort(order[held:])].flatten()), self.subset(rows[np.sort(order[:held])].flatten())
+        return self.subset(rows[~flags].flatten()), self.subset(rows[flags].flatten())
+
+    def new_and_learned(self, seen: Seen) -> tuple["Examples", "Examples"]:
+        """The rows whose question a model has not been trained on, and the others."""
+        return self.divide(seen.has_learned(self.firsts().questions))
+
+    def split(self, fraction: float, seed: int, seen: Seen | None = None) -> tuple["Examples", "Examples"]:
+        """Training and validation examples. Any fraction above 0 holds out at least one, and none that is `seen`."""
+        rows = self.firsts()
+        labels = rows.expected if self.answers.are_classes else None
+        return self.divide(held_out_rows(rows.questions, labels, fraction, seed, seen or Seen()))

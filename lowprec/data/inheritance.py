@@ -1,17 +1,12 @@
 """Read held-out data as the training data was read."""
 
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
-from lowprec.data.columns import KNOWN, LABELS, NAMES, column_name
-from lowprec.data.examples import Examples
+from lowprec.data.columns import column_name
 from lowprec.data.files import TEXT_SUFFIXES, is_hub_name, read_records, suffix
 from lowprec.data.forms import Continuation, Form, reader_for
 from lowprec.data.hub import read_hub
-from lowprec.data.load import load_examples
-from lowprec.data.remembered import Remembered, StoredData
-from lowprec.data.sources import BUNDLED, list_files
+from lowprec.data.sources import list_files
 from lowprec.data.spec import DatasetConfig, Template
 from lowprec.data.summary import Summary
 from lowprec.data.text import Record
@@ -62,24 +57,11 @@ def _with_columns(cfg: DatasetConfig, trained: DatasetConfig) -> DatasetConfig:
         return cfg
 
 
-def _name_shared_files(cfg: DatasetConfig, trained: DatasetConfig) -> None:
-    """A folder or a glob of training data can take in the held-out file too."""
-    if trained.source in BUNDLED or cfg.name != trained.name:
-        return
-    held, read = ({path.resolve() for path in list_files(each.source, each.split).files} for each in (cfg, trained))
-    if shared := sorted(held & read):
-        notice(
-            f"{len(shared)} held-out file(s), such as {shared[0].name}, are in the training data too, which flatters "
-            "their scores. Move them, or narrow dataset.source."
-        )
-
-
 def inherit_settings(cfg: DatasetConfig, trained: DatasetConfig, form: Form = "examples") -> DatasetConfig:
     """`cfg`, with those of `trained`'s column_map, template, system and template_args that it lacks and that fit it.
 
     A notice names the ones that were taken.
     """
-    _name_shared_files(cfg, trained)
     if not any(getattr(trained, key) for key in _INHERITED):
         return cfg
     mapped = _with_columns(cfg, trained)
@@ -94,44 +76,3 @@ def inherit_settings(cfg: DatasetConfig, trained: DatasetConfig, form: Form = "e
     if taken := [key for key in _INHERITED if getattr(result, key) != getattr(cfg, key)]:
         notice(f"{cfg.source} is read with the training data's {', '.join(taken)}.")
     return result
-
-
-def with_label_as_answer(cfg: DatasetConfig) -> DatasetConfig:
-    """For a run that is scored, and so cannot mean plain text: a table's one column of labels is its output."""
-    record = None if cfg.column_map or cfg.templates else _first_record(cfg, KNOWN.union(LABELS))
-    if record is None or _reads_as(cfg, record, "examples") not in (str, None):
-        return cfg
-    labels = [column for column in record if column in LABELS]
-    others = [column for column in record if column not in labels]
-    texts = [column for column in others if column in (*NAMES["text"], *NAMES["input"])] or others
-    return replace(cfg, column_map={"input": texts[0], "output": labels[0]}) if len(texts) == len(labels) == 1 else cfg
-
-
-def name_trained_files(cfg: DatasetConfig, remembered: Remembered) -> None:
-    """Say so if a model is about to be measured on a file that it was trained on, under whatever name."""
-    trained = remembered.training_data.files if remembered.training_data else []
-    for path in list_files(cfg.source, cfg.split).files:
-        if any(replace(file, path=str(path.absolute())).is_in_place() for file in trained):
-            notice(f"The model was trained on {path.name}, which flatters these results. Measure on other data.")
-
-
-def remembered_examples(
-    remembered: Remembered, tokenizer: Any, context_length: int | None
-) -> tuple[Examples | None, Examples | None]:
-    """The examples that a model was trained on, and those that were held out, where their files are as they were."""
-
-    def load(data: StoredData | None) -> Examples | None:
-        if data is None:
-            return None
-        if not all(file.is_in_place() for file in data.files):
-            notice(f"The run's data, {data.files[0].path!r:.200}, has moved or changed, so it is not used.")
-            return None
-        files = [Path(file.path) for file in data.files]
-        return load_examples(
-            data.dataset(), tokenizer, context_length, keep_template=True, keep_cases=True, files=files
-        )
-
-    trained = load(remembered.training_data)
-    if trained and remembered.val_fraction:
-        return trained.split(remembered.val_fraction, remembered.seed)
-    return trained, load(remembered.validation_data)

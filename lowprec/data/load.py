@@ -7,7 +7,7 @@ import functools
 import itertools
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from lowprec.data.files import TEXT_SUFFIXES, is_hub_name, missing, read_records
 from lowprec.data.forms import TO_COME, Continuation, Form, reader_for
 from lowprec.data.hub import read_hub
 from lowprec.data.messages import Conversation, is_answer
+from lowprec.data.questions import question_digest, text_digest
 from lowprec.data.rendering import Rendered
 from lowprec.data.sources import Listing, list_files
 from lowprec.data.spec import DatasetConfig
@@ -48,6 +49,7 @@ class _Texts:
     ) -> None:
         self.cfg, self.chat, self._files, self.form, self._end = cfg, chat, files, form, end
         self.summary = Summary()
+        self.respellings: dict[str, str] = {}  # of labels
         self.reader = reader_for(form, cfg, self.summary)
         self.revision: int | None = None  # of the template that the conversations so far were rendered with
 
@@ -110,6 +112,7 @@ class _Texts:
             return
         if not all(map(is_answer, meant)):
             self.summary.flaw("an answer is empty, and is not trained", where)
+        item = self._respelled(item)
         chat = self.chat()
         rendered = chat.transcript(item, where)
         if self.revision not in (None, chat.revision):
@@ -123,6 +126,14 @@ class _Texts:
             spans = rendered.spans[-1:]  # earlier answers are part of the prompt
             case = dataclasses.replace(case, expected="") if case.expected == TO_COME else case
         yield Transcript(text, spans, case)
+
+    def _respelled(self, item: Conversation) -> Conversation:
+        last = max(index for index, message in enumerate(item.messages) if is_answer(message))
+        answer = item.messages[last]
+        if (label := self.respellings.get(answer["content"])) is None:
+            return item
+        messages = [*item.messages[:last], answer | {"content": label}, *item.messages[last + 1 :]]
+        return dataclasses.replace(item, messages=messages)
 
     def _count_flaws(self, rendered: Rendered, where: str) -> None:
         for kind in sorted(rendered.left_out):
@@ -184,7 +195,12 @@ def _tokenize(texts: _Texts, tokenizer: Any, max_length: int | None, keep_cases:
     encoded = encoder.encode_pairs(texts) if size == 2 else encoder.encode(texts, cfg.max_examples)
     tokens, most = TokenFile(keep_cases, cfg.template_args, size), cfg.max_examples and size * cfg.max_examples
     for ids, trained, case in _with_progress(itertools.islice(encoded, most), most):
-        tokens.append(ids, trained, case)
+        question = None
+        if case:
+            question = question_digest(case, cfg.templates.get("input"))
+        elif texts.form == "pairs":  # plain text, whose prompt is what is not trained
+            question = text_digest(tokenizer.decode(ids[: trained.argmax()]))
+        tokens.append(ids, trained, case, question)
     return tokens
 
 
@@ -198,6 +214,7 @@ def load_examples(
     keep_cases: bool = False,
     files: list[Path] | None = None,
     form: Form = "examples",
+    labels: Collection[str] | None = None,
 ) -> Examples:
     """Read, render and tokenize a dataset, and print a summary.
 
@@ -205,17 +222,23 @@ def load_examples(
     the data needed that, or else the plain one. For data that is not trained on, `keep_template` leaves it as it was.
     A template that writes the date is given `day`, by default today. Scoring needs `keep_cases`. `files` are read in
     place of those that the section's source names. In the `form` "pairs", each chosen answer is followed by its
-    rejected one; in "prompts", a row needs no answer.
+    rejected one; in "prompts", a row needs no answer. A label is spelled as in `labels`, which are a model's, or else
+    in its commonest way.
     """
     max_length = _max_length(cfg, context_length)
     day = day or datetime.date.today()
     chat = functools.cache(lambda: ChatFormat(tokenizer, cfg.template_args, day))  # plain text needs none
-    while True:  # it ends, since there are only so many amendments
+    respellings: dict[str, str] = {}
+    while True:  # it ends, since there are only so many amendments, and labels are respelled once
         texts = _Texts(cfg, chat, files, form, tokenizer.eos_token or "")
+        texts.respellings = respellings
         with contextlib.suppress(_TemplateAmended):
             tokens = _tokenize(texts, tokenizer, max_length, keep_cases or form == "prompts")
-            break
+            if respellings or form == "pairs" or not (respellings := tokens.answers.respellings(labels)):
+                break
     summary, has_conversations = texts.summary, texts.revision is not None
+    if respellings:
+        summary.note_respellings(respellings)
     if form == "prompts":  # only an answer was cut, which is not trained on
         del summary.tally["truncated"]
         if cfg.train_on_input:

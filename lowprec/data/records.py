@@ -1,12 +1,14 @@
 """From a record to the conversation or the document that it holds."""
 
+import contextlib
 import itertools
 import re
 from collections.abc import Iterator
 from typing import Any
 
+from lowprec.data.advice import column_advice
 from lowprec.data.cells import parsed, spells_messages
-from lowprec.data.columns import LABELS, NAMES
+from lowprec.data.columns import NAMES
 from lowprec.data.json_files import as_record
 from lowprec.data.messages import (
     ROLES,
@@ -20,7 +22,7 @@ from lowprec.data.messages import (
     with_system,
 )
 from lowprec.data.preferences import Pair, pair_refusal, rejecting_column
-from lowprec.data.roles import Reading, RoleFinder, Roles, labels_in_words
+from lowprec.data.roles import Reading, RoleFinder, Roles, UnknownLayout
 from lowprec.data.spec import DatasetConfig
 from lowprec.data.summary import Summary
 from lowprec.data.template import breaks_json, empty_fields, fill
@@ -29,7 +31,7 @@ from lowprec.errors import ConfigError
 from lowprec.shell import quoted
 
 _TOOL_COLUMNS = ("tools", "functions")
-_LABELS_SEEN = 32  # records that are looked at to tell whether labels are words
+_RECORDS_FOR_ADVICE = 200
 
 
 def _is_conversation(value: Any) -> bool:
@@ -84,19 +86,21 @@ class RecordReader:
         self.cfg, self.summary, self.templates = cfg, summary, cfg.templates
         self._finder = RoleFinder(cfg, summary)
         self.expected = self._finder.expected  # the names by which to find a table's header
-        self._word_labels: set[str] = set()
         self._last: Reading | None = None
 
     def read(self, records: Records) -> Iterator[tuple[str, Conversation | str]]:
         """The conversations and documents of one file, each with where it is."""
-        opening = list(itertools.islice(records, 1))
-        if any(label in record for _, record in opening for label in LABELS):
-            opening += itertools.islice(records, _LABELS_SEEN)
-        self._word_labels = labels_in_words([record for _, record in opening])
         self._last = None
-        for where, record in itertools.chain(opening, records):
+        for where, record in records:
             for example in self._instances(record, where):
-                if (item := self._read(example, where)) is not None:
+                try:
+                    item = self._read(example, where)
+                except UnknownLayout as error:
+                    sample = [example]
+                    with contextlib.suppress(ConfigError):  # a broken record further on is reported in its turn
+                        sample.extend(later for _, later in itertools.islice(records, _RECORDS_FOR_ADVICE))
+                    raise ConfigError(f"{error} {column_advice(sample, error.free, error.known)}") from None
+                if item is not None:
                     yield where, item
 
     def _instances(self, record: Record, where: str) -> list[Record]:
@@ -108,7 +112,7 @@ class RecordReader:
 
     def _read(self, record: Record, where: str) -> Conversation | str | None:
         if self._last is None or self._last.columns != tuple(record):
-            self._last = self._finder.reading(record, where, self._word_labels)
+            self._last = self._finder.reading(record, where)
         roles, unread, pair = self._last.roles, list(self._last.unread), self._last.pair
         if "text" in roles:
             if self.cfg.system:

@@ -1,7 +1,9 @@
 """What a result remembers of its training: plain values, in its folder or in its GGUF.
 
-Models come from strangers too. So this names no code, model or address, and the only files that it names are its own
-data, which are read only if they still have the size and the hash that it gives.
+`Remembered` goes wherever the model goes. Its `RunRecord`, which names files and rows, stays with the run.
+
+Models come from strangers too. So neither names code or an address, and data files are read only if they still have
+the size and the hash that the record gives.
 """
 
 import dataclasses
@@ -13,15 +15,18 @@ from pathlib import Path
 from typing import Any
 
 from lowprec.data.files import SUFFIXES, suffix
+from lowprec.data.labels import has_contact_details
+from lowprec.data.questions import Seen
 from lowprec.data.sources import list_files
 from lowprec.data.spec import DatasetConfig, Template
 from lowprec.notices import notice
-from lowprec.storage import file_digest
+from lowprec.storage import file_digest, whole_file
 
 FILE_NAME, GGUF_KEY = "lowprec_training.json", "lowprec.training"
-FORMAT_VERSION = 1
-MAX_LABELS = 5000
-_MAX_BYTES = 8_000_000
+RUN_FILE_NAME = "lowprec_run.json"
+FORMAT_VERSION, _RUN_FORMAT_VERSION = 2, 1
+_MAX_BYTES, _MAX_RUN_BYTES = 8_000_000, 2_000_000_000
+_UNREADABLE = (ValueError, TypeError, LookupError, RecursionError)
 
 
 @dataclass(frozen=True)
@@ -86,6 +91,47 @@ class StoredData(Reading):
 
 
 @dataclass(frozen=True)
+class RunRecord:
+    """What a run knows of its model that is not for others: where the data is, and which rows were learned."""
+
+    training_data: StoredData | None = None
+    validation_data: StoredData | None = None
+    seen: Seen | None = None  # None in format 1 of the training info, which has the next two instead
+    val_fraction: float = 0.0
+    seed: int = 0
+    predictions: str | None = None  # with format 1, the path of the run's held-out answers
+    base_model: str | None = None  # the path of an adapter's base, if that is local
+
+    def __post_init__(self) -> None:
+        for data in filter(None, (self.training_data, self.validation_data)):
+            data.dataset()  # a dataset section makes its own checks
+        if self.seed < 0 or not 0 <= self.val_fraction < 1:
+            raise ValueError("its split is impossible")
+
+    def save(self, folder: Path) -> None:
+        if self != RunRecord():
+            with whole_file(folder / RUN_FILE_NAME) as file:
+                stored = {"format_version": _RUN_FORMAT_VERSION, **dataclasses.asdict(self)}
+                file.write(json.dumps(stored, indent=1).encode() + b"\n")
+
+    @classmethod
+    def of_folder(cls, folder: Path) -> "RunRecord | None":
+        """That of a run's folder, of a checkpoint, or of the run whose `adapter` this is."""
+        folder = folder.resolve()
+        places = [folder, folder / "state", *([folder.parent] if folder.name == "adapter" else [])]
+        path = next((place / RUN_FILE_NAME for place in places if (place / RUN_FILE_NAME).is_file()), None)
+        if path is None:
+            return None
+        try:
+            if path.stat().st_size > _MAX_RUN_BYTES:
+                raise ValueError(f"it is over {_MAX_RUN_BYTES:,} bytes")
+            return _as(cls, _parsed(path.read_bytes(), _RUN_FORMAT_VERSION))
+        except _UNREADABLE as error:
+            notice(f"Not using {path}: {str(error)!r:.200}.")
+            return None
+
+
+@dataclass(frozen=True)
 class Remembered(Reading):
     """Empty for a model that lowprec did not fine-tune. docs/finetune.md gives the format."""
 
@@ -93,17 +139,13 @@ class Remembered(Reading):
     calls_tools: bool = False
     metric: list[str] = field(default_factory=list)  # built-in ones only
     generation: dict[str, Any] = field(default_factory=dict)
-    # Paths stay out of a GGUF, which is made to be passed on.
-    training_data: StoredData | None = None
-    validation_data: StoredData | None = None
-    val_fraction: float = 0.0
-    seed: int = 0
+    run: RunRecord = RunRecord()
 
     @classmethod
-    def of(cls, dataset: DatasetConfig, held_out: DatasetConfig | None, val_fraction: float, seed: int) -> "Remembered":
+    def of(cls, dataset: DatasetConfig, held_out: DatasetConfig | None) -> "Remembered":
         """Of a run on these sections. `Run` adds what it knows."""
-        data = {"training_data": StoredData.of(dataset), "validation_data": held_out and StoredData.of(held_out)}
-        return cls(**cls.keys_of(dataset), **data, val_fraction=val_fraction, seed=seed)  # type: ignore[arg-type]
+        run = RunRecord(StoredData.of(dataset), StoredData.of(held_out) if held_out else None)
+        return cls(**cls.keys_of(dataset), run=run)
 
     def of_prompts_only(self) -> "Remembered":
         """For data that holds no examples to learn, such as pairs, and so cannot be read again as such."""
@@ -111,13 +153,35 @@ class Remembered(Reading):
         return dataclasses.replace(self.without_paths(), column_map=columns)
 
     def without_paths(self) -> "Remembered":
-        return dataclasses.replace(self, training_data=None, validation_data=None, val_fraction=0.0, seed=0)
+        return dataclasses.replace(self, run=RunRecord())
+
+    def with_run_in(self, folder: Path) -> "Remembered":
+        return dataclasses.replace(self, run=RunRecord.of_folder(folder) or self.run)
 
     def to_json(self) -> str:
-        return json.dumps({"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}, indent=1)
+        """All but the run's record."""
+        values = dataclasses.asdict(self.without_paths())
+        del values["run"]
+        return json.dumps({"format_version": FORMAT_VERSION, **values}, indent=1)
+
+    def texts_carried(self) -> list[str]:
+        """For a user who is about to pass the model on: which of their own texts go with it."""
+        named = [("the system prompt", self.system)]
+        named += [(f"the {role} template", text) for role, text in self.template.items()]
+        texts = [f"{name} ({text!r:.60})" for name, text in named if text]
+        for name, listed in (("labels", self.labels), ("choices", self.generation.get("choices"))):
+            if isinstance(listed, list) and listed:
+                texts.append(f"{len(listed):,} {name} ({', '.join(map(repr, listed)):.100})")
+        others = {
+            "the JSON schema": self.generation.get("json_schema"),
+            "the stop texts": self.generation.get("stop"),
+            "the chat template's arguments": self.template_args,
+            f"the names of columns ({', '.join(self.column_map.values())})": self.column_map,
+        }
+        return texts + [name for name, value in others.items() if value]
 
     def save(self, folder: Path) -> None:
-        if self != Remembered():
+        if self.without_paths() != Remembered():
             (folder / FILE_NAME).write_text(self.to_json() + "\n", encoding="utf-8")
 
     @classmethod
@@ -127,9 +191,13 @@ class Remembered(Reading):
     @classmethod
     def from_folder(cls, folder: Path) -> "Remembered":
         if not (path := folder / FILE_NAME).is_file():
-            return cls()
+            return cls().with_run_in(folder)
         with path.open("rb") as file:
-            return cls.from_json(file.read(_MAX_BYTES + 1), str(path))
+            remembered = cls.from_json(file.read(_MAX_BYTES + 1), str(path))
+        if remembered.run.training_data and (predictions := folder / "predictions.jsonl").is_file():
+            run = dataclasses.replace(remembered.run, predictions=str(predictions.absolute()))
+            remembered = dataclasses.replace(remembered, run=run)
+        return remembered.with_run_in(folder)
 
     @classmethod
     def from_json(cls, text: Any, where: str) -> "Remembered":
@@ -137,20 +205,29 @@ class Remembered(Reading):
         try:
             if len(text) > _MAX_BYTES:
                 raise ValueError(f"it is over {_MAX_BYTES:,} bytes")
-            if (stored := json.loads(text))["format_version"] > FORMAT_VERSION:
-                raise ValueError("a newer lowprec wrote it")
-            remembered = _as(cls, stored)
+            stored = _parsed(text, FORMAT_VERSION)
+            remembered = _as(cls, _from_format_1(stored) if stored["format_version"] == 1 else stored | {"run": {}})
             remembered.section()  # a dataset section makes its own checks
-            for data in filter(None, (remembered.training_data, remembered.validation_data)):
-                data.dataset()
             if not isinstance(remembered.generation.get("json_schema"), dict | None):
                 raise ValueError("its json_schema names a file")
-            if remembered.seed < 0 or not 0 <= remembered.val_fraction < 1:
-                raise ValueError("its split is impossible")
             return remembered
-        except (ValueError, TypeError, LookupError, RecursionError) as error:
+        except _UNREADABLE as error:
             notice(f"Not using what {where} remembers of its training: {str(error)!r:.200}.")
             return cls()
+
+
+def _parsed(text: str | bytes, newest_version: int) -> dict[str, Any]:
+    if (stored := json.loads(text))["format_version"] > newest_version:
+        raise ValueError("a newer lowprec wrote it")
+    return stored
+
+
+def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
+    """It held the run's record too, and took any few short answers for labels."""
+    run = {key: stored[key] for key in ("training_data", "validation_data", "val_fraction", "seed") if key in stored}
+    were_chosen = _as(dict[str, Any], stored.get("generation", {})).get("choices") is not None
+    are_contacts = not were_chosen and has_contact_details(stored.get("labels") or ())
+    return stored | {"run": run} | ({"labels": None} if are_contacts else {})
 
 
 def _as(kind: Any, value: Any) -> Any:

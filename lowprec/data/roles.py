@@ -1,6 +1,5 @@
 """Which of a record's columns is the conversation, the input, the output, the system prompt or the text."""
 
-import re
 from dataclasses import dataclass
 
 from lowprec.data.columns import KNOWN, LABELS, NAMES, column_name
@@ -10,11 +9,9 @@ from lowprec.data.summary import Summary
 from lowprec.data.template import template_columns
 from lowprec.data.text import Record
 from lowprec.errors import ConfigError
-from lowprec.shell import quoted
 
 # Beside an instruction or a question, these hold the material that it is about, as in Alpaca, Dolly and SQuAD.
 _MATERIAL = ("input", "context")
-_NUMBER = re.compile(r"[-+\d\s.,%]*")
 
 Roles = dict[str, tuple[str, ...]]  # role to columns; none where a template gives the role
 
@@ -29,10 +26,12 @@ class Reading:
     pair: Pair | None
 
 
-def labels_in_words(records: list[Record]) -> set[str]:
-    """The columns of labels that hold a word, and not a number, in any of `records`."""
-    cells = [(label, record.get(label)) for record in records for label in LABELS]
-    return {label for label, cell in cells if isinstance(cell, str) and not _NUMBER.fullmatch(cell)}
+class UnknownLayout(ConfigError):
+    """The columns' names do not say which is the question and which the answer."""
+
+    def __init__(self, message: str, free: list[str], known: dict[str, str]) -> None:
+        super().__init__(message)
+        self.free, self.known = free, known  # the columns that have no role; the roles that have a column
 
 
 class RoleFinder:
@@ -42,15 +41,15 @@ class RoleFinder:
         self._summary, self._templates = summary, cfg.templates
         self._mapped = {role: column_name(column) for role, column in (cfg.column_map or {}).items()}
         self._templated = set().union(*map(template_columns, self._templates.values()))
-        self.expected = KNOWN.union(self._mapped.values(), self._templated)
+        self.expected = KNOWN.union(LABELS, self._mapped.values(), self._templated)
         self.chosen_by_user = (self._mapped.keys() | self._templates.keys()) - {"system"}
 
-    def reading(self, record: Record, where: str, word_labels: set[str]) -> Reading:
-        """How to read `record` and all with its columns. `word_labels` is what `labels_in_words` found in its file."""
+    def reading(self, record: Record, where: str) -> Reading:
+        """How to read `record` and all with its columns."""
         columns = list(record)
         pair = find_pair(columns)
         try:
-            roles = self._recognise(columns, where, word_labels)
+            roles = self._recognise(columns, where)
         except ConfigError:
             if pair and not self.chosen_by_user:
                 raise pair_refusal(pair, record, where) from None
@@ -64,23 +63,20 @@ class RoleFinder:
         read = self._templated.union(*roles.values())
         return Reading(tuple(columns), roles, [column for column in columns if column not in read], pair)
 
-    def _text_or_classes(self, text: str, free: list[str], word_labels: set[str]) -> Roles:
-        """A text with nothing but a label that is a word is a classification. Otherwise the label is only advised."""
-        labels = [column for column in free if column in LABELS]
-        if labels and len(free) == 2 and labels[0] in word_labels:
+    def _classified(self, text: tuple[str, ...], labels: list[str], where: str) -> Roles:
+        if len(labels) > 1:
+            raise ConfigError(
+                f"{where}: the label could be any of the columns {', '.join(labels)}. Choose one, as in "
+                f"dataset.column_map.output={labels[0]}; or, for plain text, set dataset.column_map.text={text[0]}."
+            )
+        if text and text[0] in NAMES["text"]:
             self._summary.advice[
-                f"The model learns {labels[0]} from {text}. To train on {text} as plain text instead, set "
-                f"column_map.text={text} in the dataset's section."
+                f"The model learns {labels[0]} from {text[0]}. To train on {text[0]} as plain text instead, set "
+                f"column_map.text={text[0]} in the dataset's section."
             ] = None
-            return {"input": (text,), "output": (labels[0],)}
-        if labels:
-            self._summary.advice[
-                f"{text} is trained as plain text. To learn {labels[0]} from it, set column_map.input={text} and "
-                f"column_map.output={labels[0]} in the dataset's section."
-            ] = None
-        return {"text": (text,)}
+        return {"input": text, "output": (labels[0],)}
 
-    def _recognise(self, columns: list[str], where: str, word_labels: set[str]) -> Roles:
+    def _recognise(self, columns: list[str], where: str) -> Roles:
         listing = f"{', '.join(columns):.300}" or "none"
         for role, column in self._mapped.items():
             if column not in columns:
@@ -104,6 +100,7 @@ class RoleFinder:
             return (found[role][0], *material)
 
         has = {role for role in NAMES if found[role] or role in chosen}
+        labels = [column for column in free if column in LABELS]
         if "text" in asked:
             return {"text": pick("text")}
         if not asked and has - {"system"} == {"text"}:
@@ -112,19 +109,19 @@ class RoleFinder:
                     f'{where} is a single message. Put each conversation in one record, as {{"messages": [...]}}; '
                     f"or, to train on it as plain text, set column_map.text={found['text'][0]}."
                 )
-            return self._text_or_classes(pick("text")[0], free, word_labels)
+            if not labels:
+                return {"text": pick("text")}
         system = {"system": pick("system")} if "system" in has else {}
         if "messages" in asked or (not asked and "messages" in has):
             return system | {"messages": pick("messages")}
         if has >= {"input", "output"}:
             return system | {"input": pick("input"), "output": pick("output")}
-        others = iter(name for name in free if name not in (*found["input"], *found["output"]))
-        example = " ".join(
-            f"dataset.column_map.{role}={quoted(next(others, 'COLUMN'))}"
-            for role in ("input", "output")
-            if role not in has
-        )
-        raise ConfigError(
-            f"{where}: the columns found ({listing}) are not a known layout. Say which is which, as in {example} "
-            "(or column_map.messages, or column_map.text)."
-        )
+        if labels and "output" not in has and not find_pair(columns):
+            others = [column for column in free if column not in (*labels, *found["system"])]
+            if role := next((role for role in ("input", "text") if role in has), None):
+                return system | self._classified(pick(role), labels, where)
+            if len(others) == 1:
+                return system | self._classified((others[0],), labels, where)
+        known = {role: (*chosen.get(role, ()), *found[role], "")[0] for role in ("input", "output") if role in has}
+        unused = [name for name in free if name not in (*found["input"], *found["output"], *found["system"])]
+        raise UnknownLayout(f"{where}: the columns found ({listing}) are not a known layout.", unused, known)

@@ -43,6 +43,10 @@ class Summary:
         self._flaws[what] += 1
         self._first_flawed.setdefault(what, where)
 
+    def note_respellings(self, respellings: dict[str, str]) -> None:
+        changes = _some([f"{spelling!r} as {label!r}" for spelling, label in sorted(respellings.items())])
+        self.advice[f"Each label has one spelling, so these are read as another: {changes}."] = None
+
     def losses(self, max_length: int | None) -> list[str]:
         """The examples that were cut or dropped."""
         phrases = {

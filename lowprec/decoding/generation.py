@@ -7,7 +7,7 @@ from typing import Any
 
 from lowprec.data.chat import check_text
 from lowprec.data.json_files import parse_json
-from lowprec.data.remembered import MAX_LABELS
+from lowprec.data.labels import MAX_LABELS
 from lowprec.data.spec import check_template_args
 from lowprec.data.text import read_lines
 from lowprec.decoding.answers import AnswerForm

@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from lowprec.data.remembered import RunRecord
 from lowprec.errors import ConfigError
 from lowprec.formats import FORMATS
 from lowprec.models.adapter_settings import check_settings
@@ -169,10 +170,18 @@ def _read_blocks(path: Path, formats: dict[str, str]) -> dict[str, Tensor]:
     return blocks
 
 
+def _base_model(folder: Path, named: str) -> str:
+    """An adapter names a local base by a short path. While it is with its run, the run's record has the whole one."""
+    record = RunRecord.of_folder(folder) if named.startswith("./") else None
+    whole = Path(record.base_model) if record and record.base_model else None
+    return str(whole) if whole and whole.name == Path(named).name and whole.exists() else named
+
+
 def _read(folder: Path) -> Adapter:
     config, ours = json.loads((folder / "adapter_config.json").read_bytes()), read_sidecar(folder)
     check_settings(config, folder)
-    base, keeps_ties = config.get("base_model_name_or_path") or "", bool(config.get("ensure_weight_tying"))
+    base = _base_model(folder, config.get("base_model_name_or_path") or "")
+    keeps_ties = bool(config.get("ensure_weight_tying"))
     adapter = Adapter(base.strip(), {}, folder=folder, keeps_ties=keeps_ties)
     adapter.base_format, adapter.formats = ours.get("base_format"), ours.get("grids", {})
     for format in (*adapter.formats.values(), *([] if adapter.base_format is None else [adapter.base_format])):

@@ -133,4 +133,6 @@ def _open_gguf(name: str, path: Path) -> ModelSource:
         layout = Layout(build_skeleton(config, torch.float32))
         source = ModelSource(name, config, tokenizer, generation_config, layout, GgufWeights(file, layout))
     source.remembered = Remembered.from_gguf(file.metadata, name)
+    if path.name == "model.gguf" and (path.parent / "recipe.yaml").is_file():  # still in the folder of its run
+        source.remembered = source.remembered.with_run_in(path.parent)
     return source

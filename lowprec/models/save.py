@@ -30,6 +30,15 @@ from lowprec.quant import Blocks, dequantize
 _SHARD_BYTES, _MOST_SHARDS = 300_000_000, 64
 
 
+def _public_name(model: str) -> str:
+    """A hub name, or a path that says nothing of this machine above the working folder. The run's record has it all."""
+    path = Path(model).expanduser()
+    if not path.exists():
+        return model
+    path, here = path.resolve(), Path.cwd().resolve()
+    return f"./{path.relative_to(here).as_posix() if here in path.parents else path.name}"
+
+
 def trained_adapter(model: CausalLM, blueprint: Blueprint) -> Adapter:
     assert blueprint.lora
     tensors, source = stored_tensors(model.model), blueprint.source
@@ -37,8 +46,7 @@ def trained_adapter(model: CausalLM, blueprint: Blueprint) -> Adapter:
     for name, target in blueprint.targets.items():
         down, up = whole(tensors[f"{name}.down"]), whole(tensors[f"{name}.up"])
         updates[target.weight] = Update(down, up, blueprint.lora.scale, experts=target.experts)
-    base = Path(source.name).expanduser()
-    name = str(base.resolve()) if base.exists() else source.name
+    name = _public_name(source.name)
     tables = blueprint.token_tables if blueprint.tokens else []
     rows = {table: TokenRows(blueprint.tokens, whole(tensors[table.replace(".weight", ".rows")])) for table in tables}
     return Adapter(

@@ -3,11 +3,12 @@
 import dataclasses
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from lowprec.data import Case, Examples, Prompt, Prompter, Remembered
+from lowprec.data import Case, Examples, Prompt, Prompter, Remembered, Seen
 from lowprec.decoding import Answer, Decoder, Generation, check_prompt
 from lowprec.errors import ConfigError
 from lowprec.models import ModelSource
@@ -93,8 +94,9 @@ class Scorer:
             if not all(metric.is_built_in and metric.name in _COMPARED_WHOLE for metric in self.metrics):
                 length = max(length, Generation.max_new_tokens)
         generation = dataclasses.replace(generation, max_new_tokens=length)
-        self._sampling, self._form = generation.sampling(seed), generation.form(source, examples.answers.labels)
+        self._sampling, self._form = generation.sampling(seed), generation.form(source, examples.answers.choices)
         self._labels = self._known_labels(source, examples)
+        self._learned = (source.remembered.run.seen or Seen()).has_learned(examples.questions).tolist()
 
         for case in self._cases:
             for metric in self.metrics:
@@ -106,13 +108,14 @@ class Scorer:
     def _known_labels(self, source: ModelSource, examples: Examples) -> frozenset[str] | None:
         """The answers that are valid, if the expected ones are labels."""
         expected = {said(case.expected) for case in self._cases}
-        choices = self._given.choice_list(source.remembered.labels or examples.answers.labels)
+        choices = self._given.choice_list(source.remembered.labels or examples.answers.choices)
         if choices and (missing := sorted(expected - set(choices))):
             notice(f"{len(missing):,} expected answer(s), such as {missing[0]!r:.60}, are not among the choices.")
         trained = source.remembered.labels or []
-        if not (choices or (examples.answers.labels and self.metrics[0].name == "exact_match")):
+        are_labels = examples.answers.are_classes or examples.answers.are_mostly_among(trained)
+        if not (choices or (are_labels and self.metrics[0].name == "exact_match")):
             return None
-        return frozenset(choices or [*(examples.answers.labels or ()), *trained])
+        return frozenset(choices or [*expected, *trained])
 
     @property
     def generation_keys(self) -> dict[str, Any]:
@@ -139,7 +142,22 @@ class Scorer:
             [Prediction(case, each, {metric.name: metric(each, case) for metric in self.metrics}) for each in several]
             for case, several in zip(self._cases, answers, strict=True)
         ]
-        return Scores(by_case, self._labels)
+        return Scores(by_case, self._labels, self._learned)
 
-    def score(self, model: Any) -> Scores:
-        return self.judge(self.answers(model))
+    def score(self, model: Any, folder: Path | None = None, name: str = "predictions.jsonl") -> Scores:
+        """With a `folder`, the answers are written there: those made so far, if Ctrl-C or an error ends it."""
+        made: list[list[Answer]] = []
+        try:
+            for several in self.answers(model):
+                made.append(several)
+            scores = self.judge(made)
+        except BaseException:
+            if folder and made:
+                pairs = zip(self._cases, made, strict=False)
+                unscored = [[Prediction(case, each, {}) for each in several] for case, several in pairs]
+                Scores(unscored, learned=self._learned).write_predictions(folder, name)
+                notice(f"The answers to {len(made):,} of {len(self._cases):,} examples are in {folder / name}.")
+            raise
+        if folder:
+            scores.write_predictions(folder, name)
+        return scores

@@ -4,6 +4,7 @@ import collections
 import json
 import math
 import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -73,30 +74,48 @@ class LabelResult(NamedTuple):
 
 @dataclass(frozen=True)
 class Scores:
-    """Each case's scored answers. `labels` are the known ones, if the expected answers are labels."""
+    """Each case's scored answers. `labels` are the known ones, if the expected answers are labels.
+
+    `learned` flags the cases whose question the model was trained on. If there are others, every score is of those.
+    """
 
     by_case: list[list[Prediction]]
     labels: frozenset[str] | None = None
+    learned: Sequence[bool] = ()
+
+    def _is_learned(self, index: int) -> bool:
+        return bool(self.learned) and self.learned[index]
+
+    def _cases(self, are_learned: bool) -> list[list[Prediction]]:
+        return [several for index, several in enumerate(self.by_case) if self._is_learned(index) == are_learned]
+
+    @property
+    def _counted(self) -> list[list[Prediction]]:
+        return self._cases(are_learned=False) or self.by_case
 
     @property
     def predictions(self) -> list[Prediction]:
-        return [prediction for several in self.by_case for prediction in several]
+        return [prediction for several in self._counted for prediction in several]
 
     def summary(self) -> dict[str, Any]:
         """For a report: `scores` and `intervals` by metric, and counts. A case's several answers count as one."""
         predictions = self.predictions
         values = {
-            name: [statistics.fmean(each.scores[name] for each in several) for several in self.by_case]
+            name: [statistics.fmean(each.scores[name] for each in several) for several in self._counted]
             for name in predictions[0].scores
         }
         summary = {
             "scores": {name: statistics.fmean(scores) for name, scores in values.items()},
             "intervals": {name: interval(scores) for name, scores in values.items()},
-            "scored_examples": len(self.by_case),
+            "scored_examples": len(self._counted),
             "cut_short": sum(each.answer.cut_short for each in predictions),
         }
         if self.labels:
             summary["invalid_labels"] = sum(said(each.answer.text) not in self.labels for each in predictions)
+            answers = collections.Counter(said(several[0].case.expected) for several in self._counted)
+            summary["baselines"] = {"majority": max(answers.values()) / len(self._counted)}
+        if repeats := self._cases(are_learned=True):
+            summary |= {"repeated_examples": len(repeats), "repeated_scores": Scores(repeats).summary()["scores"]}
         return summary
 
     def __str__(self) -> str:
@@ -105,7 +124,16 @@ class Scores:
             parts.append(f"{name} {shown_with(score, summary['intervals'][name])}")
         invalid = f"; {count:,} answer(s) are not labels" if (count := summary.get("invalid_labels")) else ""
         cut = f"; generation.max_new_tokens cut {count:,} short" if (count := summary["cut_short"]) else ""
-        return f"{', '.join(parts)} on {len(self.by_case):,} examples{invalid}{cut}"
+        text = f"{', '.join(parts)} on {len(self._counted):,} examples"
+        if repeats := summary.get("repeated_examples"):
+            apart = ", ".join(f"{name} {shown(score)}" for name, score in summary["repeated_scores"].items())
+            if repeats == len(self.by_case):
+                text += ", all of which the model was trained on"
+            else:
+                text += f" that are new ({apart} on {repeats:,} that the model was trained on)"
+        if self.labels:
+            text += f"; always giving the majority label scores {shown(summary['baselines']['majority'])}"
+        return f"{text}{invalid}{cut}"
 
     def by_label(self) -> list[LabelResult]:
         """The weakest first."""
@@ -127,8 +155,11 @@ class Scores:
             (each for each in predictions if each.first_score < full_marks), key=lambda each: each.first_score
         )
 
-    def write_predictions(self, folder: Path) -> None:
-        with whole_file(folder / "predictions.jsonl") as file:
-            for prediction in self.predictions:
-                line = json.dumps(prediction.as_line(), ensure_ascii=False, default=str)
-                file.write(line.encode(errors="backslashreplace") + b"\n")
+    def write_predictions(self, folder: Path, name: str = "predictions.jsonl") -> None:
+        """Every answer, in the data's order."""
+        with whole_file(folder / name) as file:
+            for index, several in enumerate(self.by_case):
+                mark = {"trained_on": True} if self._is_learned(index) else {}
+                for prediction in several:
+                    line = json.dumps(prediction.as_line() | mark, ensure_ascii=False, default=str)
+                    file.write(line.encode(errors="backslashreplace") + b"\n")

@@ -2,7 +2,7 @@
 
 from lowprec.models.predictions import Predictions
 from lowprec.training.evaluation import evaluate
-from lowprec.training.identity import first_day
+from lowprec.training.identity import first_day, split_examples
 from lowprec.training.loop import train
 from lowprec.training.objectives.base import Objective, Selection, Setup
 from lowprec.training.page import write_scores
@@ -20,6 +20,7 @@ __all__ = [
     "evaluate",
     "first_day",
     "save_results",
+    "split_examples",
     "train",
     "write_scores",
 ]

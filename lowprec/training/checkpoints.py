@@ -18,7 +18,7 @@ from lowprec.models.save import lend_weights, own_weights, save_adapter, save_fo
 from lowprec.models.wrapper import Wrapper
 from lowprec.notices import notice
 from lowprec.optim.shards import is_sharded
-from lowprec.storage import file_digest, link_or_copy, publish, remove, staging, writing
+from lowprec.storage import file_digest, ignore_in_uploads, link_or_copy, publish, remove, staging, writing
 from lowprec.training.optimizer_state import own_state, restore_state, state_file
 from lowprec.training.updater import Updater
 
@@ -151,6 +151,7 @@ def save_checkpoint(
         else:
             save_folder(stage, model, blueprint, own_weights(model, blueprint), dtype)
         (stage / _STATE).parent.mkdir()
+        blueprint.source.remembered.run.save((stage / _STATE).parent)
         writers.broadcast(stage.name)
         save_file(tensors, stage / state_file(0))
         if objective_state:
@@ -162,6 +163,7 @@ def save_checkpoint(
         files = {path.relative_to(stage).as_posix(): file_digest(path) for path in stage.rglob("*") if path.is_file()}
         scaler = updater.scaler.state_dict() if updater.scaler else None
         state = {"format_version": FORMAT_VERSION, "files": files, "optimizer": numbers, "loss_scaler": scaler, **state}
+        ignore_in_uploads(stage, ["state"])
         (stage / _STATE).write_text(json.dumps(state), encoding="utf-8")
         publish(stage, target)
     for path in [path for step, path in _by_step(folder) if step <= state["step"]][: -max(keep, 1)]:

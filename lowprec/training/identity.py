@@ -10,6 +10,7 @@ import torch
 
 from lowprec.data import Examples
 from lowprec.data.chat import writes_date
+from lowprec.data.splits import shuffled_rows
 from lowprec.errors import ConfigError
 from lowprec.models import ModelSource
 from lowprec.precision import dtype_name
@@ -33,7 +34,8 @@ _CONTENT = {
     _REWARD_CODE: "A reward's file",
 }
 # These say how the tokens came about. Only the tokens themselves must be the same.
-_DATA_VERSION, _DATA_NOTES = 2, ("data_version", "data_day")
+_DATA_VERSION, _DATA_NOTES = 3, ("data_version", "data_day", "split_version")
+_SPLIT_VERSION = 2  # a checkpoint that names none was split by position
 _READ_DIFFERENTLY = (
     " If the data is as it was, the cause is that this checkpoint is from an earlier lowprec, which made other tokens "
     'of it: it left out or misread something that is now trained (see "Older checkpoints" in docs/data.md). Then '
@@ -47,6 +49,7 @@ def identify(cfg: TrainingConfig, source: ModelSource, examples: Examples, dtype
         "model": source.digest(),
         "dataset": examples.fingerprint,
         "data_version": _DATA_VERSION,
+        "split_version": _SPLIT_VERSION,
         "data_day": examples.day and examples.day.isoformat(),
         "dtype": dtype_name(dtype),
     }
@@ -91,6 +94,16 @@ def first_day(cfg: TrainingConfig, source: ModelSource) -> datetime.date | None:
     if day := checkpoint.state["identity"].get("data_day"):
         return datetime.date.fromisoformat(day)
     return datetime.date.fromtimestamp(checkpoint.path.stat().st_mtime)  # older ones do not record it
+
+
+def split_examples(
+    cfg: TrainingConfig, source: ModelSource, examples: Examples, fraction: float
+) -> tuple[Examples, Examples]:
+    """Training and validation examples. A resumed run keeps the kind of split that it began with."""
+    checkpoint = find_checkpoint(cfg.resume_from_checkpoint, cfg.output_dir)
+    if checkpoint and 0 < fraction < 1 and checkpoint.state["identity"].get("split_version", 1) < _SPLIT_VERSION:
+        return examples.divide(shuffled_rows(len(examples.firsts()), fraction, cfg.seed))
+    return examples.split(fraction, cfg.seed, source.remembered.run.seen)
 
 
 def _changes(now: dict[str, Any], saved: dict[str, Any]) -> list[str]:

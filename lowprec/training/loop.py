@@ -195,6 +195,8 @@ def _save(
 ) -> None:
     state = state | {"identity": run.identity, "examples_per_step": run.plan.examples_per_step}
     state |= {"initial_scores": validation.initial} if validation.initial else {}
+    if run.world.is_main:
+        output.keep_private()
     folder, keep = output.path / "checkpoints", run.cfg.keep_last_n_checkpoints
     kept = run.objective.state()
     save_checkpoint(

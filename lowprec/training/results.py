@@ -43,7 +43,10 @@ def _summary(run: Run, history: History) -> dict[str, Any]:
         report |= {"ranks": run.world.size, "strategy": run.strategy}
     if held_out := [line for line in history.metrics if "val_loss" in line]:
         kept = history.best_step if run.cfg.keep_best else held_out[-1]["step"]
-        report["val_loss"] = next(line["val_loss"] for line in held_out if line["step"] == kept)
+        result = next(line for line in held_out if line["step"] == kept)
+        report["val_loss"] = result["val_loss"]
+        if "val_corrections" in result:
+            report["corrections_score"] = result["val_corrections"]
         if held_out[0]["step"] == 0:
             report["initial_val_loss"] = held_out[0]["val_loss"]
     if history.best_step is not None:
@@ -105,6 +108,8 @@ def _retire_earlier_result(output: Output, writes_gguf: bool) -> None:
 def _write(model: CausalLM, run: Run, history: History, output: Output) -> dict[str, Any]:
     blueprint, report, merge = run.blueprint, _summary(run, history), None
     _retire_earlier_result(output, bool(blueprint.qat_format))
+    output.keep_private()
+    run.source.remembered.run.save(output.path)
     if blueprint.lora:  # first, since it is all that was learned and is quick to write
         adapter = trained_adapter(model, blueprint)
         with staging(output.path, "the adapter") as stage:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from lowprec.config import Output, open_output
-from lowprec.data import Examples, Remembered
+from lowprec.data import Examples, Remembered, Seen, new_questions
 from lowprec.distributed.fsdp import shard
 from lowprec.distributed.wire import WIRE_DTYPES
 from lowprec.distributed.world import SharedError, World
@@ -50,6 +50,7 @@ from lowprec.training.settings import TrainingConfig
 
 _SHARDS_BYTES_FROM = "2.12"  # before it, FSDP makes every parameter require a gradient
 _SAMPLED_STEPS = 10_000  # the estimate of memory looks at no more steps than these
+_CORRECTIONS_SCORED = 200
 _SHARE_WORTH_A_NOTICE = 0.01  # of the weights, left unquantized
 
 
@@ -85,6 +86,8 @@ class Run:
             source.check_tokens((example.input_ids for example in data), name)
         if cfg.qat:
             check_exportable(source, system)
+        self.corrections: Examples | None = None  # rows that the starting model learned with another answer
+        self._all_held_out = validation
         scorer = None if embedded else self._remember(remembered or Remembered(system=system))
         self.blueprint = Blueprint(source, cfg.lora, cfg.qat.format if cfg.qat else None)
         self.checkpoint = find_checkpoint(cfg.resume_from_checkpoint, cfg.output_dir)
@@ -94,6 +97,10 @@ class Run:
         self._rounds_base = not self.checkpoint and wants_gptq(self.blueprint)
         self._decoding = LiveDecoding(self.blueprint, device, self.dtype, self.strategy == "fsdp")
         self.answering = scorer and Answering(scorer, self._decoding)
+        self.answering_corrections = None
+        if scorer and self.corrections:
+            sample = self.corrections.subset(range(min(len(self.corrections), _CORRECTIONS_SCORED)))
+            self.answering_corrections = Answering(Scorer(cfg, source, sample, cfg.seed), self._decoding)
 
         self._identity: dict[str, Any] | None = None
         section = section_that_is_on(cfg)
@@ -106,16 +113,32 @@ class Run:
     def _remember(self, remembered: Remembered) -> Scorer | None:
         """Replace what the source remembers of an earlier run, and make the scorer, which reads the new labels."""
         source, answers = self.source, self.examples.answers
-        source.remembered = dataclasses.replace(remembered, labels=answers.labels, calls_tools=answers.calls_tools)
-        scorer = self.cfg.scorer(source, self.validation and self.validation.firsts(), self.cfg.seed)
-        if scorer and self.validation:
-            if repeats := self.validation.count_also_in(self.examples):
-                notice(f"{repeats:,} held-out example(s) are in the training data too, which flatters the score.")
+        labels = answers.labels_after(source.remembered.labels)
+        if self.cfg.generation and self.cfg.generation.choices == ["labels"]:  # then the user says that they are
+            labels = labels or answers.choices
+        base = Path(source.name).expanduser()
+        base_model = str(base.resolve()) if self.cfg.lora and base.exists() else None
+        record = dataclasses.replace(remembered.run, seen=self._note_rows(), base_model=base_model)
+        source.remembered = dataclasses.replace(remembered, labels=labels, calls_tools=answers.calls_tools, run=record)
+        scorer = self.cfg.scorer(source, self._all_held_out and self._all_held_out.firsts(), self.cfg.seed)
+        if scorer:
             built_in = [metric.name for metric in scorer.metrics if metric.is_built_in]
             source.remembered = dataclasses.replace(
                 source.remembered, metric=built_in, generation=scorer.generation_keys
             )
         return scorer
+
+    def _note_rows(self) -> Seen:
+        """What the result will have learned. Finds the corrections, and keeps the validation loss to new questions."""
+        before, rows = self.source.remembered.run.seen or Seen(), self.examples.firsts()
+        is_corrected = before.is_corrected_by(rows.questions, rows.expected)
+        if self.cfg.data_form == "examples" and is_corrected.any():
+            self.corrections = rows.divide(is_corrected)[1]
+            notice(f"{len(self.corrections):,} row(s) correct an answer that the starting model learned.")
+        seen = before.after(rows.questions, rows.expected, self.validation.questions if self.validation else None)
+        if self.validation:
+            self.validation = new_questions(self.validation, seen)
+        return seen
 
     @property
     def setup(self) -> Setup:
@@ -148,8 +171,10 @@ class Run:
         """What must be the same for this run to continue a checkpoint, as plain values by dotted key."""
         if self._identity is None:  # it reads every weight, so it is kept
             self._identity = identify(self.cfg, self.source, self.examples, self.dtype)
-            if self.cfg.keep_best and self.validation:
-                self._identity |= identify_best(self.validation, self.answering.scorer if self.answering else None)
+            if self.checkpoint:  # so that later checkpoints are split as the first was
+                self._identity["split_version"] = self.checkpoint.state["identity"].get("split_version", 1)
+            if self.cfg.keep_best and self._all_held_out:
+                self._identity |= identify_best(self._all_held_out, self.answering.scorer if self.answering else None)
             if self._objective_key:
                 self._identity |= identify_objective(self._objective_key, self.objective)
         return self._identity

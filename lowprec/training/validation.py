@@ -13,10 +13,10 @@ from lowprec.config import Output
 from lowprec.models.causal_lm import CausalLM
 from lowprec.notices import notice
 from lowprec.optim.shards import local, shard_like, whole
-from lowprec.scoring import Scores
+from lowprec.scoring import Scores, shown
 from lowprec.storage import link_or_copy, writing
 from lowprec.training.evaluation import means
-from lowprec.training.metrics import Metrics
+from lowprec.training.metrics import Line, Metrics
 from lowprec.training.run import Run
 from lowprec.training.updater import not_finite
 
@@ -47,8 +47,17 @@ class Validation:
 
     @property
     def best_step(self) -> int | None:
-        """By the first metric. The loss decides between equal scores, and then the earlier wins."""
-        best = max(self._lines, key=lambda line: (line.get(self._metric or "", 0), -line["val_loss"]), default=None)
+        """By the first metric. The loss decides between equal scores, and then the earlier wins.
+
+        Held-out rows cannot show that corrections were learned. So the score on those is added, and the starting
+        model, which has learned none, is never the best.
+        """
+
+        def merit(line: Line) -> tuple[float, float]:
+            return line.get(self._metric or "", 0) + line.get("val_corrections", 0), -line["val_loss"]
+
+        lines = [line for line in self._lines if line["step"] or not self._run.corrections]
+        best = max(lines or self._lines, key=merit, default=None)
         return best["step"] if best else None
 
     @property
@@ -72,6 +81,10 @@ class Validation:
             measured = {"objective_" * (name in by_metric) + name: value for name, value in measured.items()}
             measured, scored = measured | by_metric, f"{scored}; {scores}"
             self.initial = scores.summary() if step == 0 else self.initial
+        if run.answering_corrections:
+            corrected = run.answering_corrections.scores(model, run.world).summary()["scores"]
+            measured["corrections"] = next(iter(corrected.values()))
+            scored += f"; {shown(measured['corrections'])} on the corrected rows"
         self._metrics.record(step, **{f"val_{name}": value for name, value in measured.items()})
         self._lines.append(self._metrics.lines[-1])
         notice(f"Validation loss at step {step}: {measured['loss']:z.4f}{scored}")

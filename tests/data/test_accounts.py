@@ -103,10 +103,16 @@ def test_a_text_and_a_word_are_an_input_and_its_output(tmp_path, capsys, label):
     assert answers(source, column_map={"text": "text"}) == ["ot found</s>", "here is it?</s>"]
 
 
-@pytest.mark.parametrize("rows", [[["text", "label"], ["Fine", "1"]], [["id", "text", "label"], ["7", "Fine", "good"]]])
-def test_numbered_labels_or_more_columns_stay_plain_text_with_advice(tmp_path, capsys, rows):
-    assert answers(write_csv(tmp_path / "a.csv", *rows)) == ["ine</s>"]
-    assert "set column_map.input=text and column_map.output=label" in capsys.readouterr().err
+@pytest.mark.parametrize("header", ["text,label", "id,text,label", "sentence,label", "id,question,Category"])
+@pytest.mark.parametrize("label", ["1", "good"])
+def test_the_label_is_the_answer(tmp_path, header, label):
+    names = header.split(",")
+    assert answers(write_csv(tmp_path / "a.csv", names, ["7", "Fine", label][-len(names) :])) == [label]
+
+
+def test_two_columns_of_labels_are_not_guessed_between(tmp_path):
+    with pytest.raises(ConfigError, match="any of the columns topic, sentiment"):
+        answers(write_csv(tmp_path / "a.csv", ["text", "topic", "sentiment"], ["Fine", "a", "b"]))
 
 
 def test_held_out_data_is_read_as_the_training_data_where_that_fits(tmp_path, capsys):
@@ -154,13 +160,6 @@ def test_a_few_examples_of_a_hub_dataset_are_streamed(monkeypatch):
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", False)
     assert answers("owner/sums", max_examples=2) == ["0", "1"] and served == [0, 1]
-
-
-@pytest.mark.parametrize(("source", "is_shared"), [(".", True), ("*.jsonl", True), ("a.jsonl", False)])
-def test_a_held_out_file_among_the_training_files_is_named(tmp_path, capsys, source, is_shared):
-    folder_of(tmp_path, "a.jsonl", "check.jsonl")
-    inherit_settings(DatasetConfig("check.jsonl"), DatasetConfig(source))
-    assert ("check.jsonl, are in the training data too" in capsys.readouterr().err) == is_shared
 
 
 def test_a_runs_results_in_the_datas_folder_are_not_data(tmp_path, capsys):

@@ -1,9 +1,13 @@
 """A score is of the data and the settings that the user means, or says that it is not."""
 
+import itertools
+import json
+
 import pytest
 
 import lowprec
 from lowprec import ConfigError
+from lowprec.scoring import Scorer
 from lowprec.testing import tiny_model
 
 
@@ -15,6 +19,10 @@ def root(tmp_path_factory):
     settings = {"model": tiny_model(root / "base"), "dataset.source": root / "train.csv", "output_dir": root / "run"}
     lowprec.run("finetune", "task", settings | {"max_steps": 1, "val_fraction": 0.2, "generation.choices": "labels"})
     return root
+
+
+def lines(folder):
+    return [json.loads(line) for line in (folder / "predictions.jsonl").read_text().splitlines()]
 
 
 def evaluate(root, tmp_path, *settings):
@@ -33,17 +41,79 @@ def test_a_key_that_cannot_go_with_the_remembered_choices_replaces_them(root, tm
     assert evaluate(root, tmp_path, "generation.min_new_tokens=9")["invalid_labels"] == 4
 
 
-def test_a_copy_of_the_training_file_is_named(root, tmp_path, capsys):
-    (tmp_path / "test.csv").write_bytes((root / "train.csv").read_bytes())
-    evaluate(root, tmp_path, f"dataset.source={tmp_path / 'test.csv'}")
-    assert "was trained on test.csv" in capsys.readouterr().err
+def test_repeats_of_training_questions_are_scored_apart(root, tmp_path, capsys):
+    rows = [f"MESSAGE  {n},{n % 2}" for n in range(26)]
+    (tmp_path / "test.csv").write_text("\n".join(["text,label", *rows]))
+    report = evaluate(root, tmp_path, f"dataset.source={tmp_path / 'test.csv'}")
+    assert (report["scored_examples"], report["repeated_examples"]) == (10, 16)
+    new = [row["exact_match"] for row in lines(tmp_path / "out") if "trained_on" not in row]
+    assert report["scores"]["exact_match"] == sum(new) / 10 and report["baselines"]["majority"] == 0.5
+    assert "on 16 that the model was trained on" in capsys.readouterr().out
+    assert "majority label" in (tmp_path / "out/report.html").read_text()
 
 
-def test_held_out_repeats_are_counted(root, tmp_path, capsys):
-    (tmp_path / "data.csv").write_text("sentence,label\n" + "good,1\nbad,0\n" * 10)
-    settings = {"model": root / "base", "dataset.source": tmp_path / "data.csv", "output_dir": tmp_path / "run"}
-    lowprec.run("finetune", "task", settings | {"max_steps": 1})
-    assert "2 held-out example(s) are in the training data too" in capsys.readouterr().err
+def finetune(model, data, folder, **more):
+    return lowprec.run("finetune", "task", {"model": model, "dataset.source": data, "output_dir": folder} | more)
+
+
+def test_dataset_val_is_scored_on_its_new_questions_in_the_trained_spellings(root, tmp_path):
+    (tmp_path / "a.csv").write_text("text,label\n" + "".join(f"q{n},{['Yes', 'No'][n % 2]}\n" for n in range(8)))
+    (tmp_path / "b.csv").write_text("text,label\nq0,yes\nq8,YES\nq9, no\n")
+    more = {"dataset_val.source": tmp_path / "b.csv", "max_steps": 1}
+    report = finetune(root / "base", tmp_path / "a.csv", tmp_path / "run", **more)
+    assert (report["scored_examples"], report["repeated_examples"]) == (2, 1)
+    assert [row["expected"] for row in lines(tmp_path / "run")] == ["Yes", "Yes", "No"]
+
+
+def test_what_any_ancestor_learned_is_never_held_out(root, tmp_path):
+    (tmp_path / "other.csv").write_text("text,label\n" + "".join(f"other {n},{n % 2}\n" for n in range(10)))
+    finetune(root / "run", tmp_path / "other.csv", tmp_path / "v2", max_steps=1)
+    finetune(tmp_path / "v2", root / "train.csv", tmp_path / "v3", max_steps=1, seed=5, val_fraction=0.5)
+    assert {row["prompt"] for row in lines(tmp_path / "v3")} <= {row["prompt"] for row in lines(root / "run")}
+
+
+def test_a_model_that_learned_every_row_leaves_none_to_hold_out(root, tmp_path):
+    none = {"val_fraction": 0, "metric": None, "keep_best": False, "patience": None, "max_steps": 1}
+    finetune(root / "base", root / "train.csv", tmp_path / "v1", **none)
+    with pytest.raises(ConfigError, match="learned all 20 questions.*dataset_val.source"):
+        finetune(tmp_path / "v1", root / "train.csv", tmp_path / "v2")
+
+
+def test_corrections_are_learned_though_the_held_out_rows_cannot_show_it(root, tmp_path):
+    def write(label_of_b):
+        labels = {"aaa": "x", "ccc": "y"}
+        rows = [f"{n} {word},{label}" for n in range(10) for word, label in labels.items()]
+        (tmp_path / "data.csv").write_text("\n".join(["text,label", *rows, f"bbb,{label_of_b}", f"BBB,{label_of_b}"]))
+
+    (tmp_path / "val.csv").write_text("text,label\n11 aaa,x\n11 ccc,y\n")
+    more = {"optimizer.lr": 5e-3, "epochs": 12, "patience": None, "dataset_val.source": tmp_path / "val.csv"}
+    write("x")
+    finetune(root / "base", tmp_path / "data.csv", tmp_path / "v1", **more, keep_best=False)
+    write("y")
+    report = finetune(tmp_path / "v1", tmp_path / "data.csv", tmp_path / "v2", **more)
+    assert report["corrections_score"] == 1
+    assert [lowprec.load(tmp_path / name, device="cpu").chat("bbb") for name in ("v1", "v2")] == ["x", "y"]
+
+
+def test_the_last_line_says_that_training_did_not_help(root, tmp_path, capsys):
+    finetune(root / "run", root / "train.csv", tmp_path / "v2", **{"optimizer.lr": 0, "max_steps": 1})
+    assert capsys.readouterr().out.splitlines()[-1].startswith("Training did not help")
+
+
+@pytest.mark.parametrize("failure", [KeyboardInterrupt, lowprec.RunError])
+def test_answers_outlive_an_interrupt_and_a_failing_metric(failure, root, tmp_path, monkeypatch):
+    answers = Scorer.answers
+
+    def interrupted(self, model):
+        yield from itertools.islice(answers(self, model), 19)
+        raise KeyboardInterrupt
+
+    if failure is KeyboardInterrupt:
+        monkeypatch.setattr(Scorer, "answers", interrupted)
+    (tmp_path / "m.py").write_text("def f(completion, record):\n    return 1 / (19 - int(record['id']))\n")
+    with pytest.raises(failure):
+        evaluate(root, tmp_path, f"dataset.source={root / 'train.csv'}", f"metric={tmp_path / 'm.py'}:f")
+    assert len(lines(tmp_path / "out")) == (19 if failure is KeyboardInterrupt else 20)
 
 
 def test_calls_are_not_scored_where_none_is_expected(root, tmp_path):

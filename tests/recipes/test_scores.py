@@ -67,8 +67,8 @@ def test_later_commands_need_only_the_model(tuned, settings, tmp_path, capsys):
     data = settings["dataset.source"]
     report = lowprec.run("evaluate", None, {"model": "q", "dataset.source": data, "reference": settings["model"]})
     predictions = lines(tmp_path / "runs" / "evaluate-1" / "predictions.jsonl")
-    assert predictions[0].keys() == {"prompt", "expected", "completion", "exact_match"}
-    right = sum(row["completion"] == row["expected"] for row in predictions) / 36
+    assert predictions[0].keys() == {"prompt", "expected", "completion", "exact_match", "trained_on"}
+    right = sum(row["completion"] == row["expected"] for row in predictions if "trained_on" not in row) / 9
     low, high = report["intervals"]["exact_match"]
     assert low < report["scores"]["exact_match"] == right <= high and report["reference_scores"]["exact_match"] < right
 
@@ -125,10 +125,12 @@ def test_a_strangers_model_runs_nothing_and_reads_nothing_else(change, tuned, se
         "code": {"metric": ["code.py:f"], "trust_remote_code": True},
         "schema": {"generation": {"json_schema": "schema.json"}},
         "type": {"labels": [["a"]]},
-        "newer": {"format_version": 2},
+        "newer": {"format_version": 3},
     }.get(change, {})
     if name := {"other file": "other.csv", "pipe": "pipe.csv"}.get(change):
-        stored["training_data"]["files"][0]["path"] = str(tmp_path / name)
+        record = json.loads((folder / "lowprec_run.json").read_text())
+        record["training_data"]["files"][0]["path"] = str(tmp_path / name)
+        (folder / "lowprec_run.json").write_text(json.dumps(record))
     (folder / "lowprec_training.json").write_text(json.dumps(stored))
     assert "scores" not in lowprec.run("quantize", None, {"model": folder})
     assert not (tmp_path / "ran").exists() and "Data: " not in capsys.readouterr().err

@@ -290,6 +290,7 @@ def test_evaluate_matches_float64(models, data, finetune):
         p, q, targets = predictions(base), predictions(tuned), torch.cat([e.labels[e.labels >= 0] for e in examples])
     loss = float(torch.nn.functional.nll_loss(q, targets))
     expected = {"loss": loss, "perplexity": math.exp(loss), "tokens": len(targets)}
+    expected |= {"repeated_examples": len(examples), "repeated_loss": loss}
     expected["kl_divergence"] = float((p.exp() * (p - q)).sum(-1).mean())
     expected["top1_agreement"] = float((p.argmax(-1) == q.argmax(-1)).double().mean())
     assert ours == pytest.approx(expected, rel=1e-4) and error(q, p) > 0.01

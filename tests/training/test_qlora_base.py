@@ -39,10 +39,10 @@ def test_the_base_is_nearer_the_original_and_the_adapter_opens_on_it(arch, finet
         lost[method] = compare(original, open_model(folder), ids, torch.device("cpu"))["kl_divergence"]
     assert lost["gptq"] < 0.6 * lost["rtn"]
     moved = shutil.move(folder / "adapter", tmp_path / "moved")
-    assert same(weights(moved), weights(folder))
+    assert same(dict(read_weights(open_model(models(arch), moved))), weights(folder))
     (moved / "adapter_base.safetensors").unlink()
     with pytest.raises(ConfigError, match="lacks adapter_base.safetensors"):
-        open_model(moved)
+        open_model(models(arch), moved)
 
 
 def test_a_run_resumes_and_an_adapter_trains_on_without_rounding_again(finetune, monkeypatch):

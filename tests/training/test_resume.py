@@ -178,7 +178,7 @@ def with_one_bit_changed(model, folder):
 def test_a_checkpoint_is_a_model_and_holds_no_pickle(finetune, data, kind):
     folder = finetune("out", *KINDS[kind], f"dataset_val.source={data}")
     (checkpoint,) = (folder / "checkpoints").iterdir()
-    assert {path.suffix for path in checkpoint.rglob("*.*")} <= {".json", ".safetensors", ".jinja"}
+    assert {path.suffix for path in checkpoint.rglob("?*.*")} <= {".json", ".safetensors", ".jinja"}
     loss = lowprec.run("evaluate", overrides=[f"model={checkpoint}", f"dataset.source={data}", "device=cpu"])["loss"]
     assert loss == pytest.approx(report(folder)["val_loss"], abs=0.01)
 

@@ -30,22 +30,11 @@ def test_a_stored_model_has_the_released_loss(model):
     assert commands.loss(model) == pytest.approx(RESULTS["held_out_loss"][model], rel=1e-4)
 
 
-@pytest.mark.parametrize("name", ["task-dataset-val", "dpo", "gptq-base"])
+@pytest.mark.parametrize("name", ["task", "task-dataset-val", "dpo", "gptq-base"])
 def test_a_checkpoint_resumes_to_the_released_loss(name):
     report = commands.finetune(name, "out", f"resume_from_checkpoint=checkpoints/{name}")
     assert report["steps"] == commands.STEPS
     assert report["loss"] == pytest.approx(RESULTS["final_loss"][name], rel=5e-3)
-
-
-def test_a_run_that_split_its_data_resumes_or_is_told_how_to_go_on():
-    try:
-        report = commands.finetune("task", "out", "resume_from_checkpoint=checkpoints/task")
-    except lowprec.ConfigError as refusal:  # allowed only where the rows are now split in another way
-        assert "split" in str(refusal) and f"model={Path('checkpoints/task')}" in str(refusal)
-        report = commands.finetune("task", "anew", "model=checkpoints/task")
-    else:
-        assert report["loss"] == pytest.approx(RESULTS["final_loss"]["task"], rel=5e-3)
-    assert report["steps"] == commands.STEPS
 
 
 @pytest.mark.parametrize("model", ["run", "task.gguf", "checkpoints/task", "checkpoints/task-dataset-val"])
@@ -65,3 +54,16 @@ def test_a_finished_run_is_scored_on_the_rows_that_it_held_out():
 
     lowprec.run("quantize", "quantization", ["model=run", "quantizer.format=q8_0", "device=cpu", "output_dir=out"])
     assert len(rows("out")) == 12 and rows("out") == rows("run")
+
+
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_a_finished_run_counts_as_having_learned_its_training_rows(is_edited):
+    def prompts(folder):
+        lines = Path(folder, "predictions.jsonl").read_text(encoding="utf-8").splitlines()
+        return {json.loads(line)["prompt"] for line in lines}
+
+    if is_edited:
+        data = Path("tickets.jsonl")
+        data.write_text("\n".join(reversed(data.read_text(encoding="utf-8").splitlines())), encoding="utf-8")
+    commands.finetune("task", "out", "model=run", "seed=7")
+    assert prompts("out") <= prompts("run")
