@@ -1,26 +1,32 @@
 """The metrics: each gives a number for one answer to one case, and higher is better."""
 
+import contextlib
 import copy
 import inspect
 import json
 import math
-import re
-import runpy
-import sys
+import unicodedata
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
+
+import regex
 
 from lowprec.data import Case
 from lowprec.decoding import Answer
 from lowprec.errors import ConfigError, RunError
 from lowprec.paths import user_path
+from lowprec.scoring.functions import TrlFunction, has_trl_form, import_file
+from lowprec.scoring.numbers import Number, final_number
 from lowprec.storage import file_digest
 
-# A hyphen after a word or a digit is no minus sign, and a comma is part of a number only between thousands.
-_NUMBER = re.compile(r"(?:(?<![\w)])[-−][$€£]?)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
+_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Yi}\p{Line_Break=Complex_Context}]"  # the last is Thai and its kin
+# A character of a script that puts no space between words, or an emoji, with its marks; a number; or a word.
+_WORD = regex.compile(
+    rf"(?={_UNSPACED}|\p{{Extended_Pictographic}})\X|(?:(?<!\S)-)?\d+(?:[.,]\d+)+|(?<!\S)-\d+|(?:(?!{_UNSPACED})\w)+"
+)
 _LARGEST_SCORE = 3e38  # what is finite in fp32, and can be squared in float64
 _TAKEN_NAMES = ("loss", "prompt", "expected", "completion", "cut_short", "tool_calls", "expected_tool_calls")
 
@@ -31,9 +37,11 @@ def said(text: str) -> str:
 
 
 def _comparable(value: Any) -> Any:
-    """A JSON value, in which true no longer equals 1."""
+    """A JSON value, in which true no longer equals 1, and an accent equals itself however it is encoded."""
+    if isinstance(value, str):
+        return unicodedata.normalize("NFC", value)
     if isinstance(value, dict):
-        return {key: _comparable(item) for key, item in value.items()}
+        return {_comparable(key): _comparable(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_comparable(item) for item in value]
     return (isinstance(value, bool), value)
@@ -41,14 +49,23 @@ def _comparable(value: Any) -> Any:
 
 def _json_value(text: str) -> Any:
     try:
-        return _comparable(json.loads(said(text)))
-    except (ValueError, RecursionError):
+        return _comparable(json.loads(said(text), parse_float=Decimal))
+    except (ValueError, ArithmeticError, RecursionError):
         return None
 
 
-def _last_number(text: str) -> Decimal | None:
-    found = _NUMBER.findall(said(text))
-    return Decimal(re.sub("[,$€£]", "", found[-1]).replace("−", "-")) if found else None
+def _number(text: str) -> Number | None:
+    return final_number(said(text))
+
+
+def _same_number(answer: Answer, case: Case) -> bool:
+    given, expected = _number(answer.content), _number(case.expected)
+    return given is not None and expected is not None and given.is_right_for(expected)
+
+
+def _same_json(answer: Answer, case: Case) -> bool:
+    given = _json_value(answer.content)
+    return given is not None and given == _json_value(case.expected)
 
 
 def _same_calls(answer: Answer, case: Case) -> bool:
@@ -60,13 +77,16 @@ def _same_calls(answer: Answer, case: Case) -> bool:
 
 
 def _exact_match(answer: Answer, case: Case) -> bool:
-    return said(answer.content) == said(case.expected) and _same_calls(answer, case)
+    return _comparable(said(answer.content)) == _comparable(said(case.expected)) and _same_calls(answer, case)
 
 
 def _word_overlap(answer: Answer, case: Case) -> float:
     """The harmonic mean of precision and recall, over words in any order and letter case."""
-    ours, theirs = (Counter(re.findall(r"\w+", said(text).casefold())) for text in (answer.content, case.expected))
-    return 2 * (ours & theirs).total() / words if (words := ours.total() + theirs.total()) else 1.0
+    texts = [unicodedata.normalize("NFKC", said(text)).casefold() for text in (answer.content, case.expected)]
+    ours, theirs = (Counter(_WORD.findall(text)) for text in texts)
+    if not (ours or theirs):
+        return float(texts[0] == texts[1])
+    return 2 * (ours & theirs).total() / (ours.total() + theirs.total())
 
 
 @dataclass(frozen=True)
@@ -77,6 +97,7 @@ class Metric:
     judge: Callable[[Answer, Case], Any]
     reads: Callable[[str], Any] | None = None  # which must find something in each expected answer
     code: str | None = None  # the digest of a user's file
+    trl_function: TrlFunction | None = None  # for one that takes all of a step's answers at once
 
     @property
     def is_built_in(self) -> bool:
@@ -96,26 +117,38 @@ class Metric:
             )
 
     def __call__(self, answer: Answer, case: Case) -> float:
-        try:
+        with self._failing_on(case.where):
             score = self.judge(answer, case)
-            number = float(score) if hasattr(score, "__float__") else math.nan
+        return self._finite(score, case)
+
+    def of_step(self, answers: Sequence[Answer], cases: Sequence[Case], **more: Any) -> list[float]:
+        """The rewards from a function in TRL's form, which adds nothing where it gives None."""
+        assert self.trl_function
+        with self._failing_on(f"a step with {cases[0].where}"):
+            scores = self.trl_function(answers, cases, **more)
+        return [0.0 if score is None else self._finite(score, case) for score, case in zip(scores, cases, strict=True)]
+
+    @contextlib.contextmanager
+    def _failing_on(self, where: str) -> Iterator[None]:
+        try:
+            yield
         except (Exception, SystemExit) as error:  # a user's function may raise anything, or run code that exits
-            raise RunError(f"The metric {self.name} failed on {case.where}: {error!r:.300}") from error
+            raise RunError(f"The metric {self.name} failed on {where}: {error!r:.300}") from error
+
+    def _finite(self, score: Any, case: Case) -> float:
+        with self._failing_on(case.where):
+            number = float(score) if hasattr(score, "__float__") else math.nan
         if not abs(number) <= _LARGEST_SCORE:
             raise RunError(f"The metric {self.name} gave {score!r:.40} for {case.where}. It must give a finite number.")
         return number
-
-
-def _comparing(name: str, read: Callable[[str], Any]) -> Metric:
-    return Metric(name, lambda answer, case: read(answer.content) == read(case.expected), read)
 
 
 METRICS = {
     metric.name: metric
     for metric in (
         Metric("exact_match", _exact_match),
-        _comparing("json", _json_value),
-        _comparing("number", _last_number),
+        Metric("json", _same_json, _json_value),
+        Metric("number", _same_number, _number),
         Metric("f1", _word_overlap),
         Metric("tool_call", _same_calls),
     )
@@ -128,18 +161,21 @@ def _from_file(spec: str) -> Metric:
         raise ConfigError(f"Unknown metric {spec!r}. Use {', '.join(METRICS)}, or FILE.py:FUNCTION.")
     if not (path := user_path(file).absolute()).is_file():
         raise ConfigError(f"{spec} names no file. Check the path.")
-    if str(path.parent) not in sys.path:  # last, so that a neighbour is importable but shadows no library
-        sys.path.append(str(path.parent))
     try:
-        function = runpy.run_path(str(path)).get(name)
+        function = getattr(import_file(path), name, None)
     except Exception as error:
         raise ConfigError(f"Cannot load the metric in {file}: {error!r:.300}") from error
     if not callable(function):
         raise ConfigError(f"{file} has no function {name!r}. Define {name or 'one as f'}(completion, record).")
+    if has_trl_form(function):
+        batched = TrlFunction(name, function)
+        return Metric(name, lambda answer, case: batched([answer], [case])[0], None, file_digest(path), batched)
     try:
         inspect.signature(function).bind("", {})
     except TypeError:
-        raise ConfigError(f"{spec} is called once for each answer. Define it as {name}(completion, record).") from None
+        raise ConfigError(
+            f"Define {spec} as {name}(completion, record), or as {name}(prompts, completions, **columns) as in TRL."
+        ) from None
 
     def judge(answer: Answer, case: Case) -> Any:
         return function(answer.text, copy.deepcopy(case.record))  # which a group's other answers get too

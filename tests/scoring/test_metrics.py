@@ -22,11 +22,27 @@ from lowprec.scoring.scores import interval
         ("number", "1,2,3", "3", 1),
         ("number", "about .5", "0.50", 1),
         ("number", "none", "0", 0),
+        ("exact_match", "Malmo\u0308", "Malmö", 1),
+        ("exact_match", "x2", "x²", 0),
+        ("json", '{"e\u0301": "e\u0301"}', '{"é": "é"}', 1),
+        ("json", "[0.10000000000000000001]", "[0.1]", 0),
+        ("f1", "The cat sat", "a cat sat.", 2 / 3),
+        ("f1", "今天天气非常好我很乐", "今天天气非常好我很喜", 0.9),
+        ("f1", "東京へ行く", "大阪へ行く", 0.6),
+        ("f1", "ฉันกินข้าว", "ฉันกินน้ำ", 2 * 5 / 13),
+        ("f1", "मैं किताब पढ़ता हूँ", "मैं कातिब पढ़ता हूँ", 0.75),
+        ("f1", "나는 학교에 간다", "나는 집에 간다", 2 / 3),
+        ("f1", "iPhone手机", "ＩＰＨＯＮＥ 手机", 1),
+        ("f1", "cafe\u0301", "Café", 1),
+        ("f1", "3.5", "5.3", 0),
+        ("f1", "-5", "5", 0),
+        ("f1", "👍", "👎", 0),
+        ("f1", "", "?", 0),
     ],
 )
 def test_texts(name, completion, expected, score):
     [metric] = load_metrics([name])
-    assert metric(Answer(completion, completion), Case([], [], expected, [], {}, "row")) == score
+    assert metric(Answer(completion, completion), Case([], [], expected, [], {}, "row")) == pytest.approx(score)
 
 
 def test_calls_match_by_name_and_arguments_in_any_order():

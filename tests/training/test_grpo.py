@@ -30,8 +30,15 @@ def exits(completion, record):
 def reward(completion, record):
     return 100
 
-def as_in_trl(completions, **columns):
+def as_in_trl(prompts, completions, completion_ids, Weight, trainer_state, **columns):
+    assert len(prompts) == len(completion_ids) == 8 and trainer_state.global_step < trainer_state.max_steps == 2
+    return [sum(map(str.isalpha, text)) if weight else None for text, weight in zip(completions, Weight)]
+
+def wants_a_solution(completions, solution, **columns):
     return [1] * len(completions)
+
+def one_argument(completion):
+    return 1
 
 def nan(completion, record):
     return float("nan")
@@ -199,8 +206,16 @@ def test_each_answer_gets_a_record_of_its_own(grpo):
 def test_a_metric_needs_answers_and_a_reward_two_arguments(grpo):
     with pytest.raises(ConfigError, match="has no answer for f1"):
         grpo("out", "metric=f1", "val_fraction=0.5")
-    with pytest.raises(ConfigError, match=r"as_in_trl\(completion, record\)"):
-        grpo("out", reward="as_in_trl")
+    with pytest.raises(ConfigError, match=r"one_argument\(completion, record\)"):
+        grpo("out", reward="one_argument")
+    with pytest.raises(ConfigError, match="takes solution, which is no column"):
+        grpo("out", reward="wants_a_solution")
+
+
+def test_a_reward_in_trls_form_trains_as_ours_does(grpo):
+    ours, theirs = grpo("ours"), grpo("theirs", reward="as_in_trl")
+    assert metrics(ours, "reward") == metrics(theirs, "reward") and min(metrics(ours, "reward")) > 0
+    assert same_weights(ours, theirs)
 
 
 def test_a_metric_named_reward_leaves_the_reward_on_record(grpo, tmp_path, capsys):

@@ -73,6 +73,7 @@ class Grpo(Objective):
 
     def start(self, model: CausalLM, setup: Setup, saved: dict[str, Tensor]) -> None:
         self._setup = setup
+        self._sampler.trainer_state.max_steps = sum(1 for _ in setup.steps())
         self._reference = setup.untrained() if self.beta else None
         fresh = {"step": 0, "had_signal": False, "shown": []}
         self._history: dict[str, Any] = json.loads(saved["history"].numpy().tobytes()) if saved else fresh
@@ -82,6 +83,7 @@ class Grpo(Objective):
 
     def select(self, model: CausalLM, examples: Examples, indices: np.ndarray) -> Selection:
         setup, cases = self._setup, self._sampler.cases(examples, indices)
+        self._sampler.trainer_state.global_step = self._history["step"]
         if examples is setup.validation:  # the loss of a step says nothing of how good the model is, and this does
             measured = _measures(self._sampler.sample(model, examples, cases, 1, setup.seed))
             return Selection(examples, indices[:0], {"loss": -measured["reward"]} | measured)

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -46,12 +47,18 @@ class Sampler:
         self._form = generation.form(setup.source, setup.examples.answers.labels)
         self._backend: Backend | None = None
         self.longest_prompt = 0
+        self._columns: dict[str, None] = {}  # of all rows, since a file's may differ
         for examples in filter(None, (setup.examples, setup.validation)):
             for case in self.cases(examples, np.arange(len(examples))):
                 self._check(case, case_prompt(case, examples, setup.source, generation))
+        for reward in rewards:
+            if reward.trl_function:
+                reward.trl_function.check(["completion_ids", "trainer_state", *self._columns])
+        self.trainer_state = SimpleNamespace(global_step=0, max_steps=0)  # as much of TRL's as a reward may read
 
     def _check(self, case: Case, prompt: Prompt) -> None:
         self.longest_prompt = max(self.longest_prompt, len(prompt.ids))
+        self._columns |= dict.fromkeys(case.record)
         for reward in self._rewards:
             reward.check(case)
 
@@ -99,15 +106,28 @@ class Sampler:
 
     def _rewarded(self, rollouts: list[Rollout], cases: list[Case], count: int) -> list[float] | str:
         """Each answer's reward, or what went wrong."""
-        totals = []
+        try:
+            totals = self._from_trl_functions(rollouts, [case for case in cases for _ in range(count)])
+        except RunError as error:
+            return str(error)
+        singly = [reward for reward in self._rewards if not reward.trl_function]
         for place, answer in enumerate(rollout.answer for rollout in rollouts):
             # An answer that was cut short is not yet an answer, whatever number it happens to end in.
-            earned = [reward for reward in self._rewards if not (answer.cut_short and reward.is_built_in)]
+            earned = [reward for reward in singly if not (answer.cut_short and reward.is_built_in)]
             try:
-                totals.append(float(sum(reward(answer, cases[place // count]) for reward in earned)))
+                totals[place] += sum(reward(answer, cases[place // count]) for reward in earned)
             except RunError as error:
                 return f"{error} The answer was {answer.text!r:.500}."
         return totals
+
+    def _from_trl_functions(self, rollouts: list[Rollout], cases: list[Case]) -> list[float]:
+        cases = [replace(case, record=self._columns | case.record) for case in cases]
+        answers, totals = [each.answer for each in rollouts], np.zeros(len(rollouts))
+        for reward in self._rewards:
+            if reward.trl_function:
+                ids = [list(each.tokens) for each in rollouts]
+                totals += reward.of_step(answers, cases, completion_ids=ids, trainer_state=self.trainer_state)
+        return totals.tolist()
 
     def close(self) -> None:
         self._backend = None
