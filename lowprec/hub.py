@@ -1,4 +1,4 @@
-"""Fetch a model's files from the Hugging Face hub, or find them in its cache."""
+"""Fetch a model's files from the Hugging Face hub, or find them in its cache. A `repo` may end in `@REVISION`."""
 
 import contextlib
 import errno
@@ -9,6 +9,7 @@ import huggingface_hub
 from huggingface_hub import errors, utils
 
 from lowprec.errors import ConfigError, RunError
+from lowprec.paths import split_revision
 
 _SMALL_FILES = ["*config.json", "*.index.json", "*token*", "vocab.*", "merges.txt", "*.model", "chat_template.*"]
 _SMALL_FILES += ["additional_chat_templates/*.jinja", "lowprec_training.json"]
@@ -21,6 +22,8 @@ def _explained(repo: str, token: str | None = None) -> Iterator[None]:
         yield
     except errors.GatedRepoError as error:
         raise ConfigError(f"{repo} is gated. Accept its terms on the Hugging Face hub and set HF_TOKEN.") from error
+    except errors.RevisionNotFoundError as error:
+        raise ConfigError(unknown_revision(repo)) from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise ConfigError(
             f"Model {repo!r} is neither a file or folder here nor a model on the Hugging Face hub. "
@@ -38,16 +41,22 @@ def _explained(repo: str, token: str | None = None) -> Iterator[None]:
         raise RunError(f"Could not download {repo}: {cause:.300}. Run it again to continue.") from error
 
 
+def unknown_revision(repo: str) -> str:
+    bare, revision = split_revision(repo)
+    return f"{bare} has no branch, tag or commit {revision!r}. Check the revision."
+
+
 def _hidden(token: str | None, text: str) -> str:
     return text.replace(token, "REDACTED") if token else text
 
 
 def current_commit(repo: str, token: str | None = None) -> str | None:
     """The commit that `repo`'s config comes from, as transformers finds it. A mirror's index can name one it lacks."""
+    bare, revision = split_revision(repo)
     for name in ("config.json", "adapter_config.json"):
         with contextlib.suppress(errors.EntryNotFoundError), utils.disable_progress_bars():
-            return Path(huggingface_hub.hf_hub_download(repo, name, token=token)).parent.name
-    return None
+            return Path(huggingface_hub.hf_hub_download(bare, name, revision=revision, token=token)).parent.name
+    return revision
 
 
 def fetch_description(repo: str, with_code: bool) -> Path:
@@ -57,20 +66,24 @@ def fetch_description(repo: str, with_code: bool) -> Path:
         commit = current_commit(repo)
         with utils.disable_progress_bars():
             folder = huggingface_hub.snapshot_download(
-                repo, revision=commit, allow_patterns=patterns, ignore_patterns=_NESTED_FILES
+                split_revision(repo)[0], revision=commit, allow_patterns=patterns, ignore_patterns=_NESTED_FILES
             )
     return Path(folder)
 
 
 def list_files(repo: str, token: str | None = None) -> list[str]:
+    bare, revision = split_revision(repo)
     with _explained(repo, token):
-        return huggingface_hub.list_repo_files(repo, token=token)
+        return huggingface_hub.list_repo_files(bare, revision=revision, token=token)
 
 
 def cached_files(repo: str) -> list[str]:
     """Those of the repository's files that have been downloaded."""
+    bare, revision = split_revision(repo)
     try:
-        folder = Path(huggingface_hub.snapshot_download(repo, allow_patterns=[], local_files_only=True))
+        folder = Path(
+            huggingface_hub.snapshot_download(bare, revision=revision, allow_patterns=[], local_files_only=True)
+        )
     except (errors.EntryNotFoundError, errors.HFValidationError):
         return []
     return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
@@ -78,11 +91,12 @@ def cached_files(repo: str) -> list[str]:
 
 def fetch_file(repo: str, name: str, folder: Path | None = None, token: str | None = None) -> Path:
     """Download one file into `folder`, or else the cache."""
+    bare, revision = split_revision(repo)
     with _explained(repo, token):
-        return Path(huggingface_hub.hf_hub_download(repo, name, local_dir=folder, token=token))
+        return Path(huggingface_hub.hf_hub_download(bare, name, revision=revision, local_dir=folder, token=token))
 
 
 def fetch_files(repo: str, folder: Path, names: list[str]) -> None:
     """Download `names` into the cached `folder`, at the revision that it holds."""
     with _explained(repo):
-        huggingface_hub.snapshot_download(repo, revision=folder.name, allow_patterns=names)
+        huggingface_hub.snapshot_download(split_revision(repo)[0], revision=folder.name, allow_patterns=names)

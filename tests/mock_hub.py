@@ -1,4 +1,7 @@
-"""A Hugging Face hub on a local port, whose repositories are the folders OWNER/REPO under a root."""
+"""A Hugging Face hub on a local port, whose repositories are the folders OWNER/REPO under a root.
+
+Another revision of one is the folder OWNER/REPO@REVISION.
+"""
 
 import contextlib
 import hashlib
@@ -13,16 +16,24 @@ COMMIT = "a" * 40
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
+    commit = COMMIT
+
     def do_GET(self):
         words = urllib.parse.unquote(urllib.parse.urlsplit(self.path).path).strip("/").split("/")
         is_api = words[:2] == ["api", "models"]
         owner, repo, *rest = words[2:] if is_api else words
         if not (folder := self.server.root / owner / repo).is_dir():
             return self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
+        revisions = {path.name.partition("@")[2]: path for path in folder.parent.glob(f"{repo}@*")}
+        commits = {hashlib.sha1(name.encode()).hexdigest(): path for name, path in revisions.items()}
+        if rest[1:] and rest[1] not in ("main", COMMIT):
+            if not (folder := (revisions | commits).get(rest[1])):
+                return self.answer(404, b"", {"X-Error-Code": "RevisionNotFound"})
+            self.commit = next(commit for commit, path in commits.items() if path == folder)
         files = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
         if is_api:
             tree = [{"type": "file", "path": name, "size": 1, "oid": COMMIT} for name in files]
-            listing = tree if rest[:1] == ["tree"] else {"id": f"{owner}/{repo}", "sha": COMMIT}
+            listing = tree if rest[:1] == ["tree"] else {"id": f"{owner}/{repo}", "sha": self.commit}
             return self.answer(200, json.dumps(listing).encode(), {})
         if (name := "/".join(rest[2:])) not in files:
             return self.answer(404, b"", {"X-Error-Code": "EntryNotFound"})
@@ -35,7 +46,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
     def answer(self, status, body, headers):
         self.send_response(status)
-        for key, value in (headers | {"X-Repo-Commit": COMMIT, "Content-Length": len(body)}).items():
+        for key, value in (headers | {"X-Repo-Commit": self.commit, "Content-Length": len(body)}).items():
             self.send_header(key, value)
         self.end_headers()
         self.wfile.write(body if self.command == "GET" else b"")

@@ -63,6 +63,7 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
         )
     download = command("download", "Fetch a model from the Hugging Face hub.")
     download.add_argument("repo", metavar="REPO", help="OWNER/REPO, or OWNER/REPO:Q4_K_M for one GGUF")
+    download.add_argument("--revision", metavar="R", help="a branch, a tag or a commit (default: main)")
     download.add_argument("--output-dir", metavar="DIR", help="default: the hub's cache, where model=REPO finds it")
     download.add_argument("--ignore-patterns", metavar="P", help="comma-separated (default: other copies of weights)")
     download.add_argument("--hf-token", metavar="T", help="default: HF_TOKEN, or the saved login")
@@ -144,8 +145,9 @@ def _dispatch(argv: list[str]) -> None:
         preflight.preview(job, args.count, args.json)
     elif command == "download":
         from lowprec.cli.download import download
+        from lowprec.paths import at_revision
 
-        download(args.repo, args.output_dir, args.ignore_patterns, args.hf_token)
+        download(at_revision(args.repo, args.revision), args.output_dir, args.ignore_patterns, args.hf_token)
     else:
         from lowprec.cli.doctor import doctor
 

@@ -9,9 +9,9 @@ from lowprec.config import command_line
 from lowprec.config.redact import redact
 from lowprec.errors import ConfigError, RunError
 from lowprec.gguf.repos import Choice, fetch_gguf, holds_only_ggufs, parse_choice
-from lowprec.hub import cached_files, current_commit
+from lowprec.hub import cached_files, current_commit, unknown_revision
 from lowprec.notices import notice
-from lowprec.paths import user_path
+from lowprec.paths import split_revision, user_path
 
 # Copies of the weights for other runtimes, which often outweigh the model itself.
 DEFAULT_IGNORED = "*.onnx,*.onnx_data,*.h5,*.msgpack,*.ot,*.tflite,*.pth,onnx/*,coreml/*,original/*,runs/*"
@@ -45,20 +45,23 @@ def _other_copies(files: list[str]) -> list[str]:
 def _fetch_repo(repo: str, folder: Path | None, ignore_patterns: str | None, token: str | None) -> Path:
     patterns = DEFAULT_IGNORED if ignore_patterns is None else ignore_patterns
     ignored = [pattern.strip() for pattern in patterns.split(",") if pattern.strip() not in ("", "None")]
+    bare, revision = split_revision(repo)
     try:
         commit = current_commit(repo, token)
         if ignore_patterns is None:
-            files = cached_files(repo) if is_offline_mode() else list_repo_files(repo, token=token)
+            files = cached_files(repo) if is_offline_mode() else list_repo_files(bare, revision=revision, token=token)
             if holds_only_ggufs(files):
                 return fetch_gguf(Choice(repo), folder, token)
             ignored += _other_copies(files)
-        return Path(snapshot_download(repo, revision=commit, local_dir=folder, ignore_patterns=ignored, token=token))
+        return Path(snapshot_download(bare, revision=commit, local_dir=folder, ignore_patterns=ignored, token=token))
     except (ConfigError, RunError):
         raise
     except errors.HFValidationError:
         raise ConfigError(f"{repo!r} is not a hub name. Write it as owner/name.") from None
     except errors.GatedRepoError:
         raise ConfigError(f"{repo} is gated. Accept its terms on the hub, then set HF_TOKEN or --hf-token.") from None
+    except errors.RevisionNotFoundError:
+        raise ConfigError(unknown_revision(repo)) from None
     except errors.RepositoryNotFoundError:
         raise ConfigError(f"The hub has no model {repo}. Check the name; a private one needs HF_TOKEN.") from None
     except Exception as error:  # the hub's HTTP client has its own base class

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from lowprec.config.interpolation import escape
 from lowprec.errors import ConfigError
 from lowprec.notices import notice
+from lowprec.paths import at_revision
 from lowprec.shell import quoted
 
 if TYPE_CHECKING:
@@ -30,8 +31,10 @@ class RecipeConfig:
     overwrite: bool = False
     trust_remote_code: bool = False
     threads: int | None = field(default=None, kw_only=True)
+    revision: str | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
+        self.model = at_revision(self.model, self.revision)  # so that every recipe follows it, a user's own too
         if not 0 <= self.seed < 2**63:
             raise ConfigError(f"seed must be from 0 to 2^63 - 1, not {self.seed}.")
         if self.threads is not None and not 1 <= self.threads <= _MOST_THREADS:

@@ -15,6 +15,7 @@ from lowprec.decoding.tool_calls import Call
 from lowprec.errors import ConfigError
 from lowprec.models import ModelSource, open_for_decoding
 from lowprec.notices import notice
+from lowprec.paths import at_revision
 from lowprec.precision import get_device, get_dtype
 
 Question = str | list[dict] | dict[str, Any]  # a text, messages, or a row as in `prompts_file`
@@ -96,9 +97,11 @@ def load(
     adapter: str | os.PathLike[str] | None = None,
     trust_remote_code: bool = False,
     as_trained: bool = True,
+    revision: str | None = None,
 ) -> Model:
     """Load anything that `model=` takes. It is asked as it was trained, unless `as_trained` is false."""
     device = get_device(device, decoding=True)
     dtype = get_dtype(dtype, device)
-    source = open_for_decoding(os.fspath(model), os.fspath(adapter) if adapter else None, trust_remote_code)
+    name = at_revision(os.fspath(model), revision)
+    source = open_for_decoding(name, os.fspath(adapter) if adapter else None, trust_remote_code)
     return Model(source, load_for_decoding(source, device, dtype), as_trained)

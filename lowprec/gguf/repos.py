@@ -7,6 +7,7 @@ from typing import NamedTuple
 from lowprec import hub
 from lowprec.errors import ConfigError, RunError
 from lowprec.gguf.names import is_gguf, models_among, parts_of, quantization_of
+from lowprec.paths import at_revision, split_revision
 
 _OTHER_WEIGHTS = (".safetensors", "pytorch_model.bin", "pytorch_model.bin.index.json", "adapter_model.bin")
 
@@ -18,13 +19,15 @@ class Choice(NamedTuple):
 
 def parse_choice(name: str) -> Choice | None:
     """None unless `name` picks something out of a repository."""
+    name, revision = split_revision(name)
+    at = f"@{revision}" if revision else ""
     repo, colon, wanted = name.partition(":")
     repo = repo.removeprefix("hf.co/")  # as Ollama writes it
     if colon and repo.count("/") == 1:
-        return Choice(repo, wanted.strip())
+        return Choice(repo + at, wanted.strip())
     if is_gguf(name) and name.count("/") > 1:
         owner, repo, file = name.split("/", 2)
-        return Choice(f"{owner}/{repo}", file)
+        return Choice(f"{owner}/{repo}{at}", file)
     return None
 
 
@@ -65,4 +68,6 @@ def _parts(choice: Choice, files: list[str]) -> list[str]:
     uses = collections.Counter(map(quantization_of, models))
     labels = {name: quantization_of(name) for name in matches or models}
     options = [f":{label}" if label and uses[label] == 1 else f"/{name}" for name, label in labels.items()]
-    raise ConfigError(f"{repo} {problem}. Choose one, as in {repo}{options[0]}, from: {', '.join(options)}")
+    bare, revision = split_revision(repo)
+    example = at_revision(bare + options[0], revision)
+    raise ConfigError(f"{repo} {problem}. Choose one, as in {example}, from: {', '.join(options)}")

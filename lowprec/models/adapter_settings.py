@@ -5,16 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from lowprec.errors import ConfigError
-from lowprec.notices import notice
 
 _FOLLOWED = {
-    *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform"),
+    *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "revision"),
     *("peft_type", "base_model_name_or_path", "r", "rank_pattern", "lora_alpha", "alpha_pattern", "use_rslora"),
     *("use_dora", "modules_to_save", "trainable_token_indices", "ensure_weight_tying", "init_lora_weights"),
 }
 _SHOWN_BY_THE_TENSORS = {"layers_pattern", "fan_in_fan_out", "bias"}
 _WITHOUT_EFFECT = {  # they describe the training, or refine a setting that must itself be allowed
-    *("task_type", "auto_mapping", "peft_version", "revision", "inference_mode", "lora_dropout", "runtime_config"),
+    *("task_type", "auto_mapping", "peft_version", "inference_mode", "lora_dropout", "runtime_config"),
     *("megatron_core", "qalora_group_size", "eva_config", "loftq_config", "corda_config", "astra_config"),
     "lora_ga_config",
 }
@@ -31,11 +30,6 @@ def check_settings(config: dict[str, Any], folder: Path) -> None:
     if refused:
         setting = f"{refused[0]}={config[refused[0]]}"
         raise ConfigError(f"The adapter in {folder} uses {setting:.200}. Merge it with PEFT, and use the result.")
-    if (revision := config.get("revision")) not in (None, "", "main"):
-        notice(
-            f"The adapter in {folder} was trained on revision {revision!r:.60} of its base, which is not fetched. "
-            f"If the base has changed since, download that revision and pass model=FOLDER adapter={folder}."
-        )
 
 
 def is_named(name: str, targets: str | list[str]) -> bool:

@@ -28,6 +28,7 @@ from lowprec.models.family import family_of, values_of
 from lowprec.models.source import ModelSource
 from lowprec.models.stops import stop_tokens
 from lowprec.notices import notice
+from lowprec.paths import split_revision
 from lowprec.quant import Blocks, quantize
 from lowprec.storage import whole_file
 
@@ -104,7 +105,7 @@ class _Export:
                 f"{config.name_or_path} has {what}, which a GGUF file of {self._family.title} cannot state, so it "
                 "cannot be written as one. It still works with finetune, generate and evaluate."
             ) from None
-        self.metadata["general.name"] = model_name(Path(source.name).name or "model", tokenizer)
+        self.metadata["general.name"] = model_name(Path(split_revision(source.name)[0]).name or "model", tokenizer)
         stops = stop_tokens(tokenizer, source.generation_config)
         self.metadata |= describe_tokenizer(source.name, tokenizer, config.vocab_size, stops)
         if suppressed := getattr(source.generation_config, "suppress_tokens", None):

@@ -1,13 +1,15 @@
 """Find the file or folder that a model's name stands for."""
 
 import os
+import re
 from pathlib import Path
 
 from lowprec.errors import ConfigError, RunError
 from lowprec.gguf.names import is_gguf, models_among
 from lowprec.notices import notice_once
-from lowprec.paths import user_path
+from lowprec.paths import split_revision, user_path
 
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 _SIGNS_OF_WEIGHTS = ("*.safetensors", "*.bin", "*.index.json", "adapter_config.json")
 
 
@@ -21,9 +23,9 @@ def locate(name: str, trust_remote_code: bool) -> tuple[Path, str | None]:
     from lowprec import hub  # only now, since its HTTP client is slow to import
     from lowprec.gguf.repos import Choice, fetch_gguf, holds_only_ggufs, parse_choice
 
-    choice = parse_choice(name)
+    choice, bare = parse_choice(name), split_revision(name)[0]
     is_a_path = name.startswith((".", "/", "~")) or (is_gguf(name) and os.path.isdir(path.parts[0]))  # noqa: PTH112
-    if is_a_path or (not choice and (is_gguf(name) or name.count("/") > 1)):
+    if is_a_path or (not choice and (is_gguf(bare) or bare.count("/") > 1)):
         raise ConfigError(f"Model {name!r} does not exist. Give a hub name, a model folder or a .gguf file.")
     if choice:
         return fetch_gguf(choice), choice.repo
@@ -37,9 +39,23 @@ def locate(name: str, trust_remote_code: bool) -> tuple[Path, str | None]:
     return (fetch_gguf(Choice(name)) if holds_only_ggufs(files) else folder), name
 
 
+def locate_adapter(name: str, trust_remote_code: bool) -> tuple[Path, str | None]:
+    """As `locate`, for `adapter=`. What is neither here nor a hub name is given back as a path."""
+    path, bare = user_path(name), split_revision(name)[0]
+    # `runs/typo` is a mistaken path, where `runs` is a folder here.
+    if not _HUB_NAME.fullmatch(bare) or os.path.exists(bare.partition("/")[0]):  # noqa: PTH110
+        return path, None
+    from lowprec import hub
+
+    try:
+        return hub.fetch_description(name, with_code=trust_remote_code), name
+    except ConfigError as error:
+        raise ConfigError(f"Cannot open adapter={name}. {error}") from error
+
+
 def may_name_a_gguf(name: str) -> bool:
     """Told without asking the hub, so a bare repository does not count."""
-    return os.path.exists(user_path(name)) or ":" in name or is_gguf(name)  # noqa: PTH110
+    return os.path.exists(user_path(name)) or ":" in name or is_gguf(split_revision(name)[0])  # noqa: PTH110
 
 
 def _model_in(name: str, path: Path) -> Path:

@@ -215,8 +215,8 @@ def test_download_passes_its_options_and_never_shows_the_token(tune, monkeypatch
         return "there"
 
     monkeypatch.setattr("lowprec.cli.download.snapshot_download", snapshot)
-    monkeypatch.setattr("lowprec.cli.download.list_repo_files", lambda repo, token: ["model.safetensors"])
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda repo, name, token: f"snapshots/abc/{name}")
+    monkeypatch.setattr("lowprec.cli.download.list_repo_files", lambda repo, revision, token: ["model.safetensors"])
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda repo, name, **_: f"snapshots/abc/{name}")
     assert tune("download", "a/b", "--output-dir", "there", "--ignore-patterns", "*.a, *.b")[:2] == (0, "there\n")
     options = {"revision": "abc", "local_dir": Path("there"), "ignore_patterns": ["*.a", "*.b"], "token": None}
     assert calls == [("a/b", options)]

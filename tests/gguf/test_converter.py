@@ -52,7 +52,8 @@ def test_its_file_is_the_same_model_with_the_same_keys_as_ours(case, tmp_path):
     assert ours["general.architecture"] == stated["general.architecture"]
     for key in (key for key in ours.keys() & stated.keys() if key.startswith(ours["general.architecture"])):
         if not key.endswith("dimension_sections"):  # it writes a real model's, whatever the width
-            assert ours[key] in (stated[key], [stated[key]] * source.config.num_hidden_layers), key
+            layers = source.config.num_hidden_layers
+            assert ours[key] in (stated[key], [stated[key]] * layers) or [ours[key]] * layers == stated[key], key
 
 
 def rewritten(path, change):

@@ -106,13 +106,12 @@ def test_an_adapter_is_merged_as_peft_applies_it(way, folder, tmp_path):
     assert not torch.allclose(ours, logits(folder), atol=1e-2)
 
 
-def test_an_adapters_template_is_used_and_its_bases_revision_named(folder, tmp_path, capsys):
+def test_an_adapters_template_is_used(folder, tmp_path):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(r=4, target_modules=["q_proj"], revision="v2")
     peft.get_peft_model(stock(folder), config).save_pretrained(tmp_path / "adapter")
     (tmp_path / "adapter/chat_template.jinja").write_text("{{ messages[0].content }}")
     assert open_model(tmp_path / "adapter").tokenizer.chat_template == "{{ messages[0].content }}"
-    assert "revision 'v2'" in capsys.readouterr().err
 
 
 def cut(path):
