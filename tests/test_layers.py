@@ -29,7 +29,8 @@ LAYERS = [
     "kernels",
     "formats",
     "precision",
-    "hub notices paths shell storage",
+    "hub",
+    "notices paths shell storage",
     "errors",
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer.split()}
