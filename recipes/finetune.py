@@ -87,10 +87,14 @@ def main(cfg: Config) -> dict[str, Any]:
             print(f"On the corrected rows: {shown(report['corrections_score'])}")
     notice(f"Curves and answers: {output.path / 'report.html'}")
     if cfg.qat:
+        if carried := run.source.remembered.texts_carried():
+            notice(f"Whoever gets model.gguf can read, beside its chat template: {'; '.join(carried)}.")
         notice(f"For Ollama: {ollama_command(output.path)}")
     words = ["generate" if cfg.qat else "quantize", f"model={output.path}"]
     words += ["trust_remote_code=true"] if cfg.trust_remote_code else []
     notice(f"Next: {command_line(*words)}")
     if report.get("best_step") == 0 and cfg.keep_best and is_main_process():
         print(f"Training did not help on the held-out rows, so the result is the same as {cfg.model}.")
+    elif not report["tokens"] and is_main_process():
+        print(f"Training changed no weight, so the result is the same as {cfg.model}.")
     return report

@@ -6,7 +6,7 @@ from typing import Any
 
 from lowprec.data.json_files import as_record
 from lowprec.data.spec import DatasetConfig
-from lowprec.data.tables import from_arrow
+from lowprec.data.tables import from_arrow, with_class_names
 from lowprec.data.text import Records
 from lowprec.errors import ConfigError
 
@@ -18,7 +18,9 @@ def _rows(cfg: DatasetConfig) -> Iterator[dict[str, Any]]:
     streaming = {"streaming": True} if cfg.max_examples and not datasets.config.HF_HUB_OFFLINE else {}
     try:
         split = cfg.split or "train"
-        yield from datasets.load_dataset(cfg.source, cfg.name, split=split, revision=cfg.revision, **streaming)
+        rows = datasets.load_dataset(cfg.source, cfg.name, split=split, revision=cfg.revision, **streaming)
+        features = getattr(rows, "features", None)
+        yield from (with_class_names(row, features) for row in rows)
     except Exception as error:  # datasets and its HTTP client share no base class
         if getattr(error, "errno", None) == errno.ENOSPC:
             raise

@@ -120,7 +120,7 @@ class AnswerTally:
         if not (self.are_classes or self.are_mostly_among(trained)):
             return {}
         known = {label_key(label): label for label in trained}
-        changes = {}
+        changes: dict[str, str] = {}
         for key, spellings in self._spellings.items():
             right = known.get(key) or self._commonest(key)
             changes |= {spelling: right for spelling in spellings if spelling != right and spelling not in trained}

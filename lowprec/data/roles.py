@@ -118,10 +118,10 @@ class RoleFinder:
             return system | {"input": pick("input"), "output": pick("output")}
         if labels and "output" not in has and not find_pair(columns):
             others = [column for column in free if column not in (*labels, *found["system"])]
-            if role := next((role for role in ("input", "text") if role in has), None):
-                return system | self._classified(pick(role), labels, where)
+            if has & {"input", "text"}:
+                return system | self._classified(pick("input" if "input" in has else "text"), labels, where)
             if len(others) == 1:
                 return system | self._classified((others[0],), labels, where)
-        known = {role: (*chosen.get(role, ()), *found[role], "")[0] for role in ("input", "output") if role in has}
+        known = {role: (*chosen.get(role, ()), *found[role], "")[0] for role in has & {"input", "output"}}
         unused = [name for name in free if name not in (*found["input"], *found["output"], *found["system"])]
         raise UnknownLayout(f"{where}: the columns found ({listing}) are not a known layout.", unused, known)

@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import itertools
+import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from lowprec.errors import ConfigError
 from lowprec.notices import notice_once
 
 HEADER_LINES = 20
+_QUOTED_CELL = re.compile(r'"[^"]*(""[^"]*)*"')
 
 
 def find_header(lines: list[str], delimiters: str, expected: Collection[str]) -> tuple[int, str]:
@@ -34,8 +36,19 @@ def find_header(lines: list[str], delimiters: str, expected: Collection[str]) ->
     return choice
 
 
-def _rows(lines: Iterator[str], path: Path, skipped: int, delimiter: str, spaced: bool) -> Iterator[tuple[str, list]]:
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
+def _has_no_quoting(lines: Iterator[str]) -> bool:
+    """Whether a TSV's quotes are text: each line is a whole row, and some cell is not as quoting would leave it."""
+    width, has_bare_quote = len(next(lines).rstrip().split("\t")), False
+    for line in lines:
+        cells = line.rstrip("\n").split("\t")
+        if line.strip() and (len(cells) < max(width, 2) or any(cell.strip() for cell in cells[width:])):
+            return False
+        has_bare_quote |= any(cell.startswith('"') and not _QUOTED_CELL.fullmatch(cell) for cell in cells)
+    return has_bare_quote
+
+
+def _rows(lines: Iterator[str], path: Path, skipped: int, **dialect: Any) -> Iterator[tuple[str, list]]:
+    reader = csv.reader(lines, strict=True, **dialect)
     while True:
         where = f"{path}, line {skipped + reader.line_num + 1}"
         try:
@@ -65,7 +78,11 @@ def read_table(path: Path, delimiter: str, expected: Collection[str]) -> Records
     # A header typed as "a, b" shows that the space belongs to the delimiter.
     names = opening[start].rstrip("\n").split(delimiter)
     spaced = len(names) > 1 and all(name.startswith(" ") for name in names[1:])
-    rows = _rows(itertools.chain(opening[start:], lines), path, start, delimiter, spaced)
+    is_unquoted = delimiter == "\t" and '"' not in opening[start]
+    is_unquoted = is_unquoted and _has_no_quoting(itertools.islice(read_lines(path), start, None))
+    quoting = csv.QUOTE_NONE if is_unquoted else csv.QUOTE_MINIMAL
+    lines = itertools.chain(opening[start:], lines)
+    rows = _rows(lines, path, start, delimiter=delimiter, skipinitialspace=spaced, quoting=quoting)
     yield from table_records(rows, f"Put cells that hold {delimiter!r} or a line break in quotes, and remove")
 
 
@@ -105,6 +122,27 @@ def from_arrow(value: Any) -> Any:
     return Struct(value) if isinstance(value, dict) else value
 
 
+def with_class_names(value: Any, feature: Any) -> Any:
+    """A value of the `datasets` library, with each `ClassLabel` as its name. Its -1 means that there is no label."""
+    if value is None:
+        return None
+    if isinstance(value, int) and (names := getattr(feature, "names", None)):
+        return names[value] if 0 <= value < len(names) else None
+    if isinstance(value, list) and hasattr(feature, "feature"):
+        return [with_class_names(item, feature.feature) for item in value]
+    if isinstance(value, dict) and isinstance(feature, dict):
+        return {name: with_class_names(item, feature.get(name)) for name, item in value.items()}
+    return value
+
+
+def _features(schema: Any) -> Any:
+    if b"ClassLabel" not in (schema.metadata or {}).get(b"huggingface", b""):
+        return None
+    import datasets  # which takes a second
+
+    return datasets.Features.from_arrow_schema(schema)
+
+
 def read_parquet(path: Path) -> Records:
     """A record from each row."""
     import pyarrow
@@ -114,8 +152,10 @@ def read_parquet(path: Path) -> Records:
         with contextlib.closing(pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)) as file:
             columns = column_names(file.schema_arrow.names, str(path))
             batches = file.iter_batches(batch_size=64, use_threads=False)
-            rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
+            features = _features(file.schema_arrow)
+            stored = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
+            rows = (with_class_names(row, features) for row in stored)
             for number, row in enumerate(rows, 1):
                 yield f"{path}, row {number}", dict(zip(columns, map(from_arrow, row.values()), strict=True))
-    except (pyarrow.ArrowException, OSError, KeyError) as error:
+    except (pyarrow.ArrowException, OSError, KeyError, ValueError) as error:
         raise ConfigError(f"Cannot read {path} as Parquet: {str(error).splitlines()[0]}") from None

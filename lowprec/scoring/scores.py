@@ -14,25 +14,29 @@ from lowprec.decoding import Answer
 from lowprec.scoring.metrics import said
 from lowprec.storage import whole_file
 
-_Z = statistics.NormalDist().inv_cdf(0.975)  # 95% of a normal distribution is within so many deviations
+
+def _deviations(candidates: int) -> float:
+    """Of a normal distribution, for 95%. Bonferroni's correction makes that hold for the best of several scores."""
+    return statistics.NormalDist().inv_cdf(1 - 0.025 / candidates)
 
 
-def share_interval(share: float, count: int) -> list[float]:
+def share_interval(share: float, count: int, candidates: int = 1) -> list[float]:
     """Wilson's 95% interval for that share of `count` trials."""
-    shrink = 1 + _Z**2 / count
-    centre = (share + _Z**2 / (2 * count)) / shrink
-    reach = _Z * math.sqrt(share * (1 - share) / count + (_Z / (2 * count)) ** 2) / shrink
+    z = _deviations(candidates)
+    shrink = 1 + z**2 / count
+    centre = (share + z**2 / (2 * count)) / shrink
+    reach = z * math.sqrt(share * (1 - share) / count + (z / (2 * count)) ** 2) / shrink
     return [centre - reach if share > 0 else 0.0, centre + reach if share < 1 else 1.0]
 
 
-def interval(values: list[float]) -> list[float] | None:
+def interval(values: list[float], candidates: int = 1) -> list[float] | None:
     """A 95% interval of the mean: Wilson's for answers that are right or wrong, else the normal one."""
     count, mean = len(values), statistics.fmean(values)
     if set(values) <= {0, 1}:
-        return share_interval(mean, count)
+        return share_interval(mean, count, candidates)
     if count < 2:
         return None
-    reach = _Z * statistics.stdev(values) / math.sqrt(count)
+    reach = _deviations(candidates) * statistics.stdev(values) / math.sqrt(count)
     return [mean - reach, mean + reach]
 
 
@@ -82,6 +86,7 @@ class Scores:
     by_case: list[list[Prediction]]
     labels: frozenset[str] | None = None
     learned: Sequence[bool] = ()
+    candidates: int = 1  # the trained models among which these very cases chose this one
 
     def _is_learned(self, index: int) -> bool:
         return bool(self.learned) and self.learned[index]
@@ -106,7 +111,7 @@ class Scores:
         }
         summary = {
             "scores": {name: statistics.fmean(scores) for name, scores in values.items()},
-            "intervals": {name: interval(scores) for name, scores in values.items()},
+            "intervals": {name: interval(scores, self.candidates) for name, scores in values.items()},
             "scored_examples": len(self._counted),
             "cut_short": sum(each.answer.cut_short for each in predictions),
         }

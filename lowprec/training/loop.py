@@ -33,7 +33,7 @@ from lowprec.training.passes import Groups, Pass
 from lowprec.training.run import Run
 from lowprec.training.sums import as_floats, over_ranks, pass_sums
 from lowprec.training.updater import Updater, not_finite
-from lowprec.training.validation import Validation
+from lowprec.training.validation import MetricFailed, Validation
 
 
 @dataclass(frozen=True)
@@ -111,15 +111,20 @@ def _train(model: CausalLM, updater: Updater, run: Run, output: Output | None) -
                 is_overdue = (time.monotonic() - saved_at) / 60 >= (cfg.save_every_n_minutes or math.inf)
                 stopping, is_overdue = run.world.any(stop.is_set(), is_overdue)
                 is_last = step == last
+                state = {"step": step, "metrics": metrics.lines, "samples": before}
                 if validation.is_due(step) and not stopping:
-                    validation.validate(step)
+                    try:
+                        validation.validate(step)
+                    except MetricFailed:  # the weights are sound, and the steps since the last checkpoint are kept
+                        if output:
+                            _save(model, updater, run, output, state, validation)
+                        raise
                     is_last = is_last or validation.is_out_of_patience
                 is_due = is_last or is_overdue or step % (cfg.save_every_n_steps or math.inf) == 0
                 saves = stopping or (is_due and cfg.keep_last_n_checkpoints > 0)
                 if saves or is_last:
                     updater.check_weights()
                 if output and saves:
-                    state = {"step": step, "metrics": metrics.lines, "samples": before}
                     _save(model, updater, run, output, state, validation)
                     saved_at = time.monotonic()
                 if stopping:

@@ -96,7 +96,7 @@ class Run:
         self._check_settings()
         self._rounds_base = not self.checkpoint and wants_gptq(self.blueprint)
         self._decoding = LiveDecoding(self.blueprint, device, self.dtype, self.strategy == "fsdp")
-        self.answering = scorer and Answering(scorer, self._decoding)
+        self.answering = Answering(scorer, self._decoding) if scorer else None
         self.answering_corrections = None
         if scorer and self.corrections:
             sample = self.corrections.subset(range(min(len(self.corrections), _CORRECTIONS_SCORED)))
@@ -134,7 +134,7 @@ class Run:
         is_corrected = before.is_corrected_by(rows.questions, rows.expected)
         if self.cfg.data_form == "examples" and is_corrected.any():
             self.corrections = rows.divide(is_corrected)[1]
-            notice(f"{len(self.corrections):,} row(s) correct an answer that the starting model learned.")
+            notice(f"{len(self.corrections):,} row(s) are taken as corrections of what the starting model learned.")
         seen = before.after(rows.questions, rows.expected, self.validation.questions if self.validation else None)
         if self.validation:
             self.validation = new_questions(self.validation, seen)

@@ -1,5 +1,6 @@
 """A run's validations: when they are due, which was the best, and whether to go on."""
 
+import dataclasses
 import math
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from lowprec.config import Output
+from lowprec.errors import RunError
 from lowprec.models.causal_lm import CausalLM
 from lowprec.notices import notice
 from lowprec.optim.shards import local, shard_like, whole
@@ -21,6 +23,10 @@ from lowprec.training.run import Run
 from lowprec.training.updater import not_finite
 
 _BEST_FILE = ".best.safetensors"
+
+
+class MetricFailed(RunError):
+    """In a run of one process, which can still save a checkpoint. Several ranks would not all know of it."""
 
 
 class Validation:
@@ -76,7 +82,10 @@ class Validation:
             raise not_finite("validation loss", step, run.dtype)
         scored = f"; {words}" if (words := run.objective.describe(measured, run.validation)) else ""
         if run.answering:
-            self._scores[step] = scores = run.answering.scores(model, run.world)
+            try:
+                self._scores[step] = scores = run.answering.scores(model, run.world)
+            except RunError as error:
+                raise (error if run.strategy else MetricFailed(error)) from error.__cause__
             by_metric = scores.summary()["scores"]  # a user's function may be named as a number of the objective is
             measured = {"objective_" * (name in by_metric) + name: value for name, value in measured.items()}
             measured, scored = measured | by_metric, f"{scored}; {scores}"
@@ -119,7 +128,11 @@ class Validation:
             self._restore_weights()
             notice(f"Keeping the model of step {best}" + ("." if best else ": training never improved on it."))
             step = best
-        return (self._scores.get(step) or run.answering.scores(self._model, run.world)) if run.answering else None
+        if run.answering is None:
+            return None
+        scores = self._scores.get(step) or run.answering.scores(self._model, run.world)
+        candidates = sum(line["step"] > 0 for line in self._lines) if run.cfg.keep_best else 1
+        return dataclasses.replace(scores, candidates=max(1, candidates))
 
     def close(self) -> None:
         if self.best_weights:

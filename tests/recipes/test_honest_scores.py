@@ -119,3 +119,19 @@ def test_answers_outlive_an_interrupt_and_a_failing_metric(failure, root, tmp_pa
 def test_calls_are_not_scored_where_none_is_expected(root, tmp_path):
     with pytest.raises(ConfigError, match="finds no call"):
         evaluate(root, tmp_path, "metric=tool_call", f"dataset.source={root / 'train.csv'}")
+
+
+def test_the_interval_of_the_best_of_several_validations_is_wider(root, tmp_path):
+    chosen = finetune(root / "base", root / "train.csv", tmp_path / "run", epochs=3, patience=None)
+    alone = lowprec.run("evaluate", None, {"model": tmp_path / "run", "output_dir": tmp_path / "out"})
+    assert chosen["scores"] == alone["scores"]
+    (low, high), (own_low, own_high) = (report["intervals"]["exact_match"] for report in (chosen, alone))
+    assert high - low > own_high - own_low
+
+
+def test_a_metric_that_fails_late_costs_no_training(root, tmp_path):
+    code = "calls = []\ndef f(completion, record):\n    calls.append(1)\n    return 1 / (3 - len(calls))\n"
+    (tmp_path / "m.py").write_text(code)
+    with pytest.raises(lowprec.RunError, match="ZeroDivisionError"):
+        finetune(root / "base", root / "train.csv", tmp_path / "run", metric=f"{tmp_path / 'm.py'}:f", max_steps=2)
+    assert (tmp_path / "run/checkpoints/step-000002").is_dir()
