@@ -21,6 +21,6 @@ lora:
   dropout: 0.0
   targets: null  # all linear layers; or a list such as [q_proj, v_proj]
   base_format: iq4_nl  # or q4_0, q8_0; a .gguf model keeps its own blocks
-  # base_method: gptq  # takes minutes, and leaves the adapter far less rounding to repair
+  base_method: auto  # gptq where the family allows, in minutes; rtn starts at once, and keeps less of the gain
 save_adapter_weights_only: false  # true skips the merged model
 enable_activation_checkpointing: false  # true saves more memory, and costs time

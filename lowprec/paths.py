@@ -14,20 +14,21 @@ def user_path(text: str | os.PathLike[str]) -> Path:
         raise ConfigError(f"{text} starts with the home folder of an unknown user. For your own, write ~/.") from None
 
 
-def _is_local(name: str) -> bool:
+def is_local(name: str) -> bool:
+    """Whether a model's name is a path, and no hub name."""
     return name.startswith((".", "/", "~")) or os.path.exists(name)  # noqa: PTH110, Path's raises on a long name
 
 
 def split_revision(name: str) -> tuple[str, str | None]:
     """The two parts of a hub name such as `OWNER/NAME@v2`. A path has no revision."""
     bare, _, revision = name.partition("@")
-    return (name, None) if _is_local(name) else (bare, revision or None)
+    return (name, None) if is_local(name) else (bare, revision or None)
 
 
 def at_revision(name: str, revision: str | None) -> str:
     """The name of that branch, tag or commit of a hub model."""
     if not revision:
         return name
-    if _is_local(name):
+    if is_local(name):
         raise ConfigError(f"revision applies to a model on the hub, and {name} is local. Remove it.")
     return f"{split_revision(name)[0]}@{revision}"

@@ -19,7 +19,8 @@ def prepare(cfg: Config) -> Server:
     """Make every check that needs no weights."""
     if cfg.output_dir is not None:
         notice("output_dir is not used: serve writes no files.")
-    return Server(cfg, open_model(cfg.model, cfg.adapter, cfg.trust_remote_code), cfg.model, cfg.seed)
+    name = cfg.model.removesuffix(f"@{cfg.revision}")  # by which clients ask for it
+    return Server(cfg, open_model(cfg.model, cfg.adapter, cfg.trust_remote_code), name, cfg.seed)
 
 
 def check(cfg: Config) -> dict[str, Any]:

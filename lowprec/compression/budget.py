@@ -6,6 +6,7 @@ from fractions import Fraction
 
 import numpy as np
 
+from lowprec.compression.updates import rounds_back, tuned_formats
 from lowprec.errors import ConfigError
 from lowprec.formats.plan import worth_trying
 from lowprec.models.gguf import file_sizes
@@ -23,11 +24,24 @@ def parse_size(text: str | int) -> int:
     return int(Fraction(found[1]) * _UNITS[found[2]])
 
 
+def _off_the_base(formats: list[str], base: str | None) -> list[str]:
+    """Without those that would erase a fine-tune's update. Q4_0 stands in for IQ4_NL, which is as large."""
+    return [
+        "q4_0" if format == "iq4_nl" and rounds_back(base, format) else format
+        for format in formats
+        if format == "iq4_nl" or not rounds_back(base, format)
+    ]
+
+
 class Budget:
     """Making one refuses a `max_size` that no choice of formats meets."""
 
     def __init__(self, source: ModelSource, max_size: str | int) -> None:
-        self.candidates = {name: worth_trying(matrix) for name, matrix in source.layout.matrices.items()}
+        tuned = tuned_formats(source)
+        self.candidates = {
+            name: _off_the_base(worth_trying(matrix), tuned.get(name))
+            for name, matrix in source.layout.matrices.items()
+        }
         self._fixed, self._sizes = file_sizes(source, self.candidates)
         self._room = parse_size(max_size) - self._fixed
         smallest = sum(min(sizes.values()) for sizes in self._sizes.values())

@@ -1,8 +1,9 @@
 """The weights of a model as a method of quantizing leaves them."""
 
+import collections
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -13,10 +14,10 @@ from lowprec.calibration.windows import CALIBRATION_TOKENS, WINDOW
 from lowprec.compression.budget import Budget, parse_size
 from lowprec.compression.distill import distill, distill_bytes
 from lowprec.compression.losses import FITTING_TOKENS, JUDGING_TOKENS, measure_losses
-from lowprec.compression.updates import check_update, keeping_update, planned
+from lowprec.compression.updates import check_update, keeping_update, stochastic_weights
 from lowprec.compression.windows import written_windows
 from lowprec.errors import ConfigError
-from lowprec.formats import FLOATS, FORMATS
+from lowprec.formats import FLOATS, FORMATS, MIXES
 from lowprec.models.memory import PROCESS_BYTES
 from lowprec.models.source import ModelSource
 from lowprec.models.weights import read_weights, weight_reader
@@ -30,7 +31,7 @@ Weights = Iterator[tuple[str, Tensor | Blocks]]
 class QuantizerConfig:
     """The `quantizer` section: the format to write or the size to fill, and the method of rounding."""
 
-    format: str = "q8_0"
+    format: str = field(default="q8_0", metadata={"instead_of": "max_size"})
     method: str | None = None
     distill_tokens: int = 128 * WINDOW
     max_size: str | None = None
@@ -40,9 +41,7 @@ class QuantizerConfig:
         if self.max_size is not None:
             parse_size(self.max_size)
             if self.format != QuantizerConfig.format:
-                raise ConfigError(
-                    "quantizer.max_size chooses each tensor's format. Set it or quantizer.format, not both."
-                )
+                raise ConfigError("quantizer.max_size takes the place of quantizer.format. Set one, not both.")
         self.method = self.method and self.method.strip().lower()
         if self.method not in (None, "rtn", "gptq", "distill"):
             raise ConfigError(f"Unsupported quantizer.method {self.method!r}. Use rtn, gptq or distill.")
@@ -76,11 +75,28 @@ class QuantizerConfig:
                 "regains nothing, and the report compares with that file."
             )
         if self.max_size is None:
-            check_update(source, planned(source, self.format), self.chosen_method)
-        elif (budget := Budget(source, self.max_size)).fits_all:
+            check_update(source, self.format)
+            _notice_fallbacks(source, self.format)
+        elif Budget(source, self.max_size).fits_all:
             notice(f"All of the model fits {self.max_size} in Q8_0, which is the largest format that max_size chooses.")
-        else:
-            check_update(source, budget.candidates, self.chosen_method)
+
+
+def _notice_fallbacks(source: ModelSource, format: str) -> None:
+    """Say what a file will hold, if that is mostly not the format of its name."""
+    own, plan, layout = MIXES.get(format, format), source.layout.plan(format), source.layout
+    sizes = {name: math.prod(layout.shapes[name]) for name, matrix in layout.matrices.items() if not matrix.at_an_end}
+    if own not in FORMATS or not sizes:
+        return
+    too_narrow = sum(size for name, size in sizes.items() if not layout.matrices[name].takes(own))
+    if too_narrow > sum(sizes.values()) / 2:
+        shares = collections.Counter[str]()
+        for name, size in sizes.items():
+            shares[plan[name].upper()] += size
+        held = ", ".join(f"{size / shares.total():.0%} {name}" for name, size in shares.most_common())
+        notice(
+            f"This {format} file will hold {'little' if own.upper() in shares else 'no'} {own.upper()}, whose blocks "
+            f"of {FORMATS[own].block} do not divide this model's widths. Its layers will be {held}."
+        )
 
 
 def _on_device(formats: dict[str, str], weights: Weights, device: torch.device) -> Weights:
@@ -115,11 +131,13 @@ def quantized_weights(
     texts += [written_windows(source, device, dtype, seed, wanted)] if wanted else []
     first = texts[0] if given else texts[0][: -(-CALIBRATION_TOKENS // texts[0].shape[1])]
     formats = _formats(source, quantizer, first, device, seed)
-    rounded = iter(()) if quantizer.chosen_method == "rtn" else round_layers(source, formats, first, device)
+    stochastic = stochastic_weights(source, formats, quantizer.chosen_method)
+    by_gptq = {name: format for name, format in formats.items() if name not in stochastic}
+    rounded = iter(()) if quantizer.chosen_method == "rtn" else round_layers(source, by_gptq, first, device)
     if distils:
         windows = [window for text in texts for window in text]
         rounded = iter(
-            distill(source, formats, dict(rounded), windows, quantizer.distill_tokens, device, dtype, seed).items()
+            distill(source, by_gptq, dict(rounded), windows, quantizer.distill_tokens, device, dtype, seed).items()
         )
     pending = dict(formats)
     for name, blocks in rounded:

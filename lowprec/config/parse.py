@@ -91,10 +91,21 @@ def merge(root: Key, file: Tree, overrides: Iterable[str]) -> Tree:
     return tree
 
 
+def _refuse_alternatives(section: Key, typed: Tree, given: Tree, prefix: str = "") -> None:
+    """An override of a key that is `instead_of` one that is set. A saved config lists both, so a file may have them."""
+    for name, value in typed.items():
+        key = section.child(name)
+        if key and key.section and isinstance(value, dict):
+            _refuse_alternatives(key, value, given[name], f"{prefix}{name}.")
+        elif key and key.field and given.get(other := key.field.metadata.get("instead_of", "")) not in (None, *NULLS):
+            raise ConfigError(f"{prefix}{other} takes the place of {prefix}{name}. Set one, not both.")
+
+
 def parse_config(schema: Any, file: Tree, overrides: Iterable[str] = ()) -> Any:
     """An instance of the dataclass `schema`."""
-    root = Key(schema)
+    root, overrides = Key(schema), list(overrides)
     given = merge(root, file, overrides)
+    _refuse_alternatives(root, merge(root, {}, overrides), given)
     return build(root, interpolate(given, with_defaults(schema, given), root))
 
 

@@ -22,6 +22,7 @@ from lowprec.models.folder_weights import require_finite
 from lowprec.models.skeleton import Layout
 from lowprec.models.update import Update, read_update, stored_matrices
 from lowprec.models.wrapper import Wrapper
+from lowprec.paths import at_revision, is_local, split_revision
 from lowprec.quant import Blocks, dequantize, quantize
 
 _PREFIX = "base_model.model."
@@ -180,9 +181,11 @@ def _base_model(folder: Path, named: str) -> str:
 def _read(folder: Path) -> Adapter:
     config, ours = json.loads((folder / "adapter_config.json").read_bytes()), read_sidecar(folder)
     check_settings(config, folder)
-    base = _base_model(folder, config.get("base_model_name_or_path") or "")
+    base = _base_model(folder, config.get("base_model_name_or_path") or "").strip()
+    if base and not is_local(base):
+        base = at_revision(base, config.get("revision"))
     keeps_ties = bool(config.get("ensure_weight_tying"))
-    adapter = Adapter(base.strip(), {}, folder=folder, keeps_ties=keeps_ties)
+    adapter = Adapter(base, {}, folder=folder, keeps_ties=keeps_ties)
     adapter.base_format, adapter.formats = ours.get("base_format"), ours.get("grids", {})
     for format in (*adapter.formats.values(), *([] if adapter.base_format is None else [adapter.base_format])):
         if format not in FORMATS:
@@ -231,10 +234,11 @@ def write_adapter(folder: Path, adapter: Adapter, dropout: float, layout: Layout
     tensors = {_PREFIX + key: matrix.contiguous().clone() for key, matrix in stored_matrices(updates).items()}
     first = next(iter(updates.values()))
     stacks = sorted(name for name, update in updates.items() if update.experts)
+    base, revision = split_revision(adapter.base_model)
     config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": adapter.base_model,
+        "base_model_name_or_path": base,
         "r": first.rank,
         "lora_alpha": first.scale * first.rank,
         "lora_dropout": 0.0 if stacks else dropout,  # PEFT refuses any on experts
@@ -242,6 +246,8 @@ def write_adapter(folder: Path, adapter: Adapter, dropout: float, layout: Layout
         "fan_in_fan_out": not layout.transposed.isdisjoint(adapter.updates),
         "bias": "none",
     }
+    if revision:
+        config["revision"] = revision
     if stacks:
         config["target_parameters"] = stacks
     for spell, (name, rows) in itertools.product(spellings, adapter.token_rows.items()):

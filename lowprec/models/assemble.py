@@ -34,6 +34,8 @@ from lowprec.patching.accelerate import accelerate
 from lowprec.quant import quantize
 from lowprec.shell import quoted
 
+USUAL_BASE_FORMAT = "iq4_nl"
+
 
 def stored_name(name: str) -> str:
     """A tensor's name without what LoRA's wrapper and a stack of experts add."""
@@ -87,7 +89,9 @@ class Blueprint:
                 self._take_base_of(self.continued)
             if (stored := self._stored_formats()) and not self.blocks:  # a GGUF's blocks are used as they are
                 asked, self.base_format = self.base_format, coarsest(stored.values())
-                if asked and asked != self.base_format and self.formats != stored:
+                if asked == USUAL_BASE_FORMAT:  # which --config qlora sets, whatever the model
+                    notice_once(f"The base is {source.name} with the blocks that it has.")
+                elif asked and asked != self.base_format and self.formats != stored:
                     notice_once(f"lora.base_format={asked} is not used: {source.name} keeps the blocks that it has.")
                 self.formats = stored
 

@@ -116,12 +116,13 @@ class _Export:
         self.shapes |= {key: tuple(factors.shape) for key, factors in self._rope.items()}
 
     def describe(self, format: str | None, tensors: Mapping[str, TensorInfo]) -> Values:
-        """The metadata of a file in `format`, or else in the one that takes the most bytes among `tensors`."""
+        """The metadata of a file in `format`. If `tensors` hold none of it, their main format is the label."""
         sizes = collections.Counter[str]()
         for info in tensors.values():
             sizes[info.type.name.lower()] += info.nbytes
         del sizes["f32"]
-        label = format or max(sizes, key=sizes.__getitem__, default="f16")
+        is_held = format is not None and MIXES.get(format, format) in sizes
+        label = format if format and is_held else max(sizes, key=sizes.__getitem__, default="f16")
         metadata = self.metadata | {
             "general.file_type": int(LlamaFileType[f"MOSTLY_{_MIX_NAMES.get(label, label).upper()}"]),
             "general.quantization_version": GGML_QUANT_VERSION,

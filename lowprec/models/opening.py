@@ -16,7 +16,7 @@ from lowprec.models.adapter_fit import apply_adapter
 from lowprec.models.folder import read_config, read_generation_config, read_tokenizer
 from lowprec.models.folder_weights import FolderWeights, SeparateHead
 from lowprec.models.gguf_file import GgufWeights, describe_gguf
-from lowprec.models.locating import locate
+from lowprec.models.locating import locate, locate_adapter
 from lowprec.models.quiet import quiet
 from lowprec.models.reading import reading
 from lowprec.models.skeleton import Layout, build_skeleton
@@ -24,7 +24,7 @@ from lowprec.models.source import ModelSource
 from lowprec.models.weight_files import WeightFiles, has_weights
 from lowprec.models.wrapper import Wrapper, wrapper_class
 from lowprec.notices import notice
-from lowprec.paths import user_path
+from lowprec.paths import split_revision
 
 
 def open_model(name: str, adapter: str | None = None, trust_remote_code: bool = False) -> ModelSource:
@@ -32,23 +32,23 @@ def open_model(name: str, adapter: str | None = None, trust_remote_code: bool = 
     quiet()
     name = os.fspath(name)
     path, repo = locate(name, trust_remote_code)
-    is_local = bool(adapter) or repo is None
+    adapter_path, adapter_repo = locate_adapter(os.fspath(adapter), trust_remote_code) if adapter else (path, repo)
     adapter_folder = None if _is_whole(path, repo) else _adapter_in(path)
     if adapter_folder and adapter:
         raise ConfigError(f"{name} is itself an adapter. Leave adapter= out, or set model= to the base model.")
-    if adapter and not (adapter_folder := _adapter_in(user_path(adapter))):
-        raise ConfigError(f"adapter={adapter} is not a folder with an adapter_config.json. Check the path.")
+    if adapter and not (adapter_folder := _adapter_in(adapter_path)):
+        raise ConfigError(f"adapter={adapter} is no folder or hub name with an adapter_config.json. Check it.")
     if adapter_folder is None:
         if (path / "adapter_config.json").is_file():
             notice(f"{name} holds a whole model, so the adapter beside it is not used. adapter={name} would apply it.")
         return _open(name, path, repo, trust_remote_code)
 
-    if repo and not adapter:
-        hub.fetch_files(repo, path, ["adapter_model.*", SIDECAR, BASE_BLOCKS])
+    if adapter_repo:
+        hub.fetch_files(adapter_repo, adapter_path, ["adapter_model.*", SIDECAR, BASE_BLOCKS])
     loaded = read_adapter(adapter_folder)
     if adapter and _is_merged_into(path, loaded):
         raise ConfigError(f"{name} has this adapter merged in already, so it would count twice. Leave adapter= out.")
-    if not adapter:
+    if not adapter or split_revision(loaded.base_model)[0] == name != loaded.base_model:  # the base's revision too
         try:
             path, repo = locate(loaded.base_model, trust_remote_code)
         except ConfigError as error:
@@ -60,7 +60,7 @@ def open_model(name: str, adapter: str | None = None, trust_remote_code: bool = 
     elif (template := adapter_folder / "chat_template.jinja").is_file():
         with reading(template):
             source.tokenizer.chat_template = template.read_text(encoding="utf-8-sig")
-    source.remembered = _remembered(adapter_folder, is_local)
+    source.remembered = _remembered(adapter_folder, is_local=adapter_repo is None)
     return source
 
 

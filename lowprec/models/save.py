@@ -7,6 +7,7 @@ import math
 import os
 import re
 import shutil
+import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
 from lowprec.formats.plan import coarsest
+from lowprec.kernels.convert import convert
 from lowprec.models.adapter import Adapter, TokenRows, Update, write_adapter, write_sidecar
 from lowprec.models.assemble import Blueprint, stored_tensors
 from lowprec.models.causal_lm import CausalLM
@@ -85,8 +87,10 @@ def lend_weights(model: CausalLM, blueprint: Blueprint) -> None:
 class Merge:
     """A LoRA model's weights, each merged in fp32 onto the values that it was trained against and rounded once."""
 
-    def __init__(self, model: CausalLM, blueprint: Blueprint, adapter: Adapter, dtype: torch.dtype) -> None:
-        self._model, self._blueprint, self._dtype = model, blueprint, dtype
+    def __init__(
+        self, model: CausalLM, blueprint: Blueprint, adapter: Adapter, dtype: torch.dtype, rounding: str = "nearest"
+    ) -> None:
+        self._model, self._blueprint, self._dtype, self._rounding = model, blueprint, dtype, rounding
         self._adapter = Adapter(adapter.base_model, adapter.updates, token_rows=adapter.token_rows)
         self._lost = self._learned = 0.0
 
@@ -107,7 +111,10 @@ class Merge:
             return self._adapter.with_token_rows(name, base)
         base = dense(source, name, Blocks(formats[name], base)) if name in formats else base.float()
         exact = self._adapter.merge(name, base, source.layout)
-        rounded = exact.to(self._dtype)
+        if self._rounding == "stochastic":
+            rounded = convert(exact, self._dtype, rounding="stochastic", seed=zlib.crc32(name.encode()))
+        else:
+            rounded = exact.to(self._dtype)
         if measured:
             self._learned += float(torch.dist(exact, base)) ** 2
             self._lost += float(exact.sub_(rounded).norm()) ** 2 if rounded is not exact else 0.0

@@ -35,7 +35,7 @@ class LoraConfig:
     targets: list[str] | None = None  # all experts, and all linear layers but the head
     base_format: str | None = None
     train_tokens: list[str] | str | None = "auto"  # or the tokens themselves, or none
-    base_method: str | None = None  # gptq; None, like rtn, rounds the base to nearest
+    base_method: str | None = "auto"  # gptq where it can be; None, like rtn, rounds the base to nearest
 
     def __post_init__(self) -> None:
         if self.rank < 1:
@@ -47,10 +47,10 @@ class LoraConfig:
         if self.base_format is not None:
             self.base_format = parse_format(self.base_format, FORMATS)
         method = (self.base_method or "rtn").strip().lower()
-        if method not in ("rtn", "gptq"):
-            raise ConfigError(f"lora.base_method must be rtn or gptq, not {self.base_method!r}.")
+        if method not in ("auto", "rtn", "gptq"):
+            raise ConfigError(f"lora.base_method must be auto, rtn or gptq, not {self.base_method!r}.")
         self.base_method = None if method == "rtn" else method
-        if self.base_method and not self.base_format:
+        if self.base_method == "gptq" and not self.base_format:
             raise ConfigError("lora.base_method=gptq rounds a QLoRA base. Use --config qlora, or set lora.base_format.")
         tokens = [self.train_tokens] if isinstance(self.train_tokens, str) else self.train_tokens or []
         word = tokens[0].strip().lower() if len(tokens) == 1 else None

@@ -10,6 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from lowprec.kernels import low_rank
 from lowprec.kernels.blocks import decode
+from lowprec.kernels.convert import convert
 from lowprec.nn.matrix import Matrix
 
 
@@ -62,7 +63,7 @@ class LoraLinear(nn.Module):
         super().__init__()
         self.base_layer, self.matrix_of, self.scale, self.dropout = base, matrix_of, scale, dropout
         self.down, self.up = nn.Parameter(down), nn.Parameter(up)
-        self.merged = False
+        self.merged: str | None = None  # the rounding, while it computes as if it were merged
 
     @property
     def weight(self) -> Tensor:
@@ -73,7 +74,8 @@ class LoraLinear(nn.Module):
     def merged_weight(self) -> Tensor:
         base = self.matrix_of(self.base_layer)
         values = decode(base.data, base.format, torch.float32) if base.format else base.data.float()
-        return torch.addmm(values, self.up.float(), self.down.float(), alpha=self.scale).to(self.up.dtype)
+        exact = torch.addmm(values, self.up.float(), self.down.float(), alpha=self.scale)
+        return convert(exact, self.up.dtype, rounding=self.merged or "nearest", seed=0)
 
     @property
     def bias(self) -> Tensor | None:
@@ -87,13 +89,13 @@ class LoraLinear(nn.Module):
 
 
 @contextlib.contextmanager
-def as_merged(model: nn.Module) -> Iterator[None]:
+def as_merged(model: nn.Module, rounding: str) -> Iterator[None]:
     """Let the model compute as it will once each update is merged into its weight, and that is rounded."""
     layers = [module for module in model.modules() if isinstance(module, LoraLinear)]
     for layer in layers:
-        layer.merged = True
+        layer.merged = rounding
     try:
         yield
     finally:
         for layer in layers:
-            layer.merged = False
+            layer.merged = None

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lowprec.formats import FORMATS, Format, parse_format
+from lowprec.formats import FORMATS, Fit, Format, parse_format
 from lowprec.quant.blocks import Blocks, row_chunks
 
 
@@ -23,9 +23,9 @@ def quantize_unchecked(weight: Tensor, format: str) -> Blocks:
 
 
 @torch.no_grad()
-def unbiased_q8_0(weight: Tensor, generator: torch.Generator) -> Blocks:
+def unbiased(weight: Tensor, format: str, generator: torch.Generator) -> Blocks:
     """Round stochastically, so that values a little off a level keep that difference on average."""
-    return _round(weight, FORMATS["q8_0"], generator).checked()
+    return _round(weight, FORMATS[format], generator).checked()
 
 
 def _round(weight: Tensor, format: Format, dither: torch.Generator | None) -> Blocks:
@@ -40,6 +40,16 @@ def _round(weight: Tensor, format: Format, dither: torch.Generator | None) -> Bl
         fit = format.fit(groups)
         if dither:
             noise = torch.rand(groups.shape, generator=dither).sub_(0.5)
-            groups = groups.addcmul(noise.to(groups.device), fit.scales)
+            noise = noise.to(groups.device)
+            groups = _on_either_level(groups, fit, format, noise) if format.table else groups.addcmul(noise, fit.scales)
         data[rows] = format.pack(fit, format.nearest(groups, fit))
     return Blocks(format.name, data)
+
+
+def _on_either_level(values: Tensor, fit: Fit, format: Format, noise: Tensor) -> Tensor:
+    """For unevenly spaced levels: each value moved to the one above or below it, the nearer being the likelier."""
+    table = values.new_tensor(format.table)
+    levels = values / torch.where(fit.scales == 0, torch.inf, fit.scales)
+    upper = torch.bucketize(levels, table).clamp_(1, len(table) - 1)
+    below, above = table[upper - 1], table[upper]
+    return fit.values(torch.where((levels - below) / (above - below) + noise > 0.5, above, below))

@@ -25,6 +25,7 @@ _FIXED_KEYS = (
 )
 _REMEDIES = ("optimizer.lr", "clip_grad_norm")  # for a run that diverged, so they may change, with a notice
 _REWARD_CODE = "grpo.reward_code"  # it may be mended too, unless keep_best would then compare two scales
+_BASE_METHOD = "lora.base_method"
 GIVEN_OBJECTIVE = "objective"  # the key of an objective that is given to `train`, and is no section of the config
 _CONTENT = {
     "model": "The model (its weights, config or adapter)",
@@ -135,6 +136,8 @@ def require_same(now: dict[str, Any], saved: dict[str, Any], checkpoint: Path, s
     free = ("batch_size", "gradient_accumulation_steps") if same_step_size else ()
     unrecorded = {"metric_code", _REWARD_CODE} - saved.keys()  # older checkpoints have no digests of such files
     ignored = {*free, *_DATA_NOTES, *unrecorded}
+    if "auto" in (now.get(_BASE_METHOD), saved.get(_BASE_METHOD)):  # the checkpoint says what the base is
+        ignored.add(_BASE_METHOD)
     changes = {key: _described(key, now, saved) for key in _changes(now, saved) if key not in ignored}
     allowed = _REMEDIES if "keep_best" in now else (*_REMEDIES, _REWARD_CODE)
     if refused := [text for key, text in changes.items() if key not in allowed]:

@@ -1,4 +1,4 @@
-"""`lora.base_method=gptq`: a QLoRA base so near the original that the adapter has little rounding to repair."""
+"""A QLoRA base that GPTQ rounds: so near the original that the adapter has little rounding to repair."""
 
 import torch
 
@@ -12,19 +12,30 @@ from lowprec.models.assemble import Blueprint
 from lowprec.notices import notice
 
 
+def _is_rounded_already(blueprint: Blueprint) -> bool:
+    adapter = blueprint.continued
+    return bool(blueprint.source.stored_formats or (adapter and adapter.formats == blueprint.formats))
+
+
+def takes_gptq(blueprint: Blueprint, method: str | None) -> bool:
+    """Whether a new run with this `lora.base_method` rounds its base with GPTQ."""
+    if not (method and blueprint.formats) or blueprint.blocks or _is_rounded_already(blueprint):
+        return False
+    is_worth_it = blueprint.base_format != "q8_0"  # which leaves next to nothing to repair
+    return method == "gptq" or (is_worth_it and blueprint.source.spec is not None)
+
+
 def wants_gptq(blueprint: Blueprint) -> bool:
-    """Whether a new run has a base to round with GPTQ. A model that it cannot go through is refused."""
-    if not (blueprint.lora and blueprint.lora.base_method):
-        return False
-    source, adapter = blueprint.source, blueprint.continued
-    if blueprint.blocks:
-        return False
-    if source.stored_formats or (adapter and adapter.formats == blueprint.formats):
-        notice("lora.base_method is not used, since the base of this model is rounded already.")
-        return False
-    if source.spec is None:
-        raise ConfigError(f"lora.base_method=gptq does not know {source.name}. Remove it. It supports: {SUPPORTED}.")
-    return True
+    """As `takes_gptq`, for the run itself. Where GPTQ was asked for and cannot be used, it says so."""
+    method, source = blueprint.lora.base_method if blueprint.lora else None, blueprint.source
+    if method == "gptq" and not blueprint.blocks:
+        if _is_rounded_already(blueprint):
+            notice("lora.base_method is not used, since the base of this model is rounded already.")
+        elif source.spec is None:
+            raise ConfigError(
+                f"lora.base_method=gptq does not know {source.name}. Remove it. It supports: {SUPPORTED}."
+            )
+    return takes_gptq(blueprint, method)
 
 
 def round_base(blueprint: Blueprint, examples: Examples, device: torch.device, world: World) -> None:

@@ -21,6 +21,7 @@ from lowprec.nn.loss import logit_budgets
 from lowprec.precision.kinds import kind_of, runtime_of
 from lowprec.training.optimizers import own_embedding, state_bytes_per_weight
 from lowprec.training.passes import room_with_prefix, token_budget
+from lowprec.training.qlora_base import takes_gptq
 from lowprec.training.settings import TrainingConfig
 
 
@@ -85,11 +86,14 @@ class Footprint:
     @property
     def _keeps_base(self) -> bool:
         """Whether each adapter that is saved has the base's blocks with it."""
-        return bool(self._blueprint.blocks or (self.cfg.lora and self.cfg.lora.base_method))
+        return bool(self._blueprint.blocks) or takes_gptq(self._blueprint, self.cfg.lora and self.cfg.lora.base_method)
 
     def _rounding(self) -> int:
         source, formats = self._blueprint.source, self._blueprint.formats
-        return gptq_bytes(source, CALIBRATION_TOKENS, formats) - PROCESS_BYTES if self._keeps_base else 0
+        has_its_base = self._blueprint.blocks or self.cfg.resume_from_checkpoint
+        if has_its_base or not self._keeps_base:
+            return 0
+        return gptq_bytes(source, CALIBRATION_TOKENS, formats) - PROCESS_BYTES
 
     def _merging(self) -> int:
         """A shard of merged or decoded weights, and one layer's in fp32 before and after its update."""
@@ -164,6 +168,9 @@ def settings_that_fit(
     if not cfg.qat:
         routes += [] if cfg.lora else [(f"lora.rank={lora.rank}", lora)]
         routes += [] if lora.base_format else [("lora.base_format=q4_0", dataclasses.replace(lora, base_format="q4_0"))]
+        word, leanest = routes[-1]
+        if leanest and leanest.base_method:  # GPTQ can need more than the training does
+            routes.append((f"{word} lora.base_method=rtn".strip(), dataclasses.replace(leanest, base_method=None)))
     for word, section in routes:
         words, lean = [word] if word else [], dataclasses.replace(cfg, lora=section)
         plan = Blueprint(blueprint.source, section) if word else blueprint

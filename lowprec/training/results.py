@@ -60,9 +60,9 @@ def _summary(run: Run, history: History) -> dict[str, Any]:
 
 def save_results(model: CausalLM, run: Run, history: History, output: Output) -> dict[str, Any]:
     """Write the model, report.html and report.json, and return the report. Every rank calls it; rank 0 writes."""
-    _check_merge(model, run)
+    dtype, rounding = _lossless_merge(model, run)
     if run.world.is_main:
-        return run.world.broadcast(_write(model, run, history, output))
+        return run.world.broadcast(_write(model, run, history, output, dtype, rounding))
     if run.strategy == "fsdp":  # the same gathers as in `_write`, in its order
         if run.blueprint.lora:
             trained_adapter(model, run.blueprint)
@@ -74,22 +74,30 @@ def save_results(model: CausalLM, run: Run, history: History, output: Output) ->
 
 
 @torch.no_grad()
-def _check_merge(model: CausalLM, run: Run) -> None:
-    """Warn if rounding the merged weights to 16 bits costs a part of what the adapter learned."""
+def _lossless_merge(model: CausalLM, run: Run) -> tuple[torch.dtype, str]:
+    """The dtype and the rounding in which the merged weights keep what the adapter learned.
+
+    Rounding to nearest drops an update that is under half of a weight's last place. Stochastic rounding keeps it on
+    average, in a model that can still be loaded in 16 bits.
+    """
     if not run.blueprint.lora or run.cfg.save_adapter_weights_only or run.dtype == torch.float32:
-        return
+        return run.dtype, "nearest"
     if run.objective.reads == "prompts":  # there is no answer to measure the loss of
-        return
+        return run.dtype, "stochastic"
     examples = (run.validation or run.examples).firsts()
     examples = examples.subset(range(min(len(examples), _MERGE_EXAMPLES)))
     adapted = means(model, Sft(), examples, run.budget, World())["loss"]
-    with as_merged(model):
-        merged = means(model, Sft(), examples, run.budget, World())["loss"]
-    if merged - adapted > _MERGE_TOLERANCE * max(adapted, 1):
-        notice(
-            f"Rounding the merged weights to {dtype_name(run.dtype)} raises the loss from {adapted:.3f} to "
-            f"{merged:.3f}, on {len(examples)} examples. To keep all that was learned, use adapter/ with dtype=fp32."
-        )
+    for rounding in ("nearest", "stochastic"):
+        with as_merged(model, rounding):
+            merged = means(model, Sft(), examples, run.budget, World())["loss"]
+        is_kept = merged - adapted <= _MERGE_TOLERANCE * max(adapted, 1)
+        if not run.world.any(not is_kept)[0]:
+            return run.dtype, rounding
+    notice(
+        f"The merged model is saved in fp32, since {dtype_name(run.dtype)} would raise the loss from {adapted:.3f} to "
+        f"{merged:.3f}, on {len(examples)} examples. Run it with dtype=fp32, or quantize it."
+    )
+    return torch.float32, "nearest"
 
 
 def _retire_earlier_result(output: Output, writes_gguf: bool) -> None:
@@ -105,7 +113,9 @@ def _retire_earlier_result(output: Output, writes_gguf: bool) -> None:
         notice(f"{gguf} is of earlier weights, and is now in {output.set_aside([gguf])}.")
 
 
-def _write(model: CausalLM, run: Run, history: History, output: Output) -> dict[str, Any]:
+def _write(
+    model: CausalLM, run: Run, history: History, output: Output, dtype: torch.dtype, rounding: str
+) -> dict[str, Any]:
     blueprint, report, merge = run.blueprint, _summary(run, history), None
     _retire_earlier_result(output, bool(blueprint.qat_format))
     output.keep_private()
@@ -115,7 +125,7 @@ def _write(model: CausalLM, run: Run, history: History, output: Output) -> dict[
         with staging(output.path, "the adapter") as stage:
             save_adapter(stage / "adapter", adapter, blueprint)
             publish_into(stage, output.path, _MARKER)
-        merge = Merge(model, blueprint, adapter, run.dtype)
+        merge = Merge(model, blueprint, adapter, dtype, rounding)
     if blueprint.qat_format:  # rounded by the function that training used, so these are the trained bytes
         report |= write_gguf(
             output.path / "model.gguf", run.source, own_weights(model, blueprint), blueprint.qat_format
@@ -123,7 +133,7 @@ def _write(model: CausalLM, run: Run, history: History, output: Output) -> dict[
         write_modelfile(output.path, run.source, run.system)
     if not run.cfg.save_adapter_weights_only:
         with staging(output.path, "the model") as stage:
-            save_folder(stage, model, blueprint, merge or own_weights(model, blueprint), run.dtype)
+            save_folder(stage, model, blueprint, merge or own_weights(model, blueprint), dtype)
             publish_into(stage, output.path, _MARKER)
         if merge:
             report["merge_drift"] = merge.drift

@@ -11,9 +11,11 @@ from hypothesis import strategies as st
 
 import lowprec
 from lowprec import ConfigError
+from lowprec.cli.runner import prepare
 from lowprec.compression import QuantizerConfig, compare, quantized_weights
 from lowprec.compression.budget import Budget, least_loss, parse_size
 from lowprec.compression.losses import measure_losses
+from lowprec.gguf.container import Container
 from lowprec.models import load_model, open_model
 from lowprec.models.gguf import write_gguf
 from lowprec.models.weights import read_weights
@@ -119,3 +121,23 @@ def test_ample_room_gives_q8_0(tmp_path, capsys):
     write(source, tmp_path / "a.gguf", "rtn", max_size="1TB")
     write_gguf(tmp_path / "b.gguf", source, read_weights(source), "q8_0")
     assert (tmp_path / "a.gguf").read_bytes() == (tmp_path / "b.gguf").read_bytes()
+
+
+def test_a_format_is_refused_beside_a_size_and_a_saved_config_with_both_opens(tmp_path):
+    with pytest.raises(ConfigError, match="not both"):
+        prepare("quantize", None, ["quantizer.format=q8_0", "quantizer.max_size=92MB"])
+    (saved := tmp_path / "recipe.yaml").write_text("recipe: quantize\nquantizer: {format: q8_0, max_size: 92MB}")
+    assert prepare("quantize", str(saved), []).cfg.quantizer.chosen_format is None
+    assert prepare(
+        "quantize", str(saved), ["quantizer.format=q4_0", "quantizer.max_size=null"]
+    ).cfg.quantizer.calibrates
+
+
+def test_a_mix_that_holds_none_of_its_format_is_named_and_labelled_by_what_it_holds(tmp_path, capsys):
+    folder = tiny_models.build("llama", tmp_path / "model")
+    QuantizerConfig("q4_k_m").check(open_model(folder))
+    assert re.search(r"will hold no Q4_K.* will be \d+% Q5_0", capsys.readouterr().err)
+    label = Container(llama_cpp.export(folder, tmp_path / "model.gguf", "q4_k_m")).metadata["general.file_type"]
+    assert label in (gguf.LlamaFileType.MOSTLY_Q5_0, gguf.LlamaFileType.MOSTLY_Q8_0)
+    QuantizerConfig("q4_k_m").check(open_model(tiny_models.build("llama", tmp_path / "wide", **tiny_models.WIDE)))
+    assert "will hold" not in capsys.readouterr().err

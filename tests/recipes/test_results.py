@@ -13,7 +13,8 @@ import transformers
 
 import lowprec
 from lowprec import ConfigError, cli
-from lowprec.models import ModelSource, save
+from lowprec.models import ModelSource, open_model, save
+from lowprec.models.weights import read_weights
 from lowprec.nn.lora import LoraLinear
 from lowprec.testing import tiny_model
 from lowprec.training import loop
@@ -114,9 +115,32 @@ def test_an_optimizer_of_matrices_only_is_refused_unless_all_are(model, tmp_path
     assert lowprec.run("finetune", "lora", muon)["steps"] == 1
 
 
-def test_a_merge_warns_only_when_the_loss_moves(model, tmp_path, monkeypatch, capsys):
+def test_a_merge_is_saved_in_fp32_only_when_16_bits_raise_the_loss(model, tmp_path, monkeypatch, capsys):
     result = lowprec.run("finetune", "lora", settings(model, tmp_path / "small", "optimizer.lr=1e-5", "dtype=bf16"))
-    assert result["merge_drift"] > 0.25 and "Rounding" not in capsys.readouterr().err
+    assert result["merge_drift"] > 0.25 and "saved in fp32" not in capsys.readouterr().err
     monkeypatch.setattr(LoraLinear, "merged_weight", lambda layer: layer.weight)  # it loses everything
     lowprec.run("finetune", "lora", settings(model, tmp_path / "lost", "optimizer.lr=1e-2", "max_steps=9"))
-    assert "raises the loss from" in capsys.readouterr().err
+    assert "saved in fp32" in capsys.readouterr().err
+    base, learned, merged = merge_of(model, tmp_path / "lost")
+    torch.testing.assert_close(merged, base + learned, atol=1e-7, rtol=1e-6)
+
+
+def merge_of(model, folder):
+    """The adapted weights in bf16, their update, and the merged model's, each as one vector."""
+    updates = open_model(folder / "adapter").adapter.updates
+    base, merged = (dict(read_weights(open_model(each))) for each in (model, folder))
+    parts = [
+        (base[name].bfloat16().float(), update.scale * update.up.float() @ update.down.float(), merged[name])
+        for name, update in updates.items()
+    ]
+    return [torch.cat([matrix.flatten() for matrix in each]) for each in zip(*parts, strict=True)]
+
+
+def test_a_merge_that_loses_by_rounding_to_nearest_is_rounded_stochastically(model, tmp_path, monkeypatch):
+    real, spoiled = LoraLinear.merged_weight, {"nearest": torch.nan, "stochastic": 1}
+    monkeypatch.setattr(LoraLinear, "merged_weight", lambda layer: real(layer) * spoiled[layer.merged])
+    lowprec.run("finetune", "lora", settings(model, tmp_path / "out", "optimizer.lr=3e-6", "dtype=bf16"))
+    base, learned, merged = merge_of(model, tmp_path / "out")
+    assert merged.dtype == torch.bfloat16
+    assert (merged - base) @ learned / (learned @ learned) == pytest.approx(1, abs=0.2)
+    assert ((base + learned).bfloat16() - base) @ learned / (learned @ learned) < 0.3

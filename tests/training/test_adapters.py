@@ -167,7 +167,9 @@ def test_an_adapter_on_q4_k_m_opens_with_the_very_blocks_that_it_was_trained_on(
 @pytest.mark.sweep
 @pytest.mark.parametrize("format", ["q4_0", "iq4_nl", "q8_0"])
 def test_a_small_qlora_update_survives_q8_0(finetune, tmp_path, format):
-    folder = finetune("out", f"lora.base_format={format}", "dtype=fp32", "optimizer.lr=3e-4", config="qlora")
+    folder = finetune(
+        "out", f"lora.base_format={format}", "lora.base_method=rtn", "dtype=fp32", "optimizer.lr=3e-4", config="qlora"
+    )
     lowprec.run("quantize", overrides=[f"model={folder}", f"output_dir={tmp_path / 'gguf'}"])
     adapted, shipped = open_model(folder / "adapter"), dict(read_weights(open_model(tmp_path / "gguf")))
     stored, exact = dict(read_weights(replace(adapted, adapter=None))), dict(read_weights(adapted))

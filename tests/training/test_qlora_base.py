@@ -10,11 +10,14 @@ import lowprec
 from lowprec import ConfigError
 from lowprec.cli.runner import prepare
 from lowprec.compression import compare
+from lowprec.compression.budget import Budget
 from lowprec.data import DatasetConfig, load_examples
 from lowprec.models import open_model
 from lowprec.models.assemble import Blueprint
 from lowprec.models.transforms import LoraConfig
 from lowprec.models.weights import read_weights
+from lowprec.quant import dequantize, quantize
+from lowprec.quant.rtn import unbiased
 from tests import llama_cpp
 
 GPTQ = "lora.base_method=gptq", "dtype=fp32"
@@ -33,11 +36,11 @@ def same(first, second):
 def test_the_base_is_nearer_the_original_and_the_adapter_opens_on_it(arch, finetune, models, data, tmp_path):
     original, lost = open_model(models(arch)), {}
     ids = load_examples(DatasetConfig(str(data)), original.tokenizer, 256)[4].input_ids.long()[None]
-    for method in ("rtn", "gptq"):
+    for method in ("rtn", "auto"):
         settings = f"lora.base_method={method}", "dtype=fp32", "max_steps=1", "optimizer.lr=0"
         folder = finetune(method, *settings, config="qlora", arch=arch)
         lost[method] = compare(original, open_model(folder), ids, torch.device("cpu"))["kl_divergence"]
-    assert lost["gptq"] < 0.6 * lost["rtn"]
+    assert lost["auto"] < 0.6 * lost["rtn"]
     moved = shutil.move(folder / "adapter", tmp_path / "moved")
     assert same(dict(read_weights(open_model(models(arch), moved))), weights(folder))
     (moved / "adapter_base.safetensors").unlink()
@@ -84,25 +87,46 @@ def test_a_full_fine_tune_of_a_gguf_records_its_formats_and_keeps_its_update(for
         assert kept @ learned / (learned @ learned) == pytest.approx(1, abs=0.3)
 
 
-@pytest.mark.parametrize(
-    ("base", "setting"),
-    [("iq4_nl", "format=iq4_xs"), ("q4_k_m", "format=q5_0"), ("q4_k_m", "format=q4_k_m"), ("iq4_nl", "max_size={}")],
-)
-def test_a_fallback_to_the_bases_format_is_refused_too(base, setting, finetune, models, tmp_path, capsys):
-    folder = finetune("out", f"lora.base_format={base}", "max_steps=1", config="qlora")
-    size = llama_cpp.export(models("llama"), tmp_path / "size.gguf", "q4_0").stat().st_size
-    settings = [f"model={folder}", f"quantizer.{setting.format(size)}"]
+def test_the_default_is_gptq_where_the_family_allows(finetune, models, tmp_path, capsys):
+    base = llama_cpp.export(models("llama"), tmp_path / "base.gguf", "q4_0")
+    runs = {"known": [], "unknown": [f"model={models('gpt_neox')}"], "gguf": [f"model={base}"]}
+    runs["as the release saved it"] = ["lora.base_method=null"]
+    folders = {name: finetune(name, *settings, "max_steps=1", config="qlora") for name, settings in runs.items()}
+    assert [name for name, each in folders.items() if (each / "adapter/adapter_base.safetensors").exists()] == ["known"]
+    assert "is not used" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("method", ["rtn", "gptq"])
+@pytest.mark.parametrize(("base", "format"), [("iq4_nl", "iq4_xs"), ("q4_k_m", "q5_0"), ("q4_0", "q5_0")])
+def test_the_levels_of_the_base_are_refused_under_any_name(base, format, method, finetune):
+    folder = finetune("out", f"lora.base_format={base}", "lora.base_method=rtn", "max_steps=1", config="qlora")
     with pytest.raises(ConfigError, match="would erase what it learned"):
-        prepare("quantize", None, [*settings, "quantizer.method=rtn"]).check()
-    prepare("quantize", None, settings).check()
-    assert "loses part of what it learned" in capsys.readouterr().err
+        prepare(
+            "quantize", None, [f"model={folder}", f"quantizer.format={format}", f"quantizer.method={method}"]
+        ).check()
 
 
-def test_the_update_survives_where_q6_k_falls_back_to_q8_0(finetune, tmp_path):
+def test_max_size_never_chooses_the_levels_of_the_base(finetune):
+    candidates = Budget(open_model(finetune("out", "max_steps=1", config="qlora")), "1GB").candidates
+    assert candidates["model.layers.0.mlp.up_proj.weight"] == ["q4_0", "q5_0", "q5_1", "q8_0"]
+
+
+@pytest.mark.parametrize("format", ["iq4_nl", "q4_0", "q5_k", "q6_k"])
+def test_stochastic_rounding_keeps_a_small_update_on_the_same_levels(format):
+    generator = torch.Generator().manual_seed(0)
+    base = dequantize(quantize(torch.randn(512, 512, generator=generator), format))
+    update = 0.01 * torch.randn(512, 512, generator=generator)
+    kept = dequantize(unbiased(base + update, format, generator)) - base
+    assert (kept * update).sum() / update.square().sum() == pytest.approx(1, abs=0.15)
+
+
+@pytest.mark.parametrize(("format", "method"), [("q6_k", "rtn"), ("q6_k", "gptq"), ("q5_1", "rtn"), ("q5_0", "gptq")])
+def test_the_update_survives_in_other_formats(format, method, finetune, data, tmp_path):
     before, after = (
         finetune(f"out-{lr}", "dtype=fp32", f"optimizer.lr={lr}", "max_steps=2", config="qlora") for lr in (1e-12, 1e-3)
     )
-    settings = [f"model={after}", "quantizer.format=q6_k", "quantizer.method=rtn", f"output_dir={tmp_path / 'gguf'}"]
+    settings = [f"model={after}", f"quantizer.format={format}", f"quantizer.method={method}"]
+    settings += [f"calibration.source={data}", f"output_dir={tmp_path / 'gguf'}"]
     lowprec.run("quantize", None, settings)
     base, tuned, written = (
         torch.cat([weight.flatten() for name, weight in sorted(weights(each).items()) if "_proj.weight" in name])
