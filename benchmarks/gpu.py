@@ -151,7 +151,7 @@ class Bench:
 
     def qlora(self):
         model = save_random(self.work / "7b", TOY if self.toy else LLAMA_7B, None)
-        entry = (recipe_to_gguf, "qlora", "dtype=fp16", "enable_activation_checkpointing=true")
+        entry = (recipe_to_gguf, "qlora", "lora.base_method=rtn", "dtype=fp16", "enable_activation_checkpointing=true")
         self.finetune({"lowprec, from load to GGUF": entry}, model, 4, lambda _: 64 if self.toy else 512)
 
     def decode(self):

@@ -35,12 +35,12 @@ RACES = {
     "trainer": {"Trainer, fp32": (trainer,), "Trainer, two lines changed": (trainer, True)},
     "trl": {"TRL, fp32": (sft,), "lowprec full": (recipe, "full")},
     "lora": {"TRL with PEFT": (sft, True), "lowprec lora": (recipe, "lora")},
-    "qlora": {"TRL with bitsandbytes": (sft, True, True), "lowprec qlora": (recipe, "qlora")},
+    "qlora": {"TRL with bitsandbytes": (sft, True, True), "lowprec qlora": (recipe, "qlora", "lora.base_method=rtn")},
     "large-speed": {"plain loop, fp32": (plain,), "lowprec full": (recipe, "full")},
     **{name: {"plain loop, fp32": (plain,), "lowprec full": (recipe, "full")} for name in SHORT_EXAMPLES},
     "large-memory": {
         "lowprec full, leanest": (recipe, "full", *LEANEST),
-        "lowprec qlora, activation checkpointing": (recipe, "qlora", LEANEST[1]),
+        "lowprec qlora, activation checkpointing": (recipe, "qlora", "lora.base_method=rtn", LEANEST[1]),
     },
 }
 

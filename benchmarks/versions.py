@@ -79,7 +79,8 @@ def compare_bytes(versions, data, model):
     training = f"model={model}", f"dataset.source={data}", "dataset.max_examples=4", "batch_size=2", "max_steps=2"
     calibration = f"calibration.source={data}", "calibration.max_examples=4", "quantizer.distill_tokens=512"
     jobs = {f"finetune, {config}": ("finetune", config, *training) for config in ("full", "qat")}
-    jobs |= {f"finetune, {name}": ("finetune", name, *training, "lora.dropout=0.1") for name in ("lora", "qlora")}
+    adapting = *training, "lora.dropout=0.1", "lora.base_method=rtn"
+    jobs |= {f"finetune, {name}": ("finetune", name, *adapting) for name in ("lora", "qlora")}
     for format, method in (("q8_0", "rtn"), ("q4_0", "rtn"), ("iq4_nl", "gptq"), ("q4_0", "distill")):
         settings = f"model={model}", f"quantizer.format={format}", f"quantizer.method={method}"
         jobs[f"quantize, {format} by {method}"] = (

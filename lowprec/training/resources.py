@@ -86,7 +86,8 @@ class Footprint:
     @property
     def _keeps_base(self) -> bool:
         """Whether each adapter that is saved has the base's blocks with it."""
-        return bool(self._blueprint.blocks) or takes_gptq(self._blueprint, self.cfg.lora and self.cfg.lora.base_method)
+        method = self.cfg.lora.base_method if self.cfg.lora else None
+        return bool(self._blueprint.blocks) or takes_gptq(self._blueprint, method)
 
     def _rounding(self) -> int:
         source, formats = self._blueprint.source, self._blueprint.formats
