@@ -9,7 +9,7 @@ from lowprec.data.text import Record
 from lowprec.shell import quoted
 
 _WORD = re.compile(r"(?<![\w-])[^\W\d_]{2,}(?![\w-])")
-_BOOKKEEPING = re.compile(r"(^|[\W_])(id|uuid|index|date|time|timestamp|created|updated|url|email)($|[\W_])")
+_BOOKKEEPING = re.compile(r"(^|[\W_])(id|uuid|index|date|time|timestamp|created|updated|url)($|[\W_])")
 _DATE = re.compile(r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}.*")
 
 

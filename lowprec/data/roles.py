@@ -1,5 +1,6 @@
 """Which of a record's columns is the conversation, the input, the output, the system prompt or the text."""
 
+import re
 from dataclasses import dataclass
 
 from lowprec.data.columns import KNOWN, LABELS, NAMES, column_name
@@ -12,6 +13,7 @@ from lowprec.errors import ConfigError
 
 # Beside an instruction or a question, these hold the material that it is about, as in Alpaca, Dolly and SQuAD.
 _MATERIAL = ("input", "context")
+_ROW_NUMBER = re.compile(r"(.*[\W_])?(id|idx|index|uuid)")  # the name of a column that nothing is learned from
 
 Roles = dict[str, tuple[str, ...]]  # role to columns; none where a template gives the role
 
@@ -120,7 +122,7 @@ class RoleFinder:
             others = [column for column in free if column not in (*labels, *found["system"])]
             if has & {"input", "text"}:
                 return system | self._classified(pick("input" if "input" in has else "text"), labels, where)
-            if len(others) == 1:
+            if len(others) == 1 and not _ROW_NUMBER.fullmatch(others[0]):
                 return system | self._classified((others[0],), labels, where)
         known = {role: (*chosen.get(role, ()), *found[role], "")[0] for role in has & {"input", "output"}}
         unused = [name for name in free if name not in (*found["input"], *found["output"], *found["system"])]

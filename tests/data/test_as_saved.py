@@ -163,3 +163,9 @@ def test_a_percentage_and_a_codes_zeros_are_read_as_shown(tmp_path):
         cell.number_format = number_format
     book.save(tmp_path / "a.xlsx")
     assert cells(tmp_path / "a.xlsx") == [["7.5%", "00501", "1.256"]]
+
+
+def test_a_label_is_not_learned_from_an_id(tmp_path):
+    (tmp_path / "a.csv").write_text("ticket id,label\n1,a\n2,b\n")
+    with pytest.raises(ConfigError, match="not a known layout"):
+        load_examples(DatasetConfig(str(tmp_path / "a.csv")), TOKENIZER)
