@@ -60,10 +60,10 @@ def lowprec_server(model: str, *keys: str) -> Iterator[tuple[str, int]]:
 
 
 @contextlib.contextmanager
-def llama_server(model: Path, folder: Path) -> Iterator[str]:
+def llama_server(model: Path, folder: Path, *options: object) -> Iterator[str]:
     """The URL of a server for `model`, which uses the GGUF's own template. The log goes in `folder`."""
     url = f"http://127.0.0.1:{(port := _free_port())}"
-    command = ["llama-server", "--jinja", "-m", str(model), "-c", "1024", "-t", "1"]
+    command = ["llama-server", "--jinja", "-m", str(model), "-c", "1024", "-t", "1", *map(str, options)]
     with _serving([*command, "--host", "127.0.0.1", "--port", str(port)], f"{url}/health", folder / "llama-server.log"):
         yield url
 

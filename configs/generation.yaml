@@ -12,7 +12,8 @@ chat: true  # false continues the prompt as plain text
 prompts_file: null  # JSON Lines with "prompt", instead of the prompt above
 interactive: false  # true chats on the terminal instead
 
-max_new_tokens: 256
-temperature: 0.0  # 0 takes the likeliest token; try 0.7 for variety
+# A null below is as the model was trained, or as the makers of a thinking model say.
+max_new_tokens: null  # otherwise 256
+temperature: null  # otherwise 0, which takes the likeliest token; try 0.7 for variety
 top_k: null
-top_p: 1.0
+top_p: null

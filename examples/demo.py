@@ -23,7 +23,7 @@ def report(folder):
 
 
 if __name__ == "__main__":
-    task = ("--config", "task", "val_fraction=0.25", "generation.choices=labels")
+    task = ("--config", "task", "val_fraction=0.25")
     tune("Fine-tune", "finetune", *task, f"output_dir={TUNED}", "overwrite=true")
     tune("Quantize", "quantize", f"model={TUNED}", f"output_dir={GGUF}", "overwrite=true")
     tune("Ask", "generate", f"model={GGUF}", "prompt=My package is two weeks late.")

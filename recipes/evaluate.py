@@ -42,7 +42,11 @@ def examples_to_measure(cfg: Config, source: ModelSource, context: int | None, i
     if cfg.as_trained:
         dataset = inherit_settings(dataset, remembered.section())
     labels = remembered.labels if cfg.as_trained else None
-    examples = load_examples(dataset, source.tokenizer, context, keep_cases=is_scored, labels=labels)
+    schemas = cfg.schemas(remembered if cfg.as_trained else Remembered())
+    has_template = bool(source.tokenizer.chat_template)  # a base model is lent one
+    examples = load_examples(
+        dataset, source.tokenizer, context, keep_template=has_template, keep_cases=is_scored, labels=labels, **schemas
+    )
     source.remembered = seen_by(remembered, source.tokenizer, context, dataset)
     return examples
 
@@ -64,7 +68,7 @@ def prepare(cfg: Config) -> tuple[list[ModelSource], Examples, Scorer | None]:
         notice("This data is plain text, so it has no answers to score.")
         scoring = ScoringConfig()
     source.check_tokens((example.input_ids for example in examples), "The data")
-    return sources, examples, scoring.scorer(source, examples, cfg.seed)
+    return sources, examples, scoring.scorer(source, examples, cfg.seed, cfg.as_trained)
 
 
 def check(cfg: Config) -> dict[str, Any]:

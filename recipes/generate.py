@@ -39,53 +39,64 @@ def read_prompts(cfg: Config, prompter: Prompter) -> Iterator[tuple[str, Prompt]
 
 def prepare(cfg: Config) -> tuple[Sampling, AnswerForm, ModelSource, list[Prompt]]:
     """Make every check that needs no weights, and tokenize the prompts."""
-    sampling = cfg.sampling(cfg.seed)
+    cfg.sampling(cfg.seed)
     if cfg.interactive and (cfg.prompts_file is not None or cfg.n > 1):
         raise ConfigError(f"interactive and {'n' if cfg.n > 1 else 'prompts_file'} are both set. Choose one.")
     if cfg.batch_size < 1:
         raise ConfigError(f"batch_size must be at least 1, not {cfg.batch_size}.")
     check_output(cfg)
     source = open_for_decoding(cfg.model, cfg.adapter, cfg.trust_remote_code)
-    form, remembered = cfg.form(source), source.remembered if cfg.as_trained else None
+    generation = cfg.for_model(source, cfg.as_trained, cfg.chat)
+    sampling, form = generation.sampling(cfg.seed), generation.form(source)
+    remembered = source.remembered if cfg.as_trained else None
     prompts = []
     for where, prompt in read_prompts(
-        cfg, Prompter(source.tokenizer, remembered, cfg.system, cfg.chat, cfg.template_args)
+        cfg, Prompter(source.tokenizer, remembered, cfg.system, cfg.chat, generation.template_args)
     ):
-        check_prompt(prompt.ids, source.context_length, where)
+        if prompt.ids or cfg.prompts_file is None:
+            check_prompt(prompt.ids, source.context_length, where)
         source.check_tokens([prompt.ids], where)
         prompts.append(prompt)
-    if not prompts:
+    if not any(prompt.ids for prompt in prompts):
         raise ConfigError(f'{cfg.prompts_file} holds no prompts. Write a line such as {{"prompt": "Hello"}} for each.')
     if cfg.prompt != Config.prompt and (cfg.interactive or cfg.prompts_file is not None):
         notice(f"prompt is not used, as {'interactive' if cfg.interactive else 'prompts_file'} is set.")
-    if cfg.temperature == 0 and (cfg.top_k or cfg.top_p < 1 or cfg.min_p or cfg.n > 1):
+    if blank := sum(not prompt.ids for prompt in prompts):
+        notice(f"{blank:,} row(s) of {cfg.prompts_file} are blank, and get an empty completion.")
+    if sampling.temperature == 0 and (cfg.top_k or (cfg.top_p or 1) < 1 or cfg.min_p or cfg.n > 1):
         notice("top_k, top_p, min_p and n change nothing at temperature=0, which takes the likeliest token.")
     return sampling, form, source, prompts
 
 
 def check(cfg: Config) -> dict[str, Any]:
     dtype = get_dtype(cfg.dtype, get_device(cfg.device, decoding=True))
-    *_, source, prompts = prepare(cfg)
+    sampling, _, source, prompts = prepare(cfg)
     asked = source.context_length or 0 if cfg.interactive else max(len(prompt.ids) for prompt in prompts)
-    longest = asked + cfg.max_new_tokens
+    longest = asked + sampling.max_new_tokens
     tokens = min(longest, source.context_length or longest) * min(cfg.batch_size, len(prompts) * cfg.n)
     return {"parameters": source.parameter_count, "peak_memory_bytes": source.inference_bytes(dtype, tokens)}
 
 
-def output_line(cfg: Config, prompt: Prompt, answer: Answer, number: int) -> str:
+def output_line(cfg: Config, prompt: Prompt, answer: Answer, number: int, form: AnswerForm) -> str:
     """The row's own columns, and then the answer. A column that has a name of ours is kept as `input_NAME`."""
     ours: dict[str, Any] = {"completion": answer.text}
+    if answer.reasoning:
+        ours["reasoning"] = answer.reasoning
     if cfg.n > 1:
         ours["sample"] = number
     if prompt.may_call:
         ours["tool_calls"] = answer.tool_calls
-    if answer.cut_short and (cfg.choices or cfg.json_schema is not None):
+    if answer.cut_short and form.grammar:
         ours["cut_short"] = True
     line = {f"input_{name}" if name in ours else name: value for name, value in prompt.columns.items()}
     names = {name.lower(): name for name in line}
     if "prompt" not in line and (asked := names.get("prompt") or names.get("text")):
         line = {"prompt": line[asked]} | line
     return json.dumps(line | ours, default=str)
+
+
+def show_reasoning(piece: str) -> None:
+    print(piece, end="", file=sys.stderr, flush=True)
 
 
 def show(pieces: Iterator[str]) -> str:
@@ -101,7 +112,7 @@ def answer(chat: Chat, text: str, transcript: list[dict[str, str]]) -> None:
     """Show the answer to `text`, and add both to `transcript`, even if Ctrl-C cuts the answer short."""
     shown = ""
     try:
-        for piece in chat.reply(text):
+        for piece in chat.reply(text, show_reasoning):
             shown += piece
             print(piece, end="", flush=True)
     except KeyboardInterrupt:
@@ -141,25 +152,24 @@ def main(cfg: Config) -> dict[str, Any]:
             report = {"messages": []}
             try:
                 remembered = source.remembered if cfg.as_trained else None
-                converse(Chat(decoder, cfg.system, cfg.chat, cfg.template_args, remembered), report["messages"])
+                arguments = cfg.for_model(source, cfg.as_trained, cfg.chat).template_args
+                converse(Chat(decoder, cfg.system, cfg.chat, arguments, remembered), report["messages"])
             except KeyboardInterrupt:
                 output.write_report(report | decoder.report())
                 raise
         elif cfg.prompts_file is not None or cfg.n > 1:
             report = {"completions": []}
             for prompt, answers in zip(prompts, decoder.answers(prompts, cfg.batch_size), strict=True):
-                for number, each in enumerate(answers):
-                    print(output_line(cfg, prompt, each, number), flush=True)
+                for number, each in enumerate(answers or [Answer("", "")] * cfg.n):
+                    print(output_line(cfg, prompt, each, number, form), flush=True)
                     report["completions"].append(each.text)
         else:
-            report = {"completion": show(decoder.stream(prompts[0].ids))}
+            report = {"completion": show(decoder.stream(prompts[0], show_reasoning))}
         report |= decoder.report() | {"cut_short": decoder.cut_short}
         output.write_report(report)
 
     if decoder.cut_short:
-        notice(
-            f"{decoder.cut_short} answer(s) cut short by max_new_tokens={cfg.max_new_tokens} or the model's context."
-        )
+        notice(f"{decoder.cut_short} answer(s) cut short by max_new_tokens={sampling.max_new_tokens} or the context.")
     if speed := report["decode_tokens_per_second"]:
         reading = report["prompt_tokens_per_second"]
         notice(f"Wrote {report['new_tokens']:,} tokens at {speed:.1f} tokens/s; read the prompt at {reading:.0f}.")

@@ -2,7 +2,7 @@
 
 import collections
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
@@ -20,7 +20,7 @@ from lowprec.compression import (
 from lowprec.config import RecipeConfig, announce, check_output, command_line, open_output
 from lowprec.data import DatasetConfig, Remembered, inherit_settings, load_examples, remembered_examples, seen_by
 from lowprec.models import ModelSource, load_for_decoding, open_model
-from lowprec.models.gguf import check_exportable, ollama_command, write_gguf, write_modelfile
+from lowprec.models.gguf import check_exportable, llama_server_command, ollama_command, write_gguf, write_modelfile
 from lowprec.notices import notice
 from lowprec.scoring import Scorer, ScoringConfig, shown
 
@@ -65,6 +65,9 @@ def prepare(cfg: Config) -> Inputs:
     cfg.quantizer.check(source)
     source.remembered = seen_by(source.remembered, tokenizer, context)
     remembered = source.remembered if cfg.as_trained else Remembered()
+    # The file is asked as it is scored here.
+    passed_on = remembered if cfg.as_trained else Remembered(labels=source.remembered.labels, run=source.remembered.run)
+    source.remembered = replace(passed_on, system=remembered.system if cfg.system is None else cfg.system or None)
     scoring = cfg.or_remembered(remembered)
     calibrating, measuring = (
         data and inherit_settings(data, remembered.section()) for data in (cfg.calibration, cfg.dataset_val)
@@ -76,7 +79,9 @@ def prepare(cfg: Config) -> Inputs:
         trained, scored = remembered_examples(remembered, tokenizer, context)
     if scoring.metric and measuring:
         labels = remembered.labels
-        scored = load_examples(measuring, tokenizer, context, keep_template=True, keep_cases=True, labels=labels)
+        scored = load_examples(
+            measuring, tokenizer, context, keep_template=True, keep_cases=True, labels=labels, **cfg.schemas(remembered)
+        )
     if scoring.metric and not cfg.metric and (scored is None or None in scored.cases()):
         notice("There are no held-out answers to score. dataset_val.source=FILE gives some.")
         scoring = ScoringConfig()
@@ -90,7 +95,7 @@ def prepare(cfg: Config) -> Inputs:
         notice("rtn takes no calibration text, so it is not used. quantizer.method=gptq would use it.")
     elif calibration is not None and overlap(calibration, held_out):
         raise ConfigError("dataset_val is the calibration text, which would flatter the result. Give other text.")
-    return Inputs(source, system, calibration, held_out, scoring.scorer(source, scored, cfg.seed))
+    return Inputs(source, system, calibration, held_out, scoring.scorer(source, scored, cfg.seed, cfg.as_trained))
 
 
 def check(cfg: Config) -> dict[str, Any]:
@@ -145,6 +150,6 @@ def main(cfg: Config) -> dict[str, Any]:
     if wide := report["unquantized_tensors"]:
         print(f"Left in 16 bits, as their width is not a multiple of 32: {len(wide)} tensor(s), such as {wide[0]}")
     notice(f"For Ollama: {ollama_command(output.path)}")
-    system = [f"system={cfg.system}"] if cfg.system else []
-    notice(f"Next: {command_line('generate', f'model={output.path}', *system)}")
+    notice(f"For llama.cpp: {llama_server_command(output.path)}")
+    notice(f"Next: {command_line('generate', f'model={output.path}')}")
     return report

@@ -29,6 +29,11 @@ def require() -> None:
             _unavailable(f"llama.cpp's {program} is not on PATH")
 
 
+def require_ollama() -> None:
+    if not shutil.which("ollama"):
+        _unavailable("ollama is not on PATH")
+
+
 def run(program: str, *arguments) -> str:
     require()
     done = subprocess.run([program, *map(str, arguments)], capture_output=True, timeout=300)

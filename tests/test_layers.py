@@ -9,8 +9,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.release import surface
-
 ROOT = Path(__file__).parent.parent
 LAYERS = [
     "__main__",
@@ -81,7 +79,7 @@ def public_names() -> dict[str, list[str]]:
     return {module: names for module, *names in rows}
 
 
-def test_every_public_name_has_a_docstring_and_the_releases_are_all_there():
+def test_every_public_name_has_a_docstring():
     listed, undescribed = public_names(), []
     for module, names in listed.items():
         source = importlib.import_module(module)
@@ -91,7 +89,6 @@ def test_every_public_name_has_a_docstring_and_the_releases_are_all_there():
             if not text or text.startswith(f"{name}("):  # the latter is what a dataclass makes up
                 undescribed.append(f"{module}.{name}")
     assert undescribed == []
-    assert all(set(names.split()) <= set(listed[module]) for module, names in surface.PUBLIC.items())
 
 
 @pytest.mark.parametrize("path", [*RECIPES, *sorted((ROOT / "examples").glob("*.py"))], ids=lambda path: path.stem)

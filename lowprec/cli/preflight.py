@@ -38,6 +38,7 @@ def preview(job: Job, count: int | None, as_json: bool) -> None:
     from lowprec.data import DatasetConfig, load_examples
     from lowprec.data.forms import SIDES
     from lowprec.models import open_model
+    from lowprec.training import FinetuneConfig, load_training_data
 
     cfg = job.cfg
     section = getattr(cfg, "dataset", None) or getattr(cfg, "calibration", None)
@@ -47,7 +48,10 @@ def preview(job: Job, count: int | None, as_json: bool) -> None:
         raise ConfigError(f"--count must be at least 1, not {count}.")
     source = open_model(cfg.model, cfg.adapter, cfg.trust_remote_code)
     form: Any = getattr(cfg, "data_form", "examples")
-    examples = load_examples(section, source.tokenizer, source.context_length, form=form)
+    if isinstance(cfg, FinetuneConfig):
+        examples = load_training_data(cfg, source, split=False).examples
+    else:
+        examples = load_examples(section, source.tokenizer, source.context_length, form=form)
     size = examples.per_row
     if as_json:
         for example in itertools.islice(examples, count and count * size):

@@ -31,7 +31,7 @@ _WEIGHTS = ("model.safetensors", "model-?????-of-?????.safetensors", "model.safe
 _RESULT = (
     *("report.json", "report.html", "adapter", "model.gguf", "Modelfile", "config.json", "generation_config.json"),
     *("lowprec_training.json", "lowprec_run.json", "lowprec.json", "predictions.jsonl"),
-    "reference_predictions.jsonl",
+    *("reference_predictions.jsonl", "answer.gbnf", "answer_schema.json"),
     *_WEIGHTS,
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "merges.txt", "chat_template.jinja", "additional_chat_templates", "*processor_config.json"),

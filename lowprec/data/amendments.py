@@ -154,12 +154,14 @@ _OWN_STARTS, _OWN_ENDS = "{# The model's own template starts here. #}\n", "{# Th
 _HEADER = re.compile(r"\{# Amended by lowprec: (\{.*\}) #\}\n")
 
 
-def _literal(value: Any) -> str:
+def jinja_literal(value: Any) -> str:
     """A JSON value as Jinja spells it."""
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{_literal(str(key))}: {_literal(item)}" for key, item in value.items()) + " }"
+        return (
+            "{" + ", ".join(f"{jinja_literal(str(key))}: {jinja_literal(item)}" for key, item in value.items()) + " }"
+        )
     if isinstance(value, list | tuple):
-        return "[" + ", ".join(map(_literal, value)) + "]"
+        return "[" + ", ".join(map(jinja_literal, value)) + "]"
     return "none" if value is None else json.dumps(value, ensure_ascii=False)
 
 
@@ -195,10 +197,12 @@ class ChatTemplate:
         header = json.dumps(record).replace("#", "\\u0023")  # which could end the comment
         before = [f"{{# Amended by lowprec: {header} #}}\n"]
         for name, value in self.arguments.items():
-            before.append(f"{{%- if {name} is not defined %}}{{% set {name} = {_literal(value)} %}}{{% endif %}}\n")
+            before.append(
+                f"{{%- if {name} is not defined %}}{{% set {name} = {jinja_literal(value)} %}}{{% endif %}}\n"
+            )
         before += [STEPS[name].jinja for name in steps]
         after = [_SHOW_THOUGHT] if "thoughts" in steps else []
-        for ending in map(_literal, self.cut_endings):
+        for ending in map(jinja_literal, self.cut_endings):
             after.append(
                 f"{{%- if add_generation_prompt and lowprec_text.endswith({ending}) %}}\n"
                 f"  {{%- set lowprec_text = lowprec_text[:(lowprec_text | length) - ({ending} | length)] %}}\n"

@@ -8,8 +8,10 @@ from dataclasses import replace
 from typing import Any
 
 from lowprec.data.amendments import STEPS, ChatTemplate
-from lowprec.data.fitting import NEEDS, fit
+from lowprec.data.control_tokens import control_tokens
+from lowprec.data.fitting import NEEDS, THINKING_SWITCHES, fit, has_reasoning, with_thinking, without_thinking
 from lowprec.data.messages import Conversation, Message, read_messages, read_tools, with_system
+from lowprec.data.prerendered import Prerendered
 from lowprec.data.rendering import CLOCK, Rendered, Renderer
 from lowprec.data.reshaping import RESHAPINGS
 from lowprec.data.spec import check_template_args
@@ -73,10 +75,20 @@ def _named_templates(tokenizer: Any) -> dict[str, str]:
 
 
 class ChatFormat:
-    """Renders conversations for a tokenizer, which it does not change. `template` is what to save with the model."""
+    """Renders conversations for a tokenizer, which it does not change. `template` is what to save with the model.
 
-    def __init__(self, tokenizer: Any, arguments: dict[str, Any] | None, day: datetime.date | None = None) -> None:
-        self._tokenizer, self._arguments = tokenizer, arguments or {}
+    If the model `learns_answers` from them and none has reasoning, the template's thinking is turned off.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        arguments: dict[str, Any] | None,
+        day: datetime.date | None = None,
+        learns_answers: bool = False,
+    ) -> None:
+        self._tokenizer, self._arguments, self._learns_answers = tokenizer, arguments or {}, learns_answers
+        self._has_reasoning: bool | None = None  # whether an answer so far has had some; None before the first
         self._initial: dict[str, Renderer] = {}
         for name, text in _named_templates(tokenizer).items():
             template = ChatTemplate.parse(text)
@@ -115,8 +127,29 @@ class ChatFormat:
                 if may_switch or fitted.template.arguments == self._renderers[name].template.arguments:
                     self._adopt(name, fitted)
 
+    def _match_thinking(self, conversation: Conversation) -> None:
+        """Thinking is off until an answer has reasoning."""
+        reasons = bool(self._has_reasoning) or has_reasoning(conversation)
+        if reasons == self._has_reasoning:
+            return
+        self._has_reasoning = reasons
+        self._met.clear()
+        for name, renderer in self._initial.items():
+            if reasons:
+                self._adopt(name, with_thinking(renderer, self._arguments))
+            else:
+                self._adopt(name, without_thinking(fit(renderer, NEEDS["text"]), self._arguments))
+
+    @functools.cached_property
+    def _prerendered(self) -> Prerendered:
+        return Prerendered(fit(next(iter(self._initial.values())), NEEDS["text"]))
+
+    def unwrap(self, conversation: Conversation) -> Conversation:
+        """For training data that has been through this template already: the messages that it renders."""
+        return self._prerendered.unwrap(conversation) if self._tokenizer.chat_template else conversation
+
     def prompt(self, conversation: Conversation) -> str:
-        """The text that asks for the next answer."""
+        """The text that asks for the next answer, for `ControlTokens.encode`."""
         name = self._name_for(conversation)
         self._fit(name, conversation, may_switch=False)  # an earlier answer's reasoning does not ask for more
         try:
@@ -127,6 +160,8 @@ class ChatFormat:
     def transcript(self, conversation: Conversation, where: str) -> Rendered:
         """The text to train on. If it does not start with the template's prompt, the prompt is cut back to fit."""
         name = self._name_for(conversation)
+        if self._learns_answers:
+            self._match_thinking(conversation)
         self._fit(name, conversation, may_switch=True)
         renderer = self._renderers[name]
         try:
@@ -157,9 +192,13 @@ class ChatFormat:
 def _changes(before: Renderer, now: Renderer) -> list[str]:
     changes = [step.notice for name, step in STEPS.items() if name in now.template.steps - before.template.steps]
     changes += [RESHAPINGS[name].notice for name in sorted(now.reshapings)]
-    for name in now.template.arguments.keys() - before.template.arguments.keys():
-        value = json.dumps(now.template.arguments[name])
-        changes.append(f"writes reasoning only with template_args.{name}={value}, so that is set")
+    for name, value in now.template.arguments.items():
+        if name in THINKING_SWITCHES and value != before.template.arguments.get(name):
+            setting = f"template_args.{name}={json.dumps(value)}"
+            if value == THINKING_SWITCHES[name][0]:
+                changes.append(f"writes reasoning only with {setting}, so that is set")
+            else:
+                changes.append(f"asks for reasoning, which these answers lack, so {setting} is set")
     for ending in now.template.cut_endings[len(before.template.cut_endings) :]:
         changes.append(f"ends its prompt with {ending!r}, which these answers do not follow, so that is cut from it")
     return changes
@@ -172,6 +211,50 @@ def _remembered_format(tokenizer: Any, templates: str, arguments: str, needs: tu
     Only prompts with the same `needs` share a format, so that none renders differently for what was asked before it.
     """
     return ChatFormat(tokenizer, json.loads(arguments))
+
+
+def chat_prompt(tokenizer: Any, conversation: Conversation, template_args: dict[str, Any] | None) -> str | None:
+    """The text that asks for the next answer; None for a base model that is offered no tools."""
+    if not (tokenizer.chat_template or _uses_tools(conversation)):
+        return None
+    needs = tuple(label for label, need in NEEDS.items() if need.arises(conversation))
+    chat_format = _remembered_format(tokenizer, str(tokenizer.chat_template), json.dumps(template_args), needs)
+    text = chat_format.prompt(conversation)
+    for line in chat_format.notices():
+        notice_once(line)
+    return text
+
+
+def _uses_tools(conversation: Conversation) -> bool:
+    return bool(conversation.tools) or any("tool_calls" in message for message in conversation.messages)
+
+
+def encode_prompt(
+    tokenizer: Any, conversation: Conversation, chat: bool, template_args: dict[str, Any] | None
+) -> tuple[list[int], str | None]:
+    """The ids that ask for the next answer, and the chat template's text if there is one."""
+    check_template_args(template_args)
+    rendered = chat_prompt(tokenizer, conversation, template_args) if chat else None
+    if rendered is not None:
+        ids = control_tokens(tokenizer).encode(check_text(rendered, "The prompt"))
+    else:
+        if _uses_tools(conversation) or template_args:
+            notice_once("The prompt goes through no chat template, so tools and template_args are not used.")
+        text = "\n\n".join(message["content"] for message in conversation.messages)
+        ids = tokenizer(check_text(text, "The prompt"), add_special_tokens=False, verbose=False)["input_ids"]
+    return with_bos(list(ids), leading_ids(tokenizer)), rendered
+
+
+def read_prompt(prompt: Any, system: str | None = None, tools: Any = None, where: str = "The prompt") -> Conversation:
+    """A text or a list of messages, with the JSON schemas of any tools."""
+    unread: list[str] = []
+    turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    messages = with_system(read_messages(turns, where, unread=unread), system)
+    if unread:
+        notice_once(f"Not using these keys of the prompt's messages: {', '.join(sorted(set(unread)))!r:.200}.")
+    if (schemas := read_tools(tools, where)) is None:
+        raise ConfigError(f"The prompt's tools must be a list of JSON schemas, not {tools!r:.60}.")
+    return Conversation(messages, schemas)
 
 
 def prompt_ids(
@@ -188,26 +271,4 @@ def prompt_ids(
     `tools` are JSON schemas, and `template_args` set the chat template's variables. Without `chat`, or for a base
     model that is offered no tools, the texts are joined as they are.
     """
-    unread: list[str] = []
-    turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    messages = with_system(read_messages(turns, "The prompt", unread=unread), system)
-    schemas = read_tools(tools, "The prompt")
-    if schemas is None:
-        raise ConfigError(f"The prompt's tools must be a list of JSON schemas, not {tools!r:.60}.")
-    check_template_args(template_args)
-    if unread:
-        notice_once(f"Not using these keys of the prompt's messages: {', '.join(sorted(set(unread))):.200}.")
-    uses_tools = schemas or any("tool_calls" in message for message in messages)
-    if chat and (tokenizer.chat_template or uses_tools):
-        conversation = Conversation(messages, schemas)
-        needs = tuple(label for label, need in NEEDS.items() if need.arises(conversation))
-        chat_format = _remembered_format(tokenizer, str(tokenizer.chat_template), json.dumps(template_args), needs)
-        text = chat_format.prompt(conversation)
-        for line in chat_format.notices():
-            notice_once(line)
-    else:
-        if uses_tools or template_args:
-            notice_once("The prompt goes through no chat template, so tools and template_args are not used.")
-        text = "\n\n".join(message["content"] for message in messages)
-    ids = tokenizer(check_text(text, "The prompt"), add_special_tokens=False, verbose=False)["input_ids"]
-    return with_bos(list(ids), leading_ids(tokenizer))
+    return encode_prompt(tokenizer, read_prompt(prompt, system, tools), chat, template_args)[0]

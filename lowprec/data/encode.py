@@ -11,6 +11,7 @@ import numpy as np
 
 from lowprec.data.cases import Case
 from lowprec.data.chat import leading_ids, with_bos
+from lowprec.data.control_tokens import control_tokens, unescape, unescaped_offset
 from lowprec.data.turns import Span
 
 _BATCH_TEXTS, _BATCH_CHARACTERS = 256, 262_144
@@ -20,11 +21,12 @@ Labelled = tuple[list[int], np.ndarray, Case | None]  # ids, whether each is tra
 
 @dataclass
 class Transcript:
-    """A rendered conversation."""
+    """A rendered conversation, in which the messages' texts are escaped."""
 
     text: str
     spans: list[Span]  # the trained characters
     case: Case | None
+    prompt: str | None = None  # the start of the text, as generation would be given it for the last answer
 
 
 @dataclass
@@ -52,15 +54,14 @@ class Encoder:
 
     def __init__(self, tokenizer: Any, max_length: int | None, window: int, tally: Counter[str]) -> None:
         self.tokenizer, self.max_length, self.window, self.tally = tokenizer, max_length, window, tally
-        self.bos = leading_ids(tokenizer)
+        self.bos, self._control = leading_ids(tokenizer), control_tokens(tokenizer)
         self._unplaced: list[int] = []  # the current document's tokens that do not fill a window yet
 
     def encode(self, items: Iterable[Transcript | Passage], wanted: int | None) -> Iterator[Labelled]:
         """`wanted` keeps it from reading far beyond the examples that will be used."""
         for batch in _batches(items, min(_BATCH_TEXTS, wanted or _BATCH_TEXTS)):
-            encoded = self.tokenizer(
-                [item.text for item in batch], add_special_tokens=False, return_attention_mask=False, verbose=False
-            )
+            texts = [unescape(item.text) for item in batch]
+            encoded = self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)
             for index, (item, ids) in enumerate(zip(batch, encoded["input_ids"], strict=True)):
                 if isinstance(item, Passage):
                     yield from self._windows(ids, item.last)
@@ -82,20 +83,43 @@ class Encoder:
                 yield from ((ids, trained, both[0][2]) for ids, trained, _ in both)
 
     def _token_range(self, text: str, span: Span, ids: list[int], offsets: list[Span] | None) -> Span:
-        """Every token that overlaps `span`, so one that merges the prompt's end with the answer's start is trained."""
+        """Every token that overlaps `span`."""
         if offsets is not None:
-            first = bisect.bisect_right(offsets, span[0], key=lambda token: token[1])
-            return first, bisect.bisect_left(offsets, span[1], key=lambda token: token[0])
-        before, through = (self.tokenizer.encode(text[:end], add_special_tokens=False, verbose=False) for end in span)
+            start, end = (unescaped_offset(text, place) for place in span)
+            first = bisect.bisect_right(offsets, start, key=lambda token: token[1])
+            return first, bisect.bisect_left(offsets, end, key=lambda token: token[0])
+        before, through = (self._control.encode(text[:end]) for end in span)
         return len(commonprefix([before, ids])), len(through)
 
+    def _split_after_prompt(self, item: Transcript, ids: list[int], trained: list[bool]) -> None:
+        """Make `ids` begin with the prompt's own, in place. A token of the whole text can span both sides."""
+        prompt = self._control.encode(item.prompt or "")
+        if ids[: len(prompt)] == prompt:
+            return
+        same = len(commonprefix([prompt, ids]))
+        names = self.tokenizer.convert_ids_to_tokens
+        prompt_end, spanning, stop = "".join(names(prompt[same:])), "", same
+        while len(spanning) < len(prompt_end) and stop < len(ids):
+            spanning, stop = spanning + names(ids[stop]), stop + 1
+        if spanning.startswith(prompt_end):
+            pieces = self.tokenizer.backend_tokenizer.model.tokenize(spanning.removeprefix(prompt_end))
+            trains_prompt = item.spans[0][0] == 0
+            ids[same:stop] = prompt[same:] + [piece.id for piece in pieces]
+            trained[same:stop] = [trains_prompt] * (len(prompt) - same) + [True] * len(pieces)
+
     def _labelled(self, item: Transcript, ids: list[int], offsets: list[Span] | None) -> Iterator[Labelled]:
-        whole = with_bos(ids, self.bos)
-        added = len(whole) - len(ids)
-        trained = np.zeros(len(whole), dtype=bool)
+        if offsets is None:
+            ids = self._control.encode(item.text)
+        else:
+            ids, offsets = self._control.as_text_where_spelled(item.text, ids, offsets)
+        flags = [False] * len(ids)
         for span in item.spans:
             first, stop = self._token_range(item.text, span, ids, offsets)
-            trained[first + added : stop + added] = True
+            flags[first:stop] = [True] * len(flags[first:stop])
+        if item.prompt and offsets is not None:
+            self._split_after_prompt(item, ids, flags)
+        whole = with_bos(ids, self.bos)
+        trained = np.array([False] * (len(whole) - len(ids)) + flags)
         trained[:1] = False  # nothing comes before it to predict it from
         if not trained[: self.max_length].any():
             self.tally["cut off"] += 1

@@ -1,7 +1,8 @@
 """Find the least change with which a template writes each kind of piece, by rendering made-up conversations."""
 
 import contextlib
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 from lowprec.data import coverage
@@ -10,8 +11,8 @@ from lowprec.data.messages import Conversation, Message, own_system, spell_reaso
 from lowprec.data.rendering import Renderer
 from lowprec.data.reshaping import RESHAPINGS
 
-# Variables with which templates turn their own form of reasoning on.
-THINKING_SWITCHES = {"enable_thinking": True, "thinking": True, "thinking_mode": "thinking"}
+# Variables with which templates turn their own form of reasoning on and off, and the value for each.
+THINKING_SWITCHES = {"enable_thinking": (True, False), "thinking": (True, False), "thinking_mode": ("thinking", "chat")}
 
 
 @dataclass(frozen=True)
@@ -127,7 +128,7 @@ def _serves(renderer: Renderer, need: Need) -> bool:
 
 def _with_remedy(renderer: Renderer, names: set[str]) -> Renderer:
     template = renderer.template
-    switches = {name: value for name, value in THINKING_SWITCHES.items() if name in names}
+    switches = {name: on for name, (on, _) in THINKING_SWITCHES.items() if name in names}
     steps = template.steps | (names & STEPS.keys())
     template = replace(template, steps=steps, arguments=switches | template.arguments)  # the user's own stay
     return replace(renderer, template=template, reshapings=renderer.reshapings | (names & RESHAPINGS.keys()))
@@ -139,3 +140,34 @@ def fit(renderer: Renderer, need: Need) -> Renderer:
         return renderer
     remedied = (_with_remedy(renderer, set(remedy.split())) for remedy in need.remedies)
     return next((candidate for candidate in remedied if _serves(candidate, need)), renderer)
+
+
+def has_reasoning(conversation: Conversation) -> bool:
+    return any(NEEDS[label].arises(conversation) for label in ("reasoning", "tagged reasoning"))
+
+
+def without_thinking(renderer: Renderer, fixed: Collection[str]) -> Renderer:
+    """`renderer` with its template's thinking turned off, unless it has no switch or that is among the `fixed`."""
+    for name, (_, off) in THINKING_SWITCHES.items():
+        if name not in fixed and re.search(rf"\b{name}\b", renderer.template.own):
+            template = replace(renderer.template, arguments=renderer.template.arguments | {name: off})
+            candidate = replace(renderer, template=template)
+            with contextlib.suppress(Exception):
+                before, after = (each.transcript(Conversation([_QUESTION, _ANSWER])) for each in (renderer, candidate))
+                if after.prompt and after.prompt != before.prompt and after.text.startswith(after.prompt):
+                    return candidate
+    return renderer
+
+
+def with_thinking(renderer: Renderer, fixed: Collection[str]) -> Renderer:
+    """The reverse, for a template that was saved with its thinking off, or whose prompt closes it by default."""
+    free = {name: both for name, both in THINKING_SWITCHES.items() if name not in fixed}
+    off = {name: value for name, (_, value) in free.items()}
+    arguments = {name: value for name, value in renderer.template.arguments.items() if (name, value) not in off.items()}
+    if arguments != renderer.template.arguments:
+        renderer = replace(renderer, template=replace(renderer.template, arguments=arguments))
+    with contextlib.suppress(Exception):
+        for candidate in (renderer, *(_with_remedy(renderer, {name}) for name in free)):
+            if not candidate.prompt(Conversation([_QUESTION])).rstrip().endswith("</think>"):
+                return candidate
+    return renderer

@@ -30,7 +30,7 @@ def new_questions(examples: Examples, seen: Seen) -> Examples:
     return new
 
 
-def _load(data: StoredData | None, tokenizer: Any, context: int | None, labels: list[str] | None) -> Examples | None:
+def _load(data: StoredData | None, tokenizer: Any, context: int | None, remembered: Remembered) -> Examples | None:
     if data is None:
         return None
     if not all(file.is_in_place() for file in data.files):
@@ -38,7 +38,14 @@ def _load(data: StoredData | None, tokenizer: Any, context: int | None, labels: 
         return None
     files = [Path(file.path) for file in data.files]
     return load_examples(
-        data.dataset(), tokenizer, context, keep_template=True, keep_cases=True, files=files, labels=labels
+        data.dataset(),
+        tokenizer,
+        context,
+        keep_template=True,
+        keep_cases=True,
+        files=files,
+        labels=remembered.labels,
+        earlier_schema=remembered.generation.get("json_schema"),
     )
 
 
@@ -47,9 +54,9 @@ def remembered_examples(
 ) -> tuple[Examples | None, Examples | None]:
     """The examples that a model was trained on, and those that were held out, where their files are as they were."""
     run = remembered.run
-    rows = _load(run.training_data, tokenizer, context_length, remembered.labels)
+    rows = _load(run.training_data, tokenizer, context_length, remembered)
     if rows is None or run.validation_data:
-        return rows, _load(run.validation_data, tokenizer, context_length, remembered.labels)
+        return rows, _load(run.validation_data, tokenizer, context_length, remembered)
     if run.val_fraction:
         return rows.divide(shuffled_rows(len(rows), run.val_fraction, run.seed))
     trained, held_out = rows.divide((run.seen or Seen()).has_held_out(rows.questions))

@@ -40,6 +40,8 @@ class AnswerTally:
     def __init__(self, template_args: dict[str, Any] | None = None) -> None:
         self.template_args = template_args or {}  # with which they were asked for
         self.calls_tools = False
+        self.has_any = False  # plain text has no answers, and prompts need none
+        self.schema: dict[str, Any] | None = None  # against which they were checked
         self._count = 0
         self._has_label_column = False
         self._are_short = True  # once it is False, nothing more is counted
@@ -48,6 +50,7 @@ class AnswerTally:
 
     def add(self, case: Case | None, question: int) -> None:
         self._count += 1
+        self.has_any |= bool(case and (case.expected or case.expected_calls))
         self.calls_tools |= bool(case and case.expected_calls)
         if case is None or case.expected_calls or not 0 < len(case.expected.strip()) <= _MAX_LABEL_LENGTH:
             self._are_short = False

@@ -17,17 +17,20 @@ from lowprec.data import coverage
 from lowprec.data.cases import Case
 from lowprec.data.chat import ChatFormat, check_text, writes_date
 from lowprec.data.columns import as_spelled
+from lowprec.data.control_tokens import unescape
 from lowprec.data.encode import Encoder, Labelled, Passage, Transcript
 from lowprec.data.examples import Examples, TokenFile
 from lowprec.data.files import TEXT_SUFFIXES, is_hub_name, missing, read_records, refuse_records, suffix
 from lowprec.data.forms import TO_COME, Continuation, Form, reader_for
 from lowprec.data.hub import read_hub
+from lowprec.data.json_answers import CanonicalJson, may_be_json
 from lowprec.data.messages import Conversation, is_answer
 from lowprec.data.questions import question_digest, text_digest
 from lowprec.data.rendering import Rendered
 from lowprec.data.sources import Listing, list_files
 from lowprec.data.spec import DatasetConfig
 from lowprec.data.summary import Summary
+from lowprec.data.template import framed
 from lowprec.data.text import MAX_RECORD, Records, pieces, read_chunks, too_large
 from lowprec.data.workbooks import WORKBOOK_SUFFIXES
 from lowprec.errors import ConfigError
@@ -50,6 +53,8 @@ class _Texts:
         self.cfg, self.chat, self._files, self.form, self._end = cfg, chat, files, form, end
         self.summary = Summary()
         self.respellings: dict[str, str] = {}  # of labels
+        self.canonical: Callable[[], CanonicalJson | None] = lambda: None  # for answers that may be JSON
+        self.has_schema = False
         self.reader = reader_for(form, cfg, self.summary)
         self.revision: int | None = None  # of the template that the conversations so far were rendered with
 
@@ -70,6 +75,21 @@ class _Texts:
             else:
                 yield from self._records(read_records(path, self.reader.expected, cfg.name))
 
+    def answers(self) -> Iterator[str]:
+        """The last answer of each record, before anything is rendered."""
+        files = self._files or list_files(self.cfg.source, self.cfg.split).files
+        tables = (
+            read_records(path, self.reader.expected, self.cfg.name)
+            for path in files
+            if suffix(path) not in TEXT_SUFFIXES
+        )
+        for records in tables if files else [read_hub(self.cfg)]:
+            items = self.reader.read(records)
+            for _, item in itertools.islice(items, 0, None, 2 if self.form == "pairs" else 1):
+                turns = [turn for turn in item.messages if is_answer(turn)] if isinstance(item, Conversation) else []
+                if turns and not turns[-1].get("tool_calls") and turns[-1]["content"] != TO_COME:
+                    yield turns[-1]["content"]
+
     def _text_file(self, path: Path) -> Iterator[Passage]:
         cfg = self.cfg
         if cfg.system or cfg.templates or (cfg.column_map or {}).keys() - {"text"}:
@@ -83,7 +103,8 @@ class _Texts:
         yield from self._document(read_chunks(path))
 
     def _records(self, records: Records) -> Iterator[Transcript | Passage]:
-        texts = (self._texts_of(item, where) for where, item in self.reader.read(records))
+        items = enumerate(self.reader.read(records))
+        texts = (self._texts_of(item, where, self.form == "pairs" and place % 2 == 1) for place, (where, item) in items)
         if self.form != "pairs":
             yield from itertools.chain.from_iterable(texts)
             return
@@ -92,9 +113,11 @@ class _Texts:
             if chosen and (worse := list(rejected)):
                 yield from chosen + worse
 
-    def _texts_of(self, item: Conversation | Continuation | str, where: str) -> Iterator[Transcript | Passage]:
+    def _texts_of(
+        self, item: Conversation | Continuation | str, where: str, is_rejected: bool
+    ) -> Iterator[Transcript | Passage]:
         if isinstance(item, Conversation):
-            yield from self._conversation(item, where)
+            yield from self._conversation(self._unwrapped(item, where), where, is_rejected)
         elif isinstance(item, str):
             yield from self._document([_checked(item, where)])
         elif item.text.strip():
@@ -103,7 +126,23 @@ class _Texts:
         else:
             self.summary.tally["empty"] += 1
 
-    def _conversation(self, item: Conversation, where: str) -> Iterator[Transcript]:
+    def _unwrapped(self, item: Conversation, where: str) -> Conversation:
+        unwrapped = self.chat().unwrap(item)
+        if unwrapped.messages != item.messages:
+            self.summary.flaw("the chat template or its end token is in the data already, and is written once", where)
+        return unwrapped
+
+    def _in_canonical_json(self, item: Conversation, where: str, is_rejected: bool) -> Conversation:
+        answers = [message["content"] for message in item.messages if is_answer(message)]
+        if answers[-1] == TO_COME or not (self.has_schema or any(map(may_be_json, answers))):
+            return item
+        canonical = self.canonical()
+        respelled = canonical.apply(item, where, must_fit=not is_rejected) if canonical else item
+        if respelled.messages != item.messages:
+            self.summary.advice["JSON answers are read in one form: on one line, with their keys in one order."] = None
+        return respelled
+
+    def _conversation(self, item: Conversation, where: str, is_rejected: bool) -> Iterator[Transcript]:
         questions = [message["content"].strip() for message in item.messages if message["role"] == "user"]
         replies = [message for message in item.messages if message["role"] == "assistant"]
         meant = [message for message in replies if message.get("weight") != 0]
@@ -112,20 +151,29 @@ class _Texts:
             return
         if not all(map(is_answer, meant)):
             self.summary.flaw("an answer is empty, and is not trained", where)
-        item = self._respelled(item)
+        item = self._in_canonical_json(self._respelled(self._framed(item)), where, is_rejected)
         chat = self.chat()
         rendered = chat.transcript(item, where)
         if self.revision not in (None, chat.revision):
             raise _TemplateAmended
         self.revision = chat.revision
         self._count_flaws(rendered, where)
-        text = _checked(rendered.text, where)
+        _checked(unescape(text := rendered.text), where)
         case = Case.of(item, as_spelled(item.record), where)
         spans = [(0, len(text))] if self.cfg.train_on_input else rendered.spans
         if self.form == "prompts":
             spans = rendered.spans[-1:]  # earlier answers are part of the prompt
             case = dataclasses.replace(case, expected="") if case.expected == TO_COME else case
-        yield Transcript(text, spans, case)
+        yield Transcript(text, spans, case, rendered.prompt if text.startswith(rendered.prompt or "") else None)
+
+    def _framed(self, item: Conversation) -> Conversation:
+        if (frame := self.cfg.frame) is None:
+            return item
+        messages = [
+            turn | {"content": framed(turn["content"], frame)} if turn["role"] == "user" else turn
+            for turn in item.messages
+        ]
+        return dataclasses.replace(item, messages=messages)
 
     def _respelled(self, item: Conversation) -> Conversation:
         last = max(index for index, message in enumerate(item.messages) if is_answer(message))
@@ -197,7 +245,7 @@ def _tokenize(texts: _Texts, tokenizer: Any, max_length: int | None, keep_cases:
     for ids, trained, case in _with_progress(itertools.islice(encoded, most), most):
         question = None
         if case:
-            question = question_digest(case, cfg.templates.get("input"))
+            question = question_digest(case, cfg.all_templates.get("input"))
         elif texts.form == "pairs":  # plain text, whose prompt is what is not trained
             question = text_digest(tokenizer.decode(ids[: trained.argmax()]))
         tokens.append(ids, trained, case, question)
@@ -215,6 +263,8 @@ def load_examples(
     files: list[Path] | None = None,
     form: Form = "examples",
     labels: Collection[str] | None = None,
+    schema: dict[str, Any] | None = None,
+    earlier_schema: dict[str, Any] | None = None,
 ) -> Examples:
     """Read, render and tokenize a dataset, and print a summary.
 
@@ -223,20 +273,30 @@ def load_examples(
     A template that writes the date is given `day`, by default today. Scoring needs `keep_cases`. `files` are read in
     place of those that the section's source names. In the `form` "pairs", each chosen answer is followed by its
     rejected one; in "prompts", a row needs no answer. A label is spelled as in `labels`, which are a model's, or else
-    in its commonest way.
+    in its commonest way. Each answer must fit `schema` or, if the answers are JSON, the model's `earlier_schema`.
     """
     max_length = _max_length(cfg, context_length)
     day = day or datetime.date.today()
-    chat = functools.cache(lambda: ChatFormat(tokenizer, cfg.template_args, day))  # plain text needs none
+    learns_answers = not keep_template and form != "prompts"
+    chat = functools.cache(lambda: ChatFormat(tokenizer, cfg.template_args, day, learns_answers))  # not for plain text
+
+    @functools.cache
+    def canonical() -> CanonicalJson | None:
+        answers = itertools.islice(_Texts(cfg, chat, files, form, "").answers(), cfg.max_examples)
+        return CanonicalJson.for_answers(answers, schema, earlier_schema)
+
     respellings: dict[str, str] = {}
     while True:  # it ends, since there are only so many amendments, and labels are respelled once
         texts = _Texts(cfg, chat, files, form, tokenizer.eos_token or "")
-        texts.respellings = respellings
+        texts.respellings, texts.canonical = respellings, canonical
+        texts.has_schema = schema is not None or earlier_schema is not None
         with contextlib.suppress(_TemplateAmended):
             tokens = _tokenize(texts, tokenizer, max_length, keep_cases or form == "prompts")
             if respellings or form == "pairs" or not (respellings := tokens.answers.respellings(labels)):
                 break
     summary, has_conversations = texts.summary, texts.revision is not None
+    if texts.has_schema and has_conversations and (used := canonical()):
+        tokens.answers.schema = used.schema
     if respellings:
         summary.note_respellings(respellings)
     if form == "prompts":  # only an answer was cut, which is not trained on

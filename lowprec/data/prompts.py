@@ -1,20 +1,18 @@
 """From what a user asks to token ids, presented as the model's training data was."""
 
-import contextlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from lowprec.data.chat import prompt_ids
+from lowprec.data.chat import encode_prompt, read_prompt
 from lowprec.data.columns import KNOWN, as_spelled, column_name
 from lowprec.data.json_files import as_record
-from lowprec.data.messages import Message, as_text, is_missing, own_system, read_messages, read_tools
+from lowprec.data.messages import Message, as_list, as_text, is_missing, own_system
+from lowprec.data.reasoning import Reasoning, reasoning_marks
 from lowprec.data.remembered import Remembered
-from lowprec.data.template import fill, template_columns
+from lowprec.data.template import empty_fields, fill, framed, input_frame, template_columns
 from lowprec.data.text import Record
 from lowprec.errors import ConfigError
 from lowprec.notices import notice_once
-
-_MARK = "\0"
 
 
 @dataclass(frozen=True)
@@ -25,15 +23,7 @@ class Prompt:
     tools: list[dict] = field(default_factory=list)
     may_call: bool = False  # whether its answer is searched for tool calls
     columns: dict[str, Any] = field(default_factory=dict)  # of the row that it came from, as they were spelled
-
-
-def _frame(template: str | None) -> tuple[str, str] | None:
-    """The texts before and after the field of a template that has just one, which a bare prompt can then fill."""
-    columns = template_columns(template or "")
-    with contextlib.suppress(ConfigError):  # the field picks a part of its column
-        parts = fill(template or "", dict.fromkeys(columns, _MARK), "").split(_MARK)
-        return (parts[0], parts[1]) if len(columns) == 1 and len(parts) == 2 else None
-    return None
+    reasoning: Reasoning | None = None  # None where no chat template is used
 
 
 class Prompter:
@@ -63,11 +53,13 @@ class Prompter:
         """A text or a conversation. A system prompt of its own comes before any other."""
         if not isinstance(question, str | list):
             raise ConfigError(f"A prompt must be a text or a list of messages, not {question!r:.40}.")
-        turns = [{"role": "user", "content": question}] if isinstance(question, str) else question
-        return self._of_messages([self._framed(message) for message in _read(turns, "The prompt")], system, tools)
+        return self._of_messages([self._framed(message) for message in read_prompt(question).messages], system, tools)
 
     def of_row(self, row: Record, where: str) -> Prompt:
-        """A row of a file: its `messages`, its `prompt`, the columns that the model was trained on, or its `text`."""
+        """A row of a file: its `messages`, its `prompt`, the columns that the model was trained on, or its `text`.
+
+        A row whose cell is blank gives a prompt with no ids.
+        """
         row = as_record(row, where)
         given = {name: value for name, value in row.items() if not is_missing(value)}
         system = given.get(self._columns.get("system", "system")) or given.get("system")
@@ -77,21 +69,26 @@ class Prompter:
             prompt = self._of_messages(self._conversation(row, given, where), system, given.get("tools"))
         except ConfigError as error:
             raise ConfigError(str(error) if str(error).startswith(where) else f"{where}: {error}") from None
-        return Prompt(prompt.ids, prompt.tools, prompt.may_call, as_spelled(row))
+        return replace(prompt, columns=as_spelled(row))
 
     def _conversation(self, row: Record, given: Record, where: str) -> list[Message]:
         for column in ("messages", self._columns.get("messages")):
             if column and given.get(column):
-                messages = _read(given[column], where)
+                messages = read_prompt(as_list(given[column], where, column), where=where).messages
                 if messages and messages[-1]["role"] == "assistant":
                     notice_once("A conversation that ends with an answer is asked without it.")
                     messages.pop()
-                return messages
+                return [self._framed(message) for message in messages]
         fields = template_columns(self._input_template or "")
         if self._input_template and ("prompt" not in given or "prompt" in fields) and not fields.isdisjoint(row):
+            if empty_fields(self._input_template, row) >= fields & row.keys():
+                return []
             _used("template")
             return [{"role": "user", "content": fill(self._input_template, row, where)}]
-        column = next((name for name in ("prompt", self._columns.get("input"), "text") if name in given), None)
+        names = ("prompt", self._columns.get("input"), "text")
+        column = next((name for name in names if name in given), None)
+        if column is None and not row.keys().isdisjoint((*names, "messages", self._columns.get("messages"))):
+            return []
         if column is None:
             raise ConfigError(f'{where} has no "prompt" or "messages". Write a line such as {{"prompt": "Hello"}}.')
         if column == self._columns.get("input"):
@@ -102,15 +99,15 @@ class Prompter:
 
     def _framed(self, message: Message) -> Message:
         """A user's message in the template that the model was trained with, unless it is so already."""
-        text, frame = message["content"], _frame(self._input_template)
+        text, frame = message["content"], input_frame(self._input_template)
         if message["role"] != "user" or not text.strip() or not self._input_template:
             return message
         if frame is None:
             notice_once(f"The model was trained on prompts of this form: {self._input_template!r:.300}")
-        if frame is None or (text.startswith(frame[0]) and text.endswith(frame[1])):
+        if frame is None or framed(text, frame) == text:
             return message
         _used("template")
-        return message | {"content": frame[0] + text + frame[1]}
+        return message | {"content": framed(text, frame)}
 
     def _of_messages(self, messages: list[Message], system: str | None, tools: Any) -> Prompt:
         if not any(message["content"].strip() or message.get("tool_calls") for message in messages):
@@ -123,18 +120,12 @@ class Prompter:
         if self._trained.template_args.keys() - self._template_args.keys():
             _used("template_args")
         arguments = self._trained.template_args | self._template_args
-        ids = prompt_ids(self._tokenizer, messages, system, self._chat, tools=tools, template_args=arguments or None)
-        schemas = read_tools(tools, "The prompt") or []
+        conversation = read_prompt(messages, system, tools)
+        ids, rendered = encode_prompt(self._tokenizer, conversation, self._chat, arguments or None)
         has_called = any("tool_calls" in message for message in messages)
-        return Prompt(ids, schemas, self._chat and (bool(schemas) or has_called or self._trained.calls_tools))
-
-
-def _read(turns: Any, where: str) -> list[Message]:
-    unread: list[str] = []
-    messages = read_messages(turns, where, unread=unread)
-    if unread:
-        notice_once(f"Not using these keys of the prompt's messages: {', '.join(sorted(set(unread)))!r:.200}.")
-    return messages
+        may_call = self._chat and (bool(conversation.tools) or has_called or self._trained.calls_tools)
+        reasoning = None if rendered is None else reasoning_marks(self._tokenizer).after(rendered)
+        return Prompt(ids, conversation.tools, may_call, reasoning=reasoning)
 
 
 def _used(what: str) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from lowprec.data.cases import Case
 from lowprec.data.columns import column_name
 from lowprec.data.labels import label_key
-from lowprec.data.template import template_columns
+from lowprec.data.template import input_frame, template_columns, unframed
 
 DIGEST = np.dtype("<u8")
 
@@ -31,6 +31,8 @@ def question_digest(case: Case, input_template: str | None = None) -> int:
     columns = template_columns(input_template or "")
     cells = [str(cell) for name, cell in sorted(case.record.items()) if column_name(name) in columns]
     said = [message["content"] for message in case.messages if message["role"] not in ("system", "assistant")]
+    if frame := input_frame(input_template):
+        said = [unframed(text, frame) for text in said]
     return text_digest(*(cells or said))
 
 

@@ -41,7 +41,7 @@ class Reading:
     @staticmethod
     def keys_of(cfg: DatasetConfig) -> dict[str, Any]:
         optional = {"template_args": cfg.template_args or {}, "column_map": cfg.column_map or {}}
-        return {"system": cfg.system or None, "template": cfg.templates, **optional}
+        return {"system": cfg.system or None, "template": cfg.all_templates, **optional}
 
     def section(self, **more: Any) -> DatasetConfig:
         return DatasetConfig(
@@ -139,6 +139,7 @@ class Remembered(Reading):
     calls_tools: bool = False
     metric: list[str] = field(default_factory=list)  # built-in ones only
     generation: dict[str, Any] = field(default_factory=dict)
+    longest_answer: int = 0  # in tokens; 0 if it was not trained on answers
     run: RunRecord = RunRecord()
 
     @classmethod
@@ -170,7 +171,7 @@ class Remembered(Reading):
         named += [(f"the {role} template", text) for role, text in self.template.items()]
         texts = [f"{name} ({text!r:.60})" for name, text in named if text]
         for name, listed in (("labels", self.labels), ("choices", self.generation.get("choices"))):
-            if isinstance(listed, list) and listed:
+            if isinstance(listed, list) and listed not in ([], ["labels"], ["any"]):
                 texts.append(f"{len(listed):,} {name} ({', '.join(map(repr, listed)):.100})")
         others = {
             "the JSON schema": self.generation.get("json_schema"),

@@ -2,10 +2,11 @@
 
 import datetime
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from lowprec.data.amendments import ChatTemplate
+from lowprec.data.control_tokens import ControlTokens, control_tokens
 from lowprec.data.coverage import left_out
 from lowprec.data.messages import Conversation, Message
 from lowprec.data.reshaping import RESHAPINGS
@@ -17,7 +18,7 @@ _DATE_DIRECTIVES = "aAbBdeFHIjmMpSwxXyYzZ"
 
 @dataclass
 class Rendered:
-    """A conversation as training text, and what checking that text found."""
+    """A conversation as training text, and what checking that text found. Its messages' texts are escaped."""
 
     text: str
     spans: list[Span]  # of the trained answers, in order
@@ -43,10 +44,16 @@ class Renderer:
     day: datetime.date | None = None  # today, if None
 
     @functools.cached_property
-    def _jinja(self) -> str:
-        return (_fixed_clock(self.day) if self.day and CLOCK in self.template.own else "") + self.template.text
+    def _control(self) -> ControlTokens:
+        return control_tokens(self.tokenizer)
 
-    def _render(self, messages: list[Message], generation_prompt: bool, tools: list[dict] | None = None) -> str:
+    @functools.cached_property
+    def _jinja(self) -> str:
+        clock = _fixed_clock(self.day) if self.day and CLOCK in self.template.own else ""
+        return clock + replace(self.template, arguments=self._control.escape(self.template.arguments)).text
+
+    def render(self, messages: list[Message], generation_prompt: bool, tools: list[dict] | None = None) -> str:
+        """The template's text for messages that are given to it as they are."""
         return self.tokenizer.apply_chat_template(
             messages,
             tools=tools or None,
@@ -58,9 +65,15 @@ class Renderer:
     @functools.cached_property
     def _finder(self) -> TurnFinder:
         added = [token.content for token in self.tokenizer.added_tokens_decoder.values()]
-        return TurnFinder(self._render, added, self.tokenizer.eos_token)
+        return TurnFinder(self.render, added, self.tokenizer.eos_token)
+
+    @property
+    def end_tokens(self) -> list[str]:
+        """Those with which the template ends an answer or a call."""
+        return self._finder.stops
 
     def _reshaped(self, conversation: Conversation) -> Conversation:
+        conversation = self._control.escape_conversation(conversation)
         for name, reshaping in RESHAPINGS.items():
             if name in self.reshapings:
                 conversation = reshaping.apply(conversation)
@@ -69,12 +82,12 @@ class Renderer:
     def prompt(self, conversation: Conversation) -> str:
         """The text that asks for the next answer."""
         conversation = self._reshaped(conversation)
-        return self._render(conversation.messages, True, conversation.tools)
+        return self.render(conversation.messages, True, conversation.tools)
 
     def transcript(self, conversation: Conversation) -> Rendered:
         """The text to train on, with the answers' places in it."""
         conversation = self._reshaped(conversation)
-        render = functools.partial(self._render, tools=conversation.tools)
+        render = functools.partial(self.render, tools=conversation.tools)
         text = render(conversation.messages, False)
         spans, prompt = self._finder.spans(conversation.messages, text, render)
         last = max(spans)

@@ -8,6 +8,7 @@ from typing import Any
 from lowprec.errors import ConfigError
 
 ROLES = ("system", "input", "output", "messages", "text", "chosen", "rejected")
+QUESTION_FIELD = "{_question}"  # in template.input: each of the user's messages, however the record holds them
 _SET_BY_LOWPREC = ("messages", "tools", "add_generation_prompt")
 
 
@@ -69,6 +70,17 @@ class DatasetConfig:
             )
 
     @property
-    def templates(self) -> dict[str, str]:
+    def all_templates(self) -> dict[str, str]:
         """The templates that are set, by role."""
         return {role: text for role, text in vars(self.template or Template()).items() if text is not None}
+
+    @property
+    def templates(self) -> dict[str, str]:
+        """Those that build a text from columns."""
+        return {role: text for role, text in self.all_templates.items() if QUESTION_FIELD not in text}
+
+    @property
+    def frame(self) -> tuple[str, str] | None:
+        """The text to put before and after each of the user's messages, if the input template only does that."""
+        before, found, after = self.all_templates.get("input", "").partition(QUESTION_FIELD)
+        return (before, after) if found else None

@@ -1,11 +1,13 @@
 """`{column}` fields in a dataset's template. Only keys and indices are followed, never attributes."""
 
+import contextlib
 import json
 import re
 from typing import Any
 
 from lowprec.data.columns import column_name
 from lowprec.data.messages import as_text, is_missing
+from lowprec.data.spec import QUESTION_FIELD
 from lowprec.data.tables import Struct
 from lowprec.data.text import Record
 from lowprec.errors import ConfigError
@@ -61,6 +63,29 @@ def fill(template: str, record: Record, where: str) -> str:
         return as_text(value, where, found[2])
 
     return _FIELD.sub(replace, template)
+
+
+def input_frame(template: str | None) -> tuple[str, str] | None:
+    """The texts before and after the field of a template that has just one, which a bare prompt can then fill."""
+    before, found, after = (template or "").partition(QUESTION_FIELD)
+    if found:
+        return before, after
+    columns = template_columns(template or "")
+    with contextlib.suppress(ConfigError):  # the field picks a part of its column
+        parts = fill(template or "", dict.fromkeys(columns, "\0"), "").split("\0")
+        return (parts[0], parts[1]) if len(columns) == 1 and len(parts) == 2 else None
+    return None
+
+
+def unframed(text: str, frame: tuple[str, str]) -> str:
+    before, after = frame
+    is_framed = text.startswith(before) and text.endswith(after) and len(text) >= len(before + after)
+    return text[len(before) : len(text) - len(after)] if is_framed else text
+
+
+def framed(text: str, frame: tuple[str, str]) -> str:
+    """`text` in the frame, once."""
+    return frame[0] + unframed(text, frame) + frame[1]
 
 
 def empty_fields(template: str, record: Record) -> set[str]:

@@ -9,7 +9,7 @@ from lowprec.data.prompts import Prompt
 from lowprec.decoding.constraints import Grammar
 from lowprec.decoding.request import Request
 from lowprec.decoding.sampling import Sampling, random_stream
-from lowprec.decoding.text import AnswerText, Speller
+from lowprec.decoding.text import AnswerText, ReasoningParser, Speller
 from lowprec.decoding.tool_calls import Call, CallForm, call_form
 from lowprec.errors import RunError
 from lowprec.notices import notice_once
@@ -19,10 +19,17 @@ from lowprec.notices import notice_once
 class Answer:
     """What a model made of a prompt."""
 
-    text: str  # all that the model wrote
+    text: str  # what the model wrote after any reasoning
     content: str  # the same without its tool calls
     tool_calls: list[Call] = field(default_factory=list)
     cut_short: bool = False  # by a length limit
+    reasoning: str = ""
+    before_text: str = ""  # the reasoning with its marks, as it was written
+
+    @property
+    def whole(self) -> str:
+        """All that the model wrote."""
+        return self.before_text + self.text
 
 
 @dataclass(frozen=True)
@@ -57,22 +64,27 @@ class AnswerForm:
         looked_for = [*self.stop, calls.written] if calls else self.stop
         specials = self._special_tokens.items() if looked_for else ()
         shown = {index: token for index, token in specials if any(token in text for text in looked_for)}
-        return [
-            Request(
-                list(prompt.ids),
-                sampling,
-                random_stream(sampling.seed, index),
-                self.grammar.mask() if self.grammar else None,
-                AnswerText(self._speller, self.stop, shown, calls.mark if calls else None, self.grammar is not None),
-            )
-            for index in range(self.n)
-        ]
+        held_from = calls.mark if calls else None
+        if self.grammar and self.grammar.schema and self.grammar.schema.implies_values:
+            held_from = "}"  # keys may have to go before it
+        requests = []
+        for index in range(self.n):
+            parser = ReasoningParser(prompt.reasoning, self._special_tokens) if prompt.reasoning else None
+            text = AnswerText(self._speller, self.stop, shown, held_from, self.grammar is not None, parser)
+            mask = self.grammar.mask(prompt.reasoning, text) if self.grammar else None
+            requests.append(Request(list(prompt.ids), sampling, random_stream(sampling.seed, index), mask, text))
+        return requests
 
     def answer(self, prompt: Prompt, request: Request) -> Answer:
         """The result of one of `requests` that has finished."""
         if request.finish == "failed":
             raise RunError(request.failure)
         assert request.text
-        text, form = request.text.text, self.call_form(prompt)
+        text, form, is_cut = request.text.text, self.call_form(prompt), request.finish == "length"
+        if self.grammar:
+            text = text.rstrip()
+            if self.grammar.schema and self.grammar.schema.implies_values and not is_cut:
+                text = self.grammar.schema.completed_text(text)
         content, calls = form.parse(text, prompt.tools) if form else (text, [])
-        return Answer(text, content, calls, request.finish == "length")
+        before = request.text.parser.written if request.text.parser else ""
+        return Answer(text, content, calls, is_cut, request.text.reasoning, before)

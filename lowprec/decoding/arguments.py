@@ -1,18 +1,21 @@
 """The ways in which chat templates write a tool call's arguments.
 
 A reader takes a text and the place where the arguments start. It gives them and the place where they end, or raises
-ValueError. `text_keys` are the arguments that the tool's schema declares as strings.
+ValueError. `types` are those that the tool's schema allows, by argument.
 """
 
 import ast
 import contextlib
 import json
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from lowprec.data.json_schemas import type_of
+
 Arguments = dict[str, Any]
-Reader = Callable[[str, int, Collection[str]], tuple[Arguments, int]]
+Types = Mapping[str, Collection[str]]
+Reader = Callable[[str, int, Types], tuple[Arguments, int]]
 
 _NOT_A_LITERAL = (SyntaxError, ValueError, TypeError, RecursionError, MemoryError)
 _GEMMA_QUOTE = re.escape('<|"|>')
@@ -20,7 +23,7 @@ _GEMMA_PIECE = re.compile(rf"{_GEMMA_QUOTE}(?P<text>.*?){_GEMMA_QUOTE}|(?P<key>[
 _JSON_WORDS = {"true": True, "false": False, "null": None}
 
 
-def read_json(text: str, start: int, text_keys: Collection[str]) -> tuple[Arguments, int]:
+def read_json(text: str, start: int, types: Types) -> tuple[Arguments, int]:
     """{"city": "Oslo"}"""
     arguments, end = json.JSONDecoder().raw_decode(text, start)
     if not isinstance(arguments, dict):
@@ -38,7 +41,7 @@ def _literal(node: ast.expr) -> Any:
     return json.loads(json.dumps(ast.literal_eval(_JsonWords().visit(node))))
 
 
-def read_python(text: str, start: int, text_keys: Collection[str]) -> tuple[Arguments, int]:
+def read_python(text: str, start: int, types: Types) -> tuple[Arguments, int]:
     """(city='Oslo')"""
     ends = [start + found.end() for found in re.finditer(r"\)", text[start:])] if text.startswith("(", start) else []
     for end in ends:
@@ -49,7 +52,7 @@ def read_python(text: str, start: int, text_keys: Collection[str]) -> tuple[Argu
     raise ValueError("not a call")
 
 
-def read_gemma(text: str, start: int, text_keys: Collection[str]) -> tuple[Arguments, int]:
+def read_gemma(text: str, start: int, types: Types) -> tuple[Arguments, int]:
     """{city:<|"|>Oslo<|"|>}, which is JSON with bare keys and other quotes."""
     as_json, depth = "", 0
     for piece in _GEMMA_PIECE.finditer(text, start):
@@ -59,7 +62,7 @@ def read_gemma(text: str, start: int, text_keys: Collection[str]) -> tuple[Argum
             as_json += f'"{piece["key"]}":' if piece["key"] else piece[0]
         depth += {"{": 1, "}": -1}.get(piece[0], 0)
         if depth == 0:
-            return read_json(as_json, 0, text_keys)[0], piece.end()
+            return read_json(as_json, 0, types)[0], piece.end()
     raise ValueError("not closed")
 
 
@@ -68,16 +71,24 @@ def tagged_reader(before_key: str, before_value: str, after_value: str) -> Reade
     between = re.escape(before_value).replace("true", "(?:true|false)")  # DeepSeek says here whether it is a string
     pair = re.compile(rf"{re.escape(before_key)}([^\s<>]+?){between}(.*?){re.escape(after_value)}", re.DOTALL)
 
-    def read(text: str, start: int, text_keys: Collection[str]) -> tuple[Arguments, int]:
+    def read(text: str, start: int, types: Types) -> tuple[Arguments, int]:
         arguments = {}
         while found := pair.match(text, start):
             key, value, start = found[1], found[2], found.end()
-            arguments[key] = value if key in text_keys else _value_or_text(value)
+            arguments[key] = _typed(value, types.get(key, ()))
         if text.startswith(before_key, start):
             raise ValueError("an argument is not closed")
         return arguments, start
 
     return read
+
+
+def _typed(written: str, types: Collection[str]) -> Any:
+    """The value that `written` spells, unless the argument can be a string and cannot be that."""
+    value = _value_or_text(written)
+    kind = type_of(value)
+    is_allowed = kind in types or (kind == "integer" and "number" in types)
+    return written if "string" in types and (kind == "string" or not is_allowed) else value
 
 
 def _value_or_text(written: str) -> Any:

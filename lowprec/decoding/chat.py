@@ -1,6 +1,6 @@
 """A conversation of several turns."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from os.path import commonprefix
 from typing import Any
 
@@ -26,7 +26,7 @@ class Chat:
         self._prompter = Prompter(decoder.tokenizer, remembered, system, template, template_args)
         self.messages: list[dict[str, str]] = []
 
-    def reply(self, text: str) -> Iterator[str]:
+    def reply(self, text: str, on_reasoning: Callable[[str], object] | None = None) -> Iterator[str]:
         """Stream the answer to `text`. A message too long for the context raises ConfigError and changes nothing."""
         context, messages = self._decoder.context, [*self.messages, {"role": "user", "content": text}]
         check_prompt(self._ids(messages[-1:]), context, "That message")
@@ -37,7 +37,7 @@ class Chat:
             if len(messages) <= len(self.messages):
                 notice("The conversation has outgrown the model's context, so its oldest turns are forgotten.")
         answer = ""
-        for piece in self._decoder.stream(self._ids(messages)):
+        for piece in self._decoder.stream(self._prompter.of(messages), on_reasoning):
             answer += piece
             yield piece
         if answer.startswith(" ") and self._adds_space():

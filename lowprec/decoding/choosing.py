@@ -1,6 +1,7 @@
 """From a batch's logits to each request's next token, wherever the logits are."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,6 +20,7 @@ class Chooser:
     vocabulary: int  # logits beyond it are spare, and have no text
     stops: list[int]
     dtype: torch.dtype
+    suppressed: Sequence[int] = ()  # tokens that the model's makers bar, such as those of images
 
     def choose(self, requests: list[Request], logits: Tensor) -> list[Choice]:
         """Also adds to the likelihoods of the requests that keep them. `logits` are overwritten."""
@@ -54,14 +56,14 @@ class Chooser:
     def _allowed(self, request: Request, logits: Tensor) -> Tensor:
         """The logits after the request's penalties, least length and mask."""
         penalize(logits, request.prompt, request.tokens, request.sampling)
-        if len(request.tokens) < request.sampling.min_new_tokens:
-            for stop in self.stops:
-                logits[stop : stop + 1].fill_(-math.inf)
+        may_stop = len(request.tokens) >= request.sampling.min_new_tokens
+        for token in self.suppressed if may_stop else (*self.suppressed, *self.stops):
+            logits[token : token + 1].fill_(-math.inf)
         if request.mask and logits.is_cpu:
             request.mask.apply(logits)
         elif request.mask:
-            request.mask.apply(barred := torch.zeros(len(logits), device="cpu"))
-            logits += barred.to(logits.device)
+            request.mask.apply(on_cpu := logits.cpu())
+            logits.copy_(on_cpu)
         return logits
 
     def _choose_on_cpu(self, request: Request, row: Tensor) -> int:

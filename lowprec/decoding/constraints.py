@@ -1,39 +1,48 @@
-"""Hold an answer to a list of choices or a JSON schema. llguidance says which tokens may come next."""
+"""Hold an answer to a list of choices or a JSON schema. llguidance says which tokens may come next.
+
+Each constraint has two grammars. The lax one takes every way to write a valid answer, so a model that would have been
+right without the constraint gives the same answer. The strict one is for a model that would not even begin one.
+"""
 
 import functools
 import json
 import math
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from torch import Tensor
 
+from lowprec.data.json_schemas import Schema
+from lowprec.data.reasoning import Reasoning
+from lowprec.decoding.json_grammar import SHARED_RULES, enforceable, in_any_order, in_schema_order
+from lowprec.decoding.text import AnswerText
 from lowprec.errors import ConfigError, RunError
-
-# Where any space may follow any other, a small model can write them until its tokens run out. These also take the
-# place of a schema's own `x-guidance`, which could otherwise let through what the schema forbids.
-_JSON_STYLE = {
-    "item_separator": ", ?",
-    "key_separator": ": ?",
-    "whitespace_flexible": False,
-    "whitespace_pattern": None,
-    "coerce_one_of": False,
-    "lenient": False,
-}
-# Many tokenizers join a space to the word after it, so an answer may open with one. It is dropped from the text.
-_START = 'start: " "? answer\n'
+from lowprec.notices import notice_once
 
 
 @functools.lru_cache(maxsize=2)
 def _vocabulary(tokenizer: Any, stops: tuple[int, ...]) -> LLTokenizer:
     if not getattr(tokenizer, "is_fast", False) or not stops:
         raise ConfigError("choices and json_schema need a model that has a tokenizer.json and an end token.")
+    backend = tokenizer.backend_tokenizer
+    definition = backend.to_str()
+    # llguidance would bar every added token that looks like a tag from text, such as Gemma's <table>.
+    added = tokenizer.added_tokens_decoder.items()
+    if words := {index for index, token in added if not token.special and _is_word(backend, token.content)}:
+        parts = json.loads(definition)
+        parts["added_tokens"] = [token for token in parts["added_tokens"] if token["id"] not in words]
+        definition = json.dumps(parts)
     try:
-        return LLTokenizer(tokenizer.backend_tokenizer.to_str(), eos_token=list(stops))
+        return LLTokenizer(definition, n_vocab=backend.get_vocab_size(), eos_token=list(stops))
     except ValueError as error:
         raise ConfigError(f"choices and json_schema cannot be used with this tokenizer: {error!s:.200}") from None
+
+
+def _is_word(backend: Any, text: str) -> bool:
+    return re.fullmatch(r"<[!-~]+>", text) is not None and backend.model.token_to_id(text) is not None
 
 
 def _cause(matcher: LLMatcher) -> str:
@@ -41,61 +50,133 @@ def _cause(matcher: LLMatcher) -> str:
     return f"{lines[0].split('): ')[-1]:.300}"  # without its place in our own grammar
 
 
-def _json_rule(schema: dict[str, Any]) -> str:
-    return f"%json {json.dumps(schema | {'x-guidance': _JSON_STYLE})}"
-
-
 class Grammar:
-    """What answers may be, compiled once for a tokenizer. `stops` are the tokens that end one."""
+    """What answers may be, for one tokenizer. `strict` and `lax` each define the rule `answer`."""
 
-    def __init__(self, lark: str, key: str, tokenizer: Any, stops: Sequence[int]) -> None:
-        vocabulary, quiet = _vocabulary(tokenizer, tuple(stops)), LLParserLimits(verbose_errors=False)
-        self._matcher = LLMatcher(vocabulary, LLMatcher.grammar_from_lark(lark), log_level=0, limits=quiet)
-        if not self._matcher.is_error():
-            self._matcher.compute_bitmask()  # which each copy would otherwise work out afresh
-        if self._matcher.is_error():
-            raise ConfigError(f"{key} cannot be enforced: {_cause(self._matcher)}")
+    def __init__(
+        self, strict: str, lax: Callable[[], str], key: str, tokenizer: Any, stops: Sequence[int], schema: Any = None
+    ) -> None:
+        self._key, self._vocabulary = key, _vocabulary(tokenizer, tuple(stops))
+        self._tags = {token.content: index for index, token in tokenizer.added_tokens_decoder.items()}
+        self._strict = strict
+        self._matchers: dict[str, tuple[LLMatcher, LLMatcher | None]] = {}
+        if (matcher := self._compile(strict, 'start: " "? answer')).is_error():
+            raise ConfigError(f"{key} cannot be enforced: {_cause(matcher)}")
+        self._lax = lax()  # only now is the schema known to be well formed
+        self._matchers[""] = matcher, self._compile_lax("")
+        self.schema: Schema | None = schema
 
     @classmethod
     def of_choices(cls, choices: Sequence[str], tokenizer: Any, stops: Sequence[int]) -> "Grammar":
-        alternatives = " | ".join(json.dumps(choice) for choice in choices)
-        return cls(f"{_START}answer: CHOICE\nCHOICE: {alternatives}", "choices", tokenizer, stops)
+        strict = f"answer: CHOICE\nCHOICE: {' | '.join(map(json.dumps, choices))}"
+        # A model that ends a choice with a newline must not be pushed on to a longer one.
+        ordered = sorted(choices)
+        stems = [first for first, second in zip(ordered, ordered[1:], strict=False) if second.startswith(first)]
+        lax = strict + (f" | ({' | '.join(map(json.dumps, stems))}) /\\n{{1,2}}/" if stems else "")
+        return cls(strict, lambda: lax, "choices", tokenizer, stops)
 
     @classmethod
     def of_schema(cls, schema: dict[str, Any], tokenizer: Any, stops: Sequence[int]) -> "Grammar":
         """A `$ref` reaches only the schema's own parts: llguidance is given no way to fetch another."""
-        return cls(f"{_START}answer: {_json_rule(schema)}", "The JSON schema", tokenizer, stops)
+        schema = enforceable(schema)
+        strict = f"answer: {in_schema_order(schema, lenient=False)}"
+        lax = functools.partial(in_any_order, schema, "answer", lenient=False)
+        return cls(strict, lax, "The JSON schema", tokenizer, stops, Schema(schema))
 
     @classmethod
-    def of_call(cls, parameters: Mapping[str, dict[str, Any]], tokenizer: Any, stops: Sequence[int]) -> "Grammar":
-        """{"name": ..., "arguments": ...} for one of the tools whose `parameters` are given by name."""
-        calls, rules = [], []
-        for number, (name, schema) in enumerate(parameters.items()):
-            opening = f'{{"name": {json.dumps(name)}, "arguments": '
-            calls.append(f'{json.dumps(opening)} arguments_{number} "}}"')
-            rules.append(f"arguments_{number}: {_json_rule(schema | {'type': 'object'})}")
-        return cls("\n".join([f"{_START}answer: {' | '.join(calls)}", *rules]), "A tool's schema", tokenizer, stops)
+    def of_call(cls, functions: Mapping[str, dict[str, Any]], tokenizer: Any, stops: Sequence[int]) -> "Grammar":
+        """{"name": ..., "arguments": ...} for one of the tools, each given by name as OpenAI's `function`.
 
-    def mask(self) -> "GrammarMask":
-        return GrammarMask(self._matcher)
+        As there, only a `strict` one is refused for a keyword that cannot be enforced.
+        """
+        schemas = {
+            f"arguments_{number}": enforceable(function["parameters"]) | {"type": "object"}
+            for number, function in enumerate(functions.values())
+        }
+        lenient = {rule: not function.get("strict") for rule, function in zip(schemas, functions.values(), strict=True)}
+        openings = (json.dumps(f'{{"name": {json.dumps(name)}, "arguments": ') for name in functions)
+        start = "answer: " + " | ".join(f'{each} {rule} "}}"' for each, rule in zip(openings, schemas, strict=True))
+        strict = [f"{rule}: {in_schema_order(schema, lenient[rule])}" for rule, schema in schemas.items()]
+
+        def lax() -> str:
+            return "\n".join([start, *(in_any_order(each, rule, lenient[rule]) for rule, each in schemas.items())])
+
+        return cls("\n".join([start, *strict]), lax, "A tool's schema", tokenizer, stops)
+
+    def _compile(self, *rules: str) -> LLMatcher:
+        lark = LLMatcher.grammar_from_lark("\n".join([*rules, SHARED_RULES]))
+        matcher = LLMatcher(self._vocabulary, lark, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        if not matcher.is_error():
+            matcher.compute_bitmask()  # which each copy would otherwise work out afresh
+        return matcher
+
+    def _compile_lax(self, preamble: str) -> LLMatcher | None:
+        matcher = self._compile(self._lax, preamble, f"start: {'preamble ' if preamble else ''}GAP? answer")
+        if matcher.is_error():
+            notice_once(f"{self._key} is enforced in its own order of keys only: {_cause(matcher)}")
+            return None
+        return matcher
+
+    def _mark(self, text: str) -> str:
+        """Grammar for a template's mark, in which special tokens go by their numbers."""
+        parts = []
+        for part in re.split(r"(<[^<>\s]+>|\[[^\[\]\s]+\]|\s+)", text):
+            if part in self._tags and self._vocabulary.is_special_token(self._tags[part]):
+                parts.append(f"<[{self._tags[part]}]>")
+            elif part:
+                parts.append(json.dumps(part))
+        return " ".join(parts)
+
+    def _preamble(self, reasoning: Reasoning | None) -> str:
+        """The rule for what may come before the answer: reasoning, which is free, and the template's marks."""
+        if reasoning is None or not (reasoning.is_possible or reasoning.answer_marks):
+            return ""
+        parts, rules = [], []
+        if reasoning.is_possible:
+            closing = self._mark(reasoning.closing)
+            # Text ends at a special token by itself. To end at other text, it must match as little as it can.
+            rules.append(f"thought{'' if '<[' in closing else '[lazy]'}: /(.|\\n)*/ {closing}")
+            parts.append("thought" if reasoning.is_open else f"(GAP? {self._mark(reasoning.opening)} thought)?")
+        if reasoning.answer_marks:
+            parts.append(f"(GAP? ({' | '.join(map(self._mark, reasoning.answer_marks))}))?")
+        return "\n".join([f"preamble: {' '.join(parts)}", *rules])
+
+    def mask(self, reasoning: Reasoning | None, text: AnswerText) -> "GrammarMask":
+        """For the one answer that `text` follows."""
+        if (preamble := self._preamble(reasoning)) not in self._matchers:
+            strict = self._compile(self._strict, preamble, "start: preamble GAP? answer")
+            if strict.is_error():
+                raise ConfigError(f"{self._key} cannot be enforced after this model's reasoning: {_cause(strict)}")
+            self._matchers[preamble] = strict, self._compile_lax(preamble)
+        return GrammarMask(*self._matchers[preamble], text)
 
 
 class GrammarMask:
-    """One answer's place in a grammar."""
+    """One answer's place in a grammar. It follows both until the answer begins, or the model has to be pushed."""
 
-    def __init__(self, start: LLMatcher) -> None:
-        self._start = start
+    def __init__(self, strict: LLMatcher, lax: LLMatcher | None, text: AnswerText) -> None:
+        self._starts = [lax, strict] if lax else [strict]
+        self._text = text
 
     @functools.cached_property
-    def _matcher(self) -> LLMatcher:
-        """Copied only once the answer begins, so that one that waits holds nothing."""
-        return self._start.deep_copy()
+    def _matchers(self) -> list[LLMatcher]:
+        """The first decides. They are copied only once the answer starts, so that one that waits holds nothing."""
+        return [matcher.deep_copy() for matcher in self._starts]
+
+    def _allowed(self, count: int) -> np.ndarray:
+        bits = np.frombuffer(self._matchers[0].compute_bitmask(), dtype=np.uint8)
+        self._check()
+        return np.unpackbits(bits, count=count, bitorder="little").view(bool)
 
     def apply(self, logits: Tensor) -> None:
-        bits = np.frombuffer(self._matcher.compute_bitmask(), dtype=np.uint8)
-        self._check()
-        allowed = np.unpackbits(bits, count=len(logits), bitorder="little").view(bool)
         values = logits.numpy()
+        allowed = self._allowed(len(values))
+        if len(self._matchers) > 1:
+            if self._text.text:
+                del self._matchers[1]
+            elif not allowed[values.argmax()]:
+                del self._matchers[0]
+                allowed = self._allowed(len(values))
         # Nearly always few tokens are allowed or few are not, and touching only those is several times faster.
         if np.count_nonzero(allowed) > len(values) // 2:
             values[np.flatnonzero(~allowed)] = -math.inf
@@ -106,10 +187,12 @@ class GrammarMask:
             values[tokens] = kept
 
     def advance(self, token: int) -> bool:
-        self._matcher.consume_token(token)
+        self._matchers[0].consume_token(token)
         self._check()
-        return self._matcher.is_stopped()
+        if len(self._matchers) > 1 and not self._matchers[1].try_consume_tokens([token]):
+            del self._matchers[1]
+        return self._matchers[0].is_stopped()
 
     def _check(self) -> None:
-        if self._matcher.is_error():
-            raise RunError(f"The answer could not be kept to its choices or schema: {_cause(self._matcher)}")
+        if self._matchers[0].is_error():
+            raise RunError(f"The answer could not be kept to its choices or schema: {_cause(self._matchers[0])}")

@@ -1,9 +1,10 @@
 """Text from prompts, with one sampling for all: the engine as a recipe wants it."""
 
 import collections
+import dataclasses
 import itertools
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -30,12 +31,26 @@ class Decoder:
         self._generator = torch.Generator().manual_seed(sampling.seed)
         self._generated = 0
 
-    def stream(self, ids: Sequence[int]) -> Iterator[str]:
-        """The text that follows `ids`, in pieces of whole characters."""
-        check_prompt(ids, self.context)
-        request = self.form.requests(Prompt(list(ids)), self.sampling)[0]
+    def stream(
+        self, prompt: Prompt | Sequence[int], on_reasoning: Callable[[str], object] | None = None
+    ) -> Iterator[str]:
+        """The answer to a prompt or its ids, in pieces of whole characters. Reasoning goes to `on_reasoning`."""
+        prompt = prompt if isinstance(prompt, Prompt) else Prompt(list(prompt))
+        check_prompt(prompt.ids, self.context)
+        prompt = dataclasses.replace(prompt, may_call=False)  # calls stay in the text
+        request = self.form.requests(prompt, self.sampling)[0]
         request.generator = self._generator
-        return (piece for _ in self._run([request], 1) if request.text and (piece := request.text.take()))
+        return self._pieces(prompt, request, on_reasoning)
+
+    def _pieces(self, prompt: Prompt, request: Request, on_reasoning: Callable[[str], object] | None) -> Iterator[str]:
+        assert request.text
+        for _ in self._run([request], 1):
+            if on_reasoning and (thought := request.text.take_reasoning()):
+                on_reasoning(thought)
+            if piece := request.text.take():
+                yield piece
+        if request.finish != "cancelled" and (rest := self.form.answer(prompt, request).text[request.text.taken :]):
+            yield rest
 
     def complete(self, prompts: Sequence[Sequence[int]], batch_size: int = 1) -> Iterator[str]:
         """The text that follows each prompt, in order. Each starts from the seed, as it would alone."""
@@ -44,16 +59,16 @@ class Decoder:
         return (answers[0].text for answers in self.answers((Prompt(list(ids)) for ids in prompts), batch_size))
 
     def answers(self, prompts: Iterable[Prompt], batch_size: int = 1) -> Iterator[list[Answer]]:
-        """The `form.n` answers to each prompt, in order, with their tool calls parsed."""
+        """The `form.n` answers to each prompt, in order. A blank prompt gets none."""
         form, sampling = self.form, self.sampling
         pending: collections.deque[tuple[Prompt, list[Request]]] = collections.deque()
 
         def requests() -> Iterator[Request]:
             for prompt in prompts:
-                pending.append((prompt, form.requests(prompt, sampling)))
+                pending.append((prompt, form.requests(prompt, sampling) if prompt.ids else []))
                 yield from pending[-1][1]
 
-        for _ in self._run(requests(), batch_size):
+        for _ in itertools.chain(self._run(requests(), batch_size), [None]):
             while pending and all(request.finish for request in pending[0][1]):
                 prompt, finished = pending.popleft()
                 yield [form.answer(prompt, request) for request in finished]

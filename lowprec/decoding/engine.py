@@ -46,7 +46,8 @@ class Engine:
         self.stops = stop_tokens(tokenizer, backend.generation_config)
         self.prompts, self.decoding = Pace(), Pace()  # a prompt's time includes its first new token
         self.vocabulary = max(tokenizer.get_vocab().values()) + 1
-        self._chooser = Chooser(self.vocabulary, self.stops, backend.dtype)
+        suppressed = getattr(backend.generation_config, "suppress_tokens", None) or ()
+        self._chooser = Chooser(self.vocabulary, self.stops, backend.dtype, suppressed)
         self.guesses = backend.is_native and backend.can_rewind
         self._guesser: Guesser | None = None
         self._waiting: collections.deque[Request] = collections.deque()

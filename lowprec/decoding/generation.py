@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from lowprec.data.answer_defaults import CONSTRAINTS, USUAL_NEW_TOKENS, answer_defaults
 from lowprec.data.chat import check_text
 from lowprec.data.json_files import parse_json
 from lowprec.data.labels import MAX_LABELS
+from lowprec.data.remembered import Remembered
 from lowprec.data.spec import check_template_args
 from lowprec.data.text import read_lines
 from lowprec.decoding.answers import AnswerForm
@@ -16,6 +18,7 @@ from lowprec.decoding.sampling import Sampling
 from lowprec.errors import ConfigError
 from lowprec.models import ModelSource
 from lowprec.models.stops import stop_tokens
+from lowprec.notices import notice_once
 from lowprec.paths import user_path
 from lowprec.shell import quoted
 
@@ -24,6 +27,12 @@ MAX_STOPS, MAX_STOP_LENGTH = 16, 256
 _WHOLE_NUMBERS = ("max_new_tokens", "min_new_tokens", "top_k", "n")
 _NUMBERS = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 _VERBATIM = {"verbatim": True}
+_ENDINGS = ("stop", "min_new_tokens")
+_ANY = ["any"]  # as `choices`, it lifts a constraint
+
+
+def _without(keys: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    return {key: value for key, value in keys.items() if key not in names}
 
 
 def _texts(key: str, value: Any) -> list[str]:
@@ -35,17 +44,17 @@ def _texts(key: str, value: Any) -> list[str]:
 
 @dataclass(kw_only=True)
 class Generation:
-    """docs/generate.md describes each key. `sampling` and `form` check them."""
+    """docs/generate.md describes each key. One that is None is left to `for_model`, and then to `Sampling`."""
 
-    max_new_tokens: int = 256
-    min_new_tokens: int = 0
-    temperature: float = 0.0
+    max_new_tokens: int | None = None
+    min_new_tokens: int | None = None
+    temperature: float | None = None
     top_k: int | None = None
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
     stop: Sequence[str] | None = field(default=None, metadata=_VERBATIM)
     n: int = 1
     choices: list[str] | None = field(default=None, metadata=_VERBATIM)
@@ -56,11 +65,54 @@ class Generation:
     def names(cls) -> list[str]:
         return [key.name for key in fields(Generation)]
 
+    def given(self) -> dict[str, Any]:
+        """The keys that are set."""
+        keys = {key: getattr(self, key) for key in self.names()}
+        return {key: value for key, value in keys.items() if value != getattr(Generation, key)}
+
+    def plain_keys(self) -> dict[str, Any]:
+        """Those that change an answer, as values that name no file."""
+        keys = self.given() | ({} if self.json_schema is None else {"json_schema": self.schema()})
+        return {
+            key: value
+            for key, value in keys.items()
+            if key == "max_new_tokens" or value != getattr(Sampling, key, None)
+        }
+
+    def for_model(
+        self, source: ModelSource, as_trained: bool = True, chat: bool = True, usual_new_tokens: int = USUAL_NEW_TOKENS
+    ) -> "Generation":
+        """These keys and, for those that are not set, the model's own. A raw completion has none of the latter."""
+        self.sampling(0)
+        own = self.given()
+        defaults: dict[str, Any] = {"max_new_tokens": usual_new_tokens}
+        if chat:
+            remembered = source.remembered if as_trained else Remembered()
+            defaults = answer_defaults(
+                source.tokenizer, source.generation_config, remembered, self.template_args, usual_new_tokens
+            )
+        defaults["max_new_tokens"] = max(defaults["max_new_tokens"], self.min_new_tokens or 0)
+        if own.keys() & CONSTRAINTS or self.min_new_tokens:
+            defaults = _without(defaults, CONSTRAINTS)
+        held = next((key for key in CONSTRAINTS if defaults.get(key) not in (None, _ANY)), None)
+        if self._constraints() or held:
+            defaults = _without(defaults, _ENDINGS)
+        if held:
+            notice_once(f"Answers are held to the {held} of the model's training. choices=any would lift that.")
+            if own.pop("stop", None):
+                notice_once(f"stop is not used, since the {held} say what the whole answer is.")
+        if arguments := (defaults.get("template_args") or {}) | (self.template_args or {}):
+            own["template_args"] = arguments
+        return Generation(**{key: value for key, value in defaults.items() if key in self.names()} | own)
+
+    def _constraints(self) -> list[str]:
+        return [key for key in CONSTRAINTS if getattr(self, key) not in (None, _ANY, _ANY[0])]
+
     def sampling(self, seed: int) -> Sampling:
         # A config has converted its values already. Those of a script or a request are as they were given.
         for key in (*_WHOLE_NUMBERS, *_NUMBERS):
             value, kinds = getattr(self, key), (int,) if key in _WHOLE_NUMBERS else (int, float)
-            if (isinstance(value, bool) or not isinstance(value, kinds)) and not (key == "top_k" and value is None):
+            if (isinstance(value, bool) or not isinstance(value, kinds)) and (value is not None or key == "n"):
                 noun = "a whole number" if key in _WHOLE_NUMBERS else "a number"
                 raise ConfigError(f"{key} must be {noun}, not {value!r:.40}.")
         if not 1 <= self.n <= MAX_ANSWERS:
@@ -68,19 +120,19 @@ class Generation:
         if not isinstance(self.template_args, dict | None):
             raise ConfigError(f"template_args must be a mapping of names to values, not {self.template_args!r:.40}.")
         check_template_args(self.template_args)
-        return Sampling(
-            seed=seed, **{key.name: getattr(self, key.name) for key in fields(Sampling) if key.name != "seed"}
+        keys = {key.name: getattr(self, key.name) for key in fields(Sampling) if key.name != "seed"}
+        keys["max_new_tokens"] = (
+            self.max_new_tokens if self.max_new_tokens is not None else max(USUAL_NEW_TOKENS, self.min_new_tokens or 0)
         )
+        return Sampling(seed=seed, **{key: value for key, value in keys.items() if value is not None})
 
     def form(self, source: ModelSource, labels: Sequence[str] | None = None) -> AnswerForm:
         """`labels` stand for `choices=labels` if the model remembers none."""
         stop = _texts("stop", self.stop)
         if len(stop) > MAX_STOPS or any(len(text) > MAX_STOP_LENGTH for text in stop):
             raise ConfigError(f"stop takes at most {MAX_STOPS} texts, of up to {MAX_STOP_LENGTH} characters each.")
-        constraints = [key for key in ("choices", "json_schema") if getattr(self, key) is not None]
-        if constraints and (
-            others := constraints[1:] + [key for key in ("stop", "min_new_tokens") if getattr(self, key)]
-        ):
+        constraints = self._constraints()
+        if constraints and (others := constraints[1:] + [key for key in _ENDINGS if getattr(self, key)]):
             raise ConfigError(f"{constraints[0]} says what the whole answer is, so {others[0]} cannot be set with it.")
         ends, grammar = stop_tokens(source.tokenizer, source.generation_config), None
         if choices := self.choice_list(source.remembered.labels or labels):
@@ -91,7 +143,7 @@ class Generation:
 
     def choice_list(self, labels: Sequence[str] | None) -> list[str] | None:
         """`choices`, or `labels` if it asks for those."""
-        if self.choices is None:
+        if "choices" not in self._constraints():
             return None
         choices = [choice.strip() for choice in _texts("choices", self.choices)]
         if choices == ["labels"] and not labels:
@@ -108,7 +160,9 @@ class Generation:
         schema: Any = self.json_schema
         if schema is None:
             return None
-        if isinstance(schema, str) and schema.lstrip().startswith("{"):
+        if hasattr(schema, "model_json_schema"):  # a pydantic class
+            schema = schema.model_json_schema()
+        elif isinstance(schema, str) and schema.lstrip().startswith("{"):
             schema = parse_json(schema, "json_schema")
         elif not isinstance(schema, dict):
             if not (path := user_path(str(schema))).is_file():

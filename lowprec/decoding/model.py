@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from lowprec.data.messages import is_missing
 from lowprec.data.prompts import Prompt, Prompter
 from lowprec.decoding.answers import Answer
 from lowprec.decoding.backends import load_for_decoding
@@ -23,16 +24,27 @@ _OTHER_KEYS = {"system": None, "tools": None, "chat": True, "seed": 0}
 
 
 class Reply(str):
-    """An answer's text, which also has its parsed `tool_calls` and says whether a length limit `cut_short`."""
+    """An answer's text, which also has its `reasoning` and parsed `tool_calls`, and says if it was `cut_short`."""
 
+    reasoning: str
     tool_calls: list[Call]
     cut_short: bool
 
     @classmethod
     def of(cls, answer: Answer) -> "Reply":
         reply = cls(answer.text)
-        reply.tool_calls, reply.cut_short = answer.tool_calls, answer.cut_short
+        reply.reasoning, reply.tool_calls, reply.cut_short = answer.reasoning, answer.tool_calls, answer.cut_short
         return reply
+
+
+def _rows(prompts: Any) -> Iterable[Question]:
+    """Iterating over a table of pandas, Polars or Arrow would give its columns."""
+    if hasattr(prompts, "iloc") and hasattr(prompts, "columns"):
+        return prompts.astype(object).where(prompts.notna(), None).rename(columns=str).to_dict("records")
+    for method in ("to_dicts", "to_pylist"):
+        if hasattr(prompts, method):
+            return getattr(prompts, method)()
+    return prompts.astype(object).where(prompts.notna(), None) if hasattr(prompts, "iloc") else prompts
 
 
 class Model:
@@ -48,21 +60,29 @@ class Model:
 
     def chat(self, prompt: Question, **keys: Any) -> Any:
         """The answer's text or, with `n` above 1, a list of them."""
-        return self.batch([prompt], **keys)[0]
+        [asked] = self._prepare([prompt], keys)
+        check_prompt(asked.ids, self._source.context_length)
+        return self._replies([asked], self._decoder.form.n)[0]
 
     def stream(self, prompt: Question, **keys: Any) -> Iterator[str]:
         """The answer's text in pieces, as it is written."""
         [asked] = self._prepare([prompt], keys)
         if self._decoder.form.n > 1:
             raise ConfigError("stream gives one answer. For several, use chat or batch.")
-        return self._decoder.stream(asked.ids)
+        return self._decoder.stream(asked)
 
     def batch(self, prompts: Iterable[Question], batch_size: int = 16, **keys: Any) -> list[Any]:
-        """What `chat` gives for each of `prompts`, decoded together."""
+        """What `chat` gives for each of `prompts`, or for each row of a table. A blank one gets an empty answer."""
         if isinstance(prompts, str | dict) or batch_size < 1:
             raise ConfigError("batch takes a list of prompts, and a batch_size of at least 1. For one, use chat.")
-        asked, decoder = self._prepare(prompts, keys), self._decoder
-        replies = [list(map(Reply.of, answers)) for answers in decoder.answers(asked, batch_size)]
+        asked = self._prepare(_rows(prompts), keys)
+        if blank := [number for number, prompt in enumerate(asked, 1) if not prompt.ids]:
+            notice(f"{len(blank):,} prompt(s), such as number {blank[0]}, are blank, and get an empty answer.")
+        return self._replies(asked, batch_size)
+
+    def _replies(self, prompts: list[Prompt], batch_size: int) -> list[Any]:
+        decoder, blank = self._decoder, [Answer("", "")] * self._decoder.form.n
+        replies = [list(map(Reply.of, answers or blank)) for answers in decoder.answers(prompts, batch_size)]
         if decoder.form.grammar and (cut := sum(reply.cut_short for several in replies for reply in several)):
             notice(f"{cut} answer(s) cut short, and so not valid. Raise max_new_tokens.")
         return replies if decoder.form.n > 1 else [first for [first] in replies]
@@ -73,7 +93,7 @@ class Model:
         if unknown := [key for key in keys if key not in known]:
             raise ConfigError(f"Unknown key {unknown[0]!r}. The keys are: {', '.join(known)}.")
         system, tools, chat, seed = (keys.pop(key, default) for key, default in _OTHER_KEYS.items())
-        generation = Generation(**keys)
+        generation = Generation(**keys).for_model(source, self._as_trained, chat)
         self._decoder.sampling, self._decoder.form = generation.sampling(seed), generation.form(source)
         remembered = source.remembered if self._as_trained else None
         prompter = Prompter(source.tokenizer, remembered, system, chat, generation.template_args)
@@ -83,8 +103,9 @@ class Model:
             if isinstance(question, dict):
                 prompts.append(prompter.of_row({"tools": tools} | question, where))
             else:
-                prompts.append(prompter.of(question, tools=tools))
-            check_prompt(prompts[-1].ids, source.context_length, where)
+                prompts.append(prompter.of("" if is_missing(question) else question, tools=tools))
+            if prompts[-1].ids:
+                check_prompt(prompts[-1].ids, source.context_length, where)
             source.check_tokens([prompts[-1].ids], where)
         return prompts
 

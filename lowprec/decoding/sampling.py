@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lowprec.data.answer_defaults import USUAL_NEW_TOKENS
 from lowprec.errors import ConfigError
 
 _COLDEST = torch.finfo(torch.float32).tiny  # the lowest temperature that fp32 can divide by
@@ -18,7 +19,7 @@ _WHOLE_WEIGHT = 2.0**40  # the likeliest token's on a GPU; a vocabulary of these
 class Sampling:
     """How long an answer may be, and how each of its tokens is chosen."""
 
-    max_new_tokens: int = 256
+    max_new_tokens: int = USUAL_NEW_TOKENS
     min_new_tokens: int = 0
     temperature: float = 0.0  # 0 takes the likeliest token
     top_k: int | None = None  # None or 0 keeps all

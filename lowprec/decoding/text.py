@@ -1,7 +1,10 @@
 """Turn tokens into text as they come."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from os.path import commonprefix
 from typing import Any
+
+from lowprec.data.reasoning import Reasoning
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 
@@ -27,12 +30,68 @@ def _unfinished_match(text: str, marks: Iterable[str]) -> int:
     return max(sizes, default=0)
 
 
+class ReasoningParser:
+    """Takes the start of what a model writes, a piece at a time, until its answer begins."""
+
+    def __init__(self, marks: Reasoning, special_tokens: Mapping[int, str]) -> None:
+        self._marks = marks
+        every_mark = " ".join([marks.opening, marks.closing, *marks.answer_marks])
+        self.shown = {index: token for index, token in special_tokens.items() if token in every_mark}
+        self._is_inside, self._may_open = marks.is_open, not marks.is_open
+        self._pending = ""
+        self.written = ""  # all before the answer, marks included
+        self.reasoning = ""
+        self.is_done = False
+
+    def _skip(self, count: int) -> None:
+        self.written += self._pending[:count]
+        self._pending = self._pending[count:]
+
+    def add(self, piece: str, is_last: bool = False) -> str:
+        """The start of the answer, once that has come."""
+        self._pending += piece
+        while not self.is_done:
+            if not (self._read_reasoning(is_last) if self._is_inside else self._read_marks(is_last)):
+                return ""
+        return self._pending
+
+    def _read_reasoning(self, is_last: bool) -> bool:
+        """Whether it has ended."""
+        thought, closing, _ = self._pending.partition(self._marks.closing)
+        if not (closing or is_last):
+            thought = thought[: len(thought) - _unfinished_match(thought, [self._marks.closing])]
+        self.reasoning += thought
+        self._skip(len(thought) + len(closing))
+        self._is_inside = not closing
+        return bool(closing)
+
+    def _read_marks(self, is_last: bool) -> bool:
+        """Whether enough has come to tell a mark from the answer."""
+        text = self._pending.lstrip()
+        space = len(self._pending) - len(text)
+        marks = [self._marks.opening, *self._marks.answer_marks] if self._may_open else self._marks.answer_marks
+        if mark := next((mark for mark in marks if text.startswith(mark)), None):
+            self._is_inside = self._may_open and mark == self._marks.opening
+            self._may_open = False
+            self._skip(space + len(mark))
+            return True
+        if not is_last and (not text or any(mark.startswith(text) for mark in marks)):
+            return False
+        # A tool call may begin as the mark of an answer does, and then go on otherwise.
+        shared = max((commonprefix([mark, text]) for mark in marks), key=len, default="")
+        if any(token in shared for token in self.shown.values()):
+            self._skip(space + len(shared.removesuffix("<|").removesuffix("<")))
+        elif self.written:
+            self._skip(space)
+        self.is_done = True
+        return True
+
+
 class AnswerText:
     """The text of one answer, in whole characters, up to the first of the `stop` texts.
 
-    Special tokens have no text, except for those in `shown`. `take` holds back all from `call_mark` on, which opens a
-    tool call. With `trim`, spaces before the answer are dropped.
-
+    Special tokens have no text, except for those in `shown`. `take` holds back all from `held_from` on, such as the
+    mark that opens a tool call. With `trim`, spaces before the answer are dropped. `parser` sets reasoning apart.
     `tokenizers`' DecodeStream cannot do this: it raises when a SentencePiece model writes bytes that are not UTF-8.
     """
 
@@ -41,47 +100,65 @@ class AnswerText:
         speller: Speller,
         stop: Sequence[str] = (),
         shown: Mapping[int, str] | None = None,
-        call_mark: str | None = None,
+        held_from: str | None = None,
         trim: bool = False,
+        parser: ReasoningParser | None = None,
     ) -> None:
         self._speller, self._stop, self._shown = speller, stop, shown or {}
-        self._call_mark, self._trim = call_mark, trim
+        self._held_from, self._trim, self.parser = held_from, trim, parser
         self._held: list[int] = []  # the first bytes of a character
         self._ended = False
         self.text = ""
         self.taken = 0  # the characters that `take` has given
+        self._reasoning_taken = 0
 
     def add(self, token: int) -> bool:
         """Whether a stop text has come with this token."""
         self._held.append(token)
-        piece = self._speller(self._held) + self._shown.get(token, "")
+        marks = self.parser.shown if self.parser and not self.parser.is_done else {}
+        piece = self._speller(self._held) + (self._shown.get(token) or marks.get(token, ""))
         if piece.endswith(_UNFINISHED):
             return False
         self._held.clear()
         return self._extend(piece)
 
     def end(self) -> None:
-        if self._held:  # a length limit cut the last character short
-            self._extend(self._speller(self._held).rstrip(_UNFINISHED))
+        # A length limit may have cut the last character short.
+        self._extend(self._speller(self._held).rstrip(_UNFINISHED) if self._held else "", is_last=True)
         self._held, self._ended = [], True
 
-    def _extend(self, piece: str) -> bool:
+    def _extend(self, piece: str, is_last: bool = False) -> bool:
+        if self.parser and not self.parser.is_done:
+            piece = self.parser.add(piece, is_last)
+            for index, token in self.parser.shown.items():
+                if index not in self._shown:
+                    piece = piece.replace(token, "")
         searched = len(self.text)
-        self.text += piece.lstrip(" ") if self._trim and not self.text else piece
+        self.text += piece.lstrip() if self._trim and not self.text else piece
         places = (self.text.find(stop, max(0, searched - len(stop))) for stop in self._stop)
         first = min((place for place in places if place >= 0), default=None)
         self.text = self.text[:first]
         return first is not None
 
+    @property
+    def reasoning(self) -> str:
+        return self.parser.reasoning.strip() if self.parser else ""
+
+    def take_reasoning(self) -> str:
+        """The reasoning since the last call."""
+        ready = self.reasoning[self._reasoning_taken :]
+        self._reasoning_taken += len(ready)
+        return ready
+
     def take(self) -> str:
         """The text since the last call, without what may yet prove to be a stop text or a tool call."""
         ready = self.text[self.taken :]
-        if self._call_mark is not None and self._call_mark in ready:
-            ready = ready[: ready.index(self._call_mark)]
+        if self._held_from is not None and self._held_from in ready:
+            ready = ready[: ready.index(self._held_from)]
         elif not self._ended:
-            ready = ready[: len(ready) - _unfinished_match(ready, [*self._stop, self._call_mark or ""])]
-        if self._call_mark is not None:
-            ready = ready.rstrip()  # the space before a call is part of its form
+            ready = ready[: len(ready) - _unfinished_match(ready, [*self._stop, self._held_from or ""])]
+        if self._held_from is not None or self._trim:
+            ready = ready.rstrip()  # the space before a call, or after a choice, is part of its form
         self.taken += len(ready)
         return ready
 

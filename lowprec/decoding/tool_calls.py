@@ -10,8 +10,10 @@ from os.path import commonprefix
 from typing import Any
 
 from lowprec.data.chat import ChatFormat
+from lowprec.data.control_tokens import unescape
+from lowprec.data.json_schemas import Schema
 from lowprec.data.messages import Conversation
-from lowprec.decoding.arguments import Reader, read_gemma, read_json, read_python, tagged_reader
+from lowprec.decoding.arguments import Reader, Types, read_gemma, read_json, read_python, tagged_reader
 from lowprec.errors import ConfigError
 
 Call = dict[str, Any]  # as in a dataset: {"type": "function", "function": {"name": ..., "arguments": {...}}}
@@ -30,11 +32,12 @@ def function_of(tool: dict[str, Any]) -> dict[str, Any]:
     return tool["function"] if isinstance(tool.get("function"), dict) else tool
 
 
-def _text_keys(tools: list[dict], name: str) -> list[str]:
+def _argument_types(tools: list[dict], name: str) -> Types:
     with contextlib.suppress(LookupError, TypeError, AttributeError):  # an unknown tool, or a schema that says little
-        properties = [function_of(tool) for tool in tools if function_of(tool)["name"] == name][0]["parameters"]
-        return [key for key, schema in properties["properties"].items() if "string" in schema.get("type", "")]
-    return []
+        schema = Schema([function_of(tool) for tool in tools if function_of(tool)["name"] == name][0]["parameters"])
+        declared = next(schema.alternatives(schema.root), {}).get("properties", {})
+        return {key: schema.types(part) for key, part in declared.items()}
+    return {}
 
 
 def _loose(text: str) -> str:
@@ -67,7 +70,7 @@ class CallForm:
         said, place = "", 0
         while found := (calls and later.match(text, place)) or first.search(text, place):
             try:
-                arguments, end = self.read_arguments(text, found.end(), _text_keys(tools, found[1]))
+                arguments, end = self.read_arguments(text, found.end(), _argument_types(tools, found[1]))
                 json.dumps(arguments, allow_nan=False)
             except (ValueError, RecursionError):
                 break
@@ -87,7 +90,7 @@ def _written(chat: ChatFormat, count: int, ends: tuple[str, ...]) -> str:
     tool = {"type": "function", "function": {"name": _NAME, "description": "a", "parameters": parameters}}
     answer = {"role": "assistant", "content": "", "tool_calls": [as_call(_NAME, _ARGUMENTS) | {"id": _ID}] * count}
     rendered = chat.transcript(Conversation([{"role": "user", "content": "Question"}, answer], [tool]), "A tool call")
-    text = rendered.text[slice(*rendered.spans[-1])].rpartition("</think>")[2].strip()
+    text = unescape(rendered.text[slice(*rendered.spans[-1])]).rpartition("</think>")[2].strip()
     text = re.sub(r"call\d{5}", _ID, text)  # as the calls were numbered, if they had to be
     return next((text.removesuffix(end) for end in ends if text.endswith(end)), text)
 
@@ -104,7 +107,7 @@ def _learn(one: str, two: str) -> CallForm:
     for read in _readers(after_name):
         for start in range(after_name.index("probekey") + 1):
             with contextlib.suppress(ValueError):
-                arguments, end = read(after_name, start, ())
+                arguments, end = read(after_name, start, {})
                 if arguments == _ARGUMENTS:
                     closing = after_name[end:]
                     between, second, _ = two[len(opening) + len(_NAME) + end :].partition(_NAME)

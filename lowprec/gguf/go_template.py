@@ -43,8 +43,12 @@ def _literal(text: str) -> str:
     """`text` as a Go template prints it, with nothing left that could open an action or end the quotes around it."""
     if not re.search(r'[{}"]', text) and text.replace("\n", "").isprintable():
         return text
+    return f"{{{{ {_quoted(text)} }}}}"
+
+
+def _quoted(text: str) -> str:
     plain = (char if char.isprintable() and char not in '{}"\\' else f"\\U{ord(char):08x}" for char in text)
-    return '{{ "' + "".join(plain) + '" }}'
+    return '"' + "".join(plain) + '"'
 
 
 def _mark_json(text: str) -> str:
@@ -69,6 +73,9 @@ class _Prober:
         except Exception as error:  # a template may raise anything
             raise _Irregular from error
         return _mark_json(text.removeprefix(self._bos))
+
+    def of_question(self, text: str) -> str:
+        return render_as_saved(self._tokenizer, [{"role": "user", "content": text}], True)
 
     def around(self, *kinds: str, count: int, tools: bool = False) -> list[str]:
         """The `count` stretches of text around the messages' texts and the calls' names and arguments."""
@@ -149,11 +156,28 @@ def _choose(cases: dict[str, str]) -> str:
     return f"{{{{ if {branches}{{{{ end }}}}"
 
 
-def _messages(gaps: Gaps, prompts: dict[str, str], calls: str) -> str:
+def _content(prober: _Prober, frame: tuple[str, str] | None) -> str:
+    """Go for a message's text. A user's goes into the input template's `frame`, unless it is so already."""
+    if frame is None:
+        return "{{ .Content }}"
+    before, after = frame
+    if before + _TEXT + after not in prober.of_question(before + _TEXT + after):  # the chat template trims
+        before, after = before.lstrip(), after.rstrip()
+    start, end = len(before.encode()), len(after.encode())
+    # Ollama's templates cannot subtract, but what is left after so many bytes is that much shorter.
+    has_both = (
+        f"(ge (len .Content) {start + end}) (eq (slice .Content 0 {start}) {_quoted(before)}) "
+        f"(eq (slice .Content (len (slice .Content {end}))) {_quoted(after)})"
+    )
+    framed = f"{{{{ {_quoted(before)} }}}}{{{{ .Content }}}}{{{{ {_quoted(after)} }}}}"
+    return f'{{{{ if or (ne .Role "user") (and {has_both}) }}}}{{{{ .Content }}}}{{{{ else }}}}{framed}{{{{ end }}}}'
+
+
+def _messages(gaps: Gaps, prompts: dict[str, str], content: str, calls: str) -> str:
     between = _choose({f'and (eq $last "{last}") (eq .Role "{role}")': text for (last, role), text in gaps.items()})
     return (
         '{{ $last := "none" }}{{ range .Messages }}{{ if ne .Role "system" }}'
-        f"{between}{{{{ .Content }}}}{{{{ $last = .Role }}}}{calls}{{{{ end }}}}{{{{ end }}}}"
+        f"{between}{content}{{{{ $last = .Role }}}}{calls}{{{{ end }}}}{{{{ end }}}}"
         + _choose({f'eq $last "{last}"': text for last, text in prompts.items()})
     )
 
@@ -165,7 +189,7 @@ def writes_tools(tokenizer: Any) -> bool:
     return False
 
 
-def go_template(tokenizer: Any, tools: bool) -> str | None:
+def go_template(tokenizer: Any, tools: bool, frame: tuple[str, str] | None = None) -> str | None:
     """The chat template for Ollama, with or without tool use; None if its turns are too irregular for that."""
     prober = _Prober(tokenizer)
     try:
@@ -174,10 +198,10 @@ def go_template(tokenizer: Any, tools: bool) -> str | None:
         start = _opening(prober, turns, tools=False)
         gaps: Gaps = {("user", "assistant"): to_answer, ("assistant", "user"): to_user}
         if not tools:
-            return start + _messages(gaps, {"user": prompt}, calls="")
+            return start + _messages(gaps, {"user": prompt}, _content(prober, frame), calls="")
         start = f"{{{{ if .Tools }}}}{_opening(prober, turns, tools=True)}{{{{ else }}}}{start}{{{{ end }}}}"
         calls, more_gaps = _calls(prober, to_answer)
         prompts = {"user": prompt, "tool": prober.around("user", "call", "tool", count=5, tools=True)[-1]}
-        return _SPACED_JSON + start + _messages(gaps | more_gaps, prompts, calls)
+        return _SPACED_JSON + start + _messages(gaps | more_gaps, prompts, _content(prober, frame), calls)
     except _Irregular:
         return None

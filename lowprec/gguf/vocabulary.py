@@ -9,6 +9,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from lowprec.architectures.base import Values
 from lowprec.errors import ConfigError
+from lowprec.gguf.presets import without_presets
 from lowprec.gguf.pretokenizers import PRE_TOKENIZERS, identify, steps
 from lowprec.gguf.token_names import VISIBLE_MARKS, end_tokens
 
@@ -24,7 +25,7 @@ _SPACE = "▁"
 _REPLACE_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
 
 
-def describe_tokenizer(name: str, tokenizer: Any, rows: int, stops: list[int]) -> Values:
+def describe_tokenizer(name: str, tokenizer: Any, rows: int, stops: list[int], presets: str = "") -> Values:
     """The metadata for `tokenizer`, padded to the embedding's `rows`. Refuses one that llama.cpp has no name for."""
     definition = json.loads(tokenizer.backend_tokenizer.to_str()) if hasattr(tokenizer, "backend_tokenizer") else {}
     keys = _describe_splitting(definition)
@@ -61,23 +62,28 @@ def describe_tokenizer(name: str, tokenizer: Any, rows: int, stops: list[int]) -
     bare, whole = tokenizer.encode("a", add_special_tokens=False), tokenizer.encode("a")
     keys |= {"add_bos_token": whole[0] != bare[0], "add_eos_token": whole[-1] != bare[-1]}
     metadata = {_PREFIX + key: value for key, value in keys.items() if value not in (None, [])}
-    metadata |= _describe_templates(tokenizer.chat_template)
+    metadata |= _describe_templates(tokenizer.chat_template, presets)
     definition |= {"padding": None, "truncation": None}
     metadata[_PIPELINE] = json.dumps({"version": _PIPELINE_VERSION, "definition": definition})
     return metadata
 
 
-def _describe_templates(templates: str | dict[str, str] | None) -> Values:
+def _describe_templates(templates: str | dict[str, str] | None, presets: str) -> Values:
     """The default template under the plain key, and each other under its name, where llama.cpp finds `tool_use`."""
     if not isinstance(templates, dict):
-        return {_TEMPLATE: templates} if templates else {}
-    keys: Values = {_TEMPLATE if name == "default" else f"{_TEMPLATE}.{name}": text for name, text in templates.items()}
+        return {_TEMPLATE: presets + templates} if templates else {}
+    keys: Values = {
+        _TEMPLATE if name == "default" else f"{_TEMPLATE}.{name}": presets + text for name, text in templates.items()
+    }
     others = [name for name in templates if name != "default"]
     return keys | ({f"{_TEMPLATE}s": others} if others else {})
 
 
 def _read_templates(metadata: Values) -> str | dict[str, str] | None:
     prefix = f"{_TEMPLATE}."
+    metadata = {
+        key: without_presets(text) for key, text in metadata.items() if key == _TEMPLATE or key.startswith(prefix)
+    }
     named = {key.removeprefix(prefix): text for key, text in metadata.items() if key.startswith(prefix)}
     if not named:
         return metadata.get(_TEMPLATE)

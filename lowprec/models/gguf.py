@@ -22,6 +22,7 @@ from lowprec.gguf.container import TensorInfo
 from lowprec.gguf.joined import halves_of
 from lowprec.gguf.metadata import describe_model
 from lowprec.gguf.modelfile import ollama_command
+from lowprec.gguf.presets import Presets, llama_server_command
 from lowprec.gguf.vocabulary import SUPPRESSED_KEY, describe_tokenizer, model_name, spaces_differ
 from lowprec.gguf.write import header_bytes, stored_bytes, write_file
 from lowprec.models.family import family_of, values_of
@@ -32,7 +33,7 @@ from lowprec.paths import split_revision
 from lowprec.quant import Blocks, quantize
 from lowprec.storage import whole_file
 
-__all__ = ["check_exportable", "ollama_command", "write_gguf", "write_modelfile"]
+__all__ = ["check_exportable", "llama_server_command", "ollama_command", "write_gguf", "write_modelfile"]
 
 Weights = Iterable[tuple[str, Tensor | Blocks]]
 _MIX_NAMES = {format: mix for mix, format in MIXES.items()}
@@ -78,7 +79,11 @@ def file_sizes(source: ModelSource, formats: Mapping[str, Sequence[str]]) -> tup
 def write_modelfile(folder: Path, source: ModelSource, system: str | None = None) -> Path:
     """Write `Modelfile` for the `model.gguf` in `folder`, with the chat template, stop tokens and `system` prompt."""
     stops = stop_tokens(source.tokenizer, source.generation_config)
-    return modelfile.write_modelfile(folder, source.tokenizer, stops, system)
+    return modelfile.write_modelfile(folder, source.tokenizer, stops, system, _presets(source))
+
+
+def _presets(source: ModelSource) -> Presets:
+    return Presets.of(source.tokenizer, source.generation_config, source.remembered)
 
 
 def _exportable_family(config: Any) -> Architecture:
@@ -107,7 +112,9 @@ class _Export:
             ) from None
         self.metadata["general.name"] = model_name(Path(split_revision(source.name)[0]).name or "model", tokenizer)
         stops = stop_tokens(tokenizer, source.generation_config)
-        self.metadata |= describe_tokenizer(source.name, tokenizer, config.vocab_size, stops)
+        presets = _presets(source)
+        self.metadata |= describe_tokenizer(source.name, tokenizer, config.vocab_size, stops, presets.before_template())
+        self.metadata |= presets.metadata()
         if suppressed := getattr(source.generation_config, "suppress_tokens", None):
             self.metadata[SUPPRESSED_KEY] = list(suppressed)
         self.shapes = {

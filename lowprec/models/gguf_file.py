@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import AutoConfig, GenerationConfig
 
 from lowprec.formats import FLOATS
+from lowprec.gguf.presets import read_sampling
 from lowprec.gguf.read import GgufModel
 from lowprec.gguf.vocabulary import SUPPRESSED_KEY, read_stop_tokens, read_tokenizer
 from lowprec.models.reading import reading
@@ -29,7 +30,9 @@ def describe_gguf(name: str, file: GgufModel) -> tuple[Any, Any, Any]:
     config = AutoConfig.for_model(file.family.model_type, **tokens, **file.values)
     config.name_or_path = name
     stops = read_stop_tokens(file.metadata) or None
-    generation = GenerationConfig(bos_token_id=first, eos_token_id=stops, pad_token_id=padding)
+    generation = GenerationConfig(
+        bos_token_id=first, eos_token_id=stops, pad_token_id=padding, **read_sampling(file.metadata)
+    )
     generation.suppress_tokens = file.metadata.get(SUPPRESSED_KEY)
     return config, tokenizer, generation
 

@@ -9,9 +9,10 @@ from typing import Any
 from torch import Tensor
 
 from lowprec.data.remembered import Remembered
+from lowprec.gguf.presets import read_sampling
 from lowprec.gguf.read import GgufModel
 from lowprec.gguf.tokenizer import GgufTokenizer
-from lowprec.gguf.vocabulary import read_stop_tokens, tokenizer_parts
+from lowprec.gguf.vocabulary import SUPPRESSED_KEY, read_stop_tokens, tokenizer_parts
 from lowprec.models.locating import locate, may_name_a_gguf
 from lowprec.models.reading import reading
 from lowprec.models.source import ModelSource
@@ -46,7 +47,10 @@ class GgufSource(ModelSource):
         self.tokenizer = GgufTokenizer(*tokenizer_parts(name, file.metadata))
         if len(self.tokenizer) > self.embedding_rows:
             raise ValueError("it has more tokens than embeddings")
-        self.generation_config = SimpleNamespace(eos_token_id=read_stop_tokens(file.metadata))
+        self.generation_config = SimpleNamespace(
+            eos_token_id=read_stop_tokens(file.metadata), **read_sampling(file.metadata)
+        )
+        self.generation_config.suppress_tokens = file.metadata.get(SUPPRESSED_KEY)
         self.remembered = Remembered.from_gguf(file.metadata, name)
 
     @functools.cached_property

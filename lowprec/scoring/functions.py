@@ -106,7 +106,7 @@ def _prompt(case: Case) -> Any:
 
 def _completion(answer: Answer, case: Case) -> Any:
     if not _is_conversation(case):
-        return answer.text
+        return answer.whole
     if answer.tool_calls:
-        return [{"role": "assistant", "content": answer.content, "tool_calls": answer.tool_calls}]
-    return [{"role": "assistant", "content": answer.text}]
+        return [{"role": "assistant", "content": answer.before_text + answer.content, "tool_calls": answer.tool_calls}]
+    return [{"role": "assistant", "content": answer.whole}]

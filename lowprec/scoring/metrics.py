@@ -15,6 +15,7 @@ from typing import Any
 import regex
 
 from lowprec.data import Case
+from lowprec.data.json_answers import may_be_json
 from lowprec.decoding import Answer
 from lowprec.errors import ConfigError, RunError
 from lowprec.paths import user_path
@@ -77,7 +78,9 @@ def _same_calls(answer: Answer, case: Case) -> bool:
 
 
 def _exact_match(answer: Answer, case: Case) -> bool:
-    return _comparable(said(answer.content)) == _comparable(said(case.expected)) and _same_calls(answer, case)
+    is_same = _comparable(said(answer.content)) == _comparable(said(case.expected))
+    # JSON is trained in one spelling, which need not be that of the expected answer.
+    return (is_same or (may_be_json(case.expected) and _same_json(answer, case))) and _same_calls(answer, case)
 
 
 def _word_overlap(answer: Answer, case: Case) -> float:
@@ -178,7 +181,7 @@ def _from_file(spec: str) -> Metric:
         ) from None
 
     def judge(answer: Answer, case: Case) -> Any:
-        return function(answer.text, copy.deepcopy(case.record))  # which a group's other answers get too
+        return function(answer.whole, copy.deepcopy(case.record))  # which a group's other answers get too
 
     return Metric(name, judge, code=file_digest(path))
 

@@ -9,6 +9,7 @@ from typing import Any
 from tqdm import tqdm
 
 from lowprec.data import Case, Examples, Prompt, Prompter, Remembered, Seen
+from lowprec.data.answer_defaults import USUAL_NEW_TOKENS, room_for
 from lowprec.decoding import Answer, Decoder, Generation, check_prompt
 from lowprec.errors import ConfigError
 from lowprec.models import ModelSource
@@ -18,17 +19,7 @@ from lowprec.scoring.scores import Prediction, Scores
 from lowprec.shell import quoted
 
 _BATCH_SIZE = 16
-_SPARE_TOKENS = 16
-_CONSTRAINTS, _ENDINGS = ("choices", "json_schema"), ("stop", "min_new_tokens")
 _COMPARED_WHOLE = ("exact_match", "json", "tool_call")  # by these, an answer far longer than the expected one is wrong
-
-
-@dataclass(kw_only=True)
-class ScoredGeneration(Generation):
-    max_new_tokens: int | None = None  # type: ignore[assignment]  # by default, from the expected answers' lengths
-
-    def keys_set(self) -> dict[str, Any]:
-        return {key: value for key, value in dataclasses.asdict(self).items() if value != getattr(type(self), key)}
 
 
 @dataclass(kw_only=True)
@@ -36,11 +27,11 @@ class ScoringConfig:
     """The keys `metric` and `generation`, for a recipe's `Config` to inherit. docs/scoring.md describes them."""
 
     metric: list[str] | None = None
-    generation: ScoredGeneration | None = None
+    generation: Generation | None = None
 
     def or_remembered(self, remembered: Remembered) -> "ScoringConfig":
-        """These keys, and for one that is not set, that of the run that trained the model. `metric=[]` sets none."""
-        metric, generation = self.metric, self.generation
+        """With the metric of the run that trained the model, unless one is set. `metric=[]` sets none."""
+        metric = self.metric
         built_in = [name for name in remembered.metric if name in METRICS]  # a model never names code to run
         if metric is None and built_in:
             metric = built_in
@@ -48,25 +39,23 @@ class ScoringConfig:
                 f"Scoring by {', '.join(metric)}, as the run that trained the model did. "
                 f"{quoted('metric=[]')} would not."
             )
-        own = (generation or ScoredGeneration()).keys_set()
-        keys = {
-            key: value for key, value in remembered.generation.items() if key in Generation.names() and key not in own
-        }
-        for one, other in ((_CONSTRAINTS, (*_CONSTRAINTS, *_ENDINGS)), (_ENDINGS, _CONSTRAINTS)):
-            if own.keys() & one:  # which cannot be set together
-                keys = {key: value for key, value in keys.items() if key not in other}
-        if metric and keys:
-            generation = ScoredGeneration(**keys | own)
-            notice(f"Generating with that run's {', '.join(keys)}.")
-        return ScoringConfig(metric=metric, generation=generation)
+        return ScoringConfig(metric=metric, generation=self.generation)
 
-    def scorer(self, source: ModelSource, examples: Examples | None, seed: int) -> "Scorer | None":
+    def schemas(self, remembered: Remembered) -> dict[str, Any]:
+        """For `load_examples`: the schema that expected answers are checked against."""
+        if self.generation and (self.generation.choices or self.generation.json_schema is not None):
+            return {"schema": self.generation.schema()}
+        return {"earlier_schema": remembered.generation.get("json_schema")}
+
+    def scorer(
+        self, source: ModelSource, examples: Examples | None, seed: int, as_trained: bool = True
+    ) -> "Scorer | None":
         """None without a metric. `examples` must have been loaded with `keep_cases`."""
         if self.generation and not self.metric:
             raise ConfigError("generation is for the answers that are scored. Set a metric, such as exact_match.")
         if self.metric and examples is None:
             raise ConfigError("metric needs held-out data. Set dataset_val.source or, to fine-tune, val_fraction.")
-        return Scorer(self, source, examples, seed) if self.metric and examples else None
+        return Scorer(self, source, examples, seed, as_trained) if self.metric and examples else None
 
 
 def case_prompt(case: Case, examples: Examples, source: ModelSource, generation: Generation) -> Prompt:
@@ -80,20 +69,23 @@ def case_prompt(case: Case, examples: Examples, source: ModelSource, generation:
 class Scorer:
     """Scores any model that has the tokenizer of `source`. Making one makes every check, and needs no weights."""
 
-    def __init__(self, cfg: ScoringConfig, source: ModelSource, examples: Examples, seed: int = 0) -> None:
-        self.metrics, self._given = load_metrics(cfg.metric or ()), cfg.generation or ScoredGeneration()
+    def __init__(
+        self, cfg: ScoringConfig, source: ModelSource, examples: Examples, seed: int = 0, as_trained: bool = True
+    ) -> None:
+        self.metrics, self._given = load_metrics(cfg.metric or ()), cfg.generation or Generation()
         self._cases = [case for case in examples.cases() if case]
         if len(self._cases) < len(examples):
             raise ConfigError(
                 "metric needs questions and their answers, and this data was read as plain text. Say which columns "
                 "they are, as in dataset.column_map.input=text dataset.column_map.output=label."
             )
-        generation, length = self._given, self._given.max_new_tokens
-        if length is None:
-            length = 2 * int(examples.trained.max()) + _SPARE_TOKENS
-            if not all(metric.is_built_in and metric.name in _COMPARED_WHOLE for metric in self.metrics):
-                length = max(length, Generation.max_new_tokens)
-        generation = dataclasses.replace(generation, max_new_tokens=length)
+        length = room_for(int(examples.trained.max()))
+        if not all(metric.is_built_in and metric.name in _COMPARED_WHOLE for metric in self.metrics):
+            length = max(length, USUAL_NEW_TOKENS)
+        asked = dataclasses.replace(
+            self._given, template_args=examples.answers.template_args | (self._given.template_args or {})
+        )
+        self._generation = generation = asked.for_model(source, as_trained, usual_new_tokens=length)
         self._sampling, self._form = generation.sampling(seed), generation.form(source, examples.answers.choices)
         self._labels = self._known_labels(source, examples)
         self._learned = (source.remembered.run.seen or Seen()).has_learned(examples.questions).tolist()
@@ -101,6 +93,9 @@ class Scorer:
         for case in self._cases:
             for metric in self.metrics:
                 metric.check(case)
+        for metric in self.metrics:
+            if metric.trl_function:
+                metric.trl_function.check(list(dict.fromkeys(name for case in self._cases for name in case.record)))
         if METRICS["tool_call"] in self.metrics and not any(case.expected_calls for case in self._cases):
             raise ConfigError("metric=tool_call finds no call in the expected answers. Choose another metric.")
         self._prompts = [case_prompt(case, examples, source, generation) for case in self._cases]
@@ -108,7 +103,7 @@ class Scorer:
     def _known_labels(self, source: ModelSource, examples: Examples) -> frozenset[str] | None:
         """The answers that are valid, if the expected ones are labels."""
         expected = {said(case.expected) for case in self._cases}
-        choices = self._given.choice_list(source.remembered.labels or examples.answers.choices)
+        choices = self._generation.choice_list(source.remembered.labels or examples.answers.choices)
         if choices and (missing := sorted(expected - set(choices))):
             notice(f"{len(missing):,} expected answer(s), such as {missing[0]!r:.60}, are not among the choices.")
         trained = source.remembered.labels or []
@@ -120,7 +115,7 @@ class Scorer:
     @property
     def generation_keys(self) -> dict[str, Any]:
         """Those that were set, as plain values that name no file."""
-        return dataclasses.replace(self._given, json_schema=self._given.schema()).keys_set()
+        return self._given.plain_keys()
 
     @property
     def cached_tokens(self) -> int:

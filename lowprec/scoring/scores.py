@@ -64,6 +64,7 @@ class Prediction(NamedTuple):
         turns = [message for message in case.messages if message["role"] != "system"]
         line = {"prompt": turns[0]["content"] if len(turns) == 1 else case.messages}
         line |= {"expected": case.expected, "completion": answer.text}
+        line |= {"reasoning": answer.reasoning} if answer.reasoning else {}
         if case.expected_calls or answer.tool_calls:
             line |= {"expected_tool_calls": case.expected_calls, "tool_calls": answer.tool_calls}
         return line | ({"cut_short": True} if answer.cut_short else {}) | self.scores

@@ -3,6 +3,7 @@
 import contextlib
 import hmac
 import ipaddress
+import secrets
 import socket
 from collections.abc import Mapping
 from http import HTTPStatus
@@ -12,6 +13,7 @@ from lowprec.errors import ConfigError
 from lowprec.serving.refusal import Refusal
 from lowprec.serving.settings import ServerConfig
 
+NO_KEY = "none"
 _BACKLOG = 2048  # connections that the system holds until they are accepted
 
 
@@ -49,10 +51,10 @@ class Access:
     """
 
     def __init__(self, cfg: ServerConfig, address: str) -> None:
-        self._key = cfg.api_key
+        self.made_key = secrets.token_urlsafe(24) if cfg.api_key is None and not is_loopback(address) else None
+        self._key = self.made_key or (None if (cfg.api_key or "").lower() == NO_KEY else cfg.api_key)
         self._own_names = {_host_name(f"//{name}") for name in (cfg.host, *(cfg.allowed_hosts or ()))} - {""}
         self._checks_names = is_loopback(address) or bool(cfg.allowed_hosts)
-        self.is_open_to_all = not is_loopback(address) and cfg.api_key is None
 
     def check_names(self, headers: Mapping[str, str]) -> None:
         names = {"Host": _host_name("//" + headers.get("host", ""))}

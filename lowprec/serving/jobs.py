@@ -27,7 +27,8 @@ _KINDS: dict[str, tuple[type, ...]] = {  # of the fields that have the name of a
 }
 # Fields of OpenAI's that say nothing about the answer.
 _BOOKKEEPING = ("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key")
-_UNCONSTRAINED = {"choices": None, "json_schema": None}
+_UNCONSTRAINED = {"choices": ["any"], "json_schema": None}
+_USUAL_NEW_TOKENS = 1024
 
 
 @dataclass
@@ -70,8 +71,7 @@ class JobReader:
         defaults = {key: getattr(cfg, key) for key in Generation.names()}
         defaults["json_schema"] = cfg.schema()  # its file is read now, and once
         self._defaults = Generation(**defaults)
-        self._defaults.sampling(seed)  # these two check the keys
-        self._defaults.form(source)
+        self._defaults.for_model(source, cfg.as_trained).form(source)  # which checks the keys
 
     def chat(self, body: bytes) -> Job:
         fields = Fields.parse(body)
@@ -85,7 +85,7 @@ class JobReader:
         if forced:
             keys |= _UNCONSTRAINED | {"stop": None, "min_new_tokens": 0}
         longest = [fields.count(name, 1) for name in ("max_completion_tokens", "max_tokens")]
-        generation = self._generation(fields, keys, longest[0] or longest[1])
+        generation = self._generation(fields, keys, longest[0] or longest[1], chat=True)
         likeliest = fields.count("top_logprobs", 0, _MOST_LIKELIEST)
         if fields.take("logprobs", bool):
             likeliest = likeliest or 0
@@ -111,7 +111,9 @@ class JobReader:
         given = fields.need("prompt", str, list)
         given = [given] if isinstance(given, str) or not given or type(given[0]) is int else given
         longest = fields.count("max_tokens", 0)
-        generation = self._generation(fields, _response_format(fields), None if longest is None else max(longest, 1))
+        generation = self._generation(
+            fields, _response_format(fields), None if longest is None else max(longest, 1), chat=False
+        )
         likeliest, echo = fields.count("logprobs", 0, _MOST_LIKELIEST), fields.take("echo", bool)
         fields.only("suffix", "")
         fields.only("best_of", 1, generation.n)
@@ -131,18 +133,21 @@ class JobReader:
             raise Refusal(f"prompt must be {wanted}, not {prompt!r:.60}.", param="prompt")
         return prompt
 
-    def _generation(self, fields: Fields, keys: dict[str, Any], longest: int | None) -> Generation:
+    def _generation(self, fields: Fields, keys: dict[str, Any], longest: int | None, chat: bool) -> Generation:
         """The server's keys, then `keys`, then the request's fields. A request's constraint replaces the server's."""
         given = {name: value for name, kinds in _KINDS.items() if (value := fields.take(name, *kinds)) is not None}
         if "choices" in given:
             keys = {"json_schema": None} | keys
         given |= {"max_new_tokens": longest} if longest else {}
         generation = dataclasses.replace(self._defaults, **keys | given)
-        is_held = any(getattr(generation, key) and key not in keys | given for key in ("choices", "json_schema"))
+        is_held = any(
+            getattr(generation, key) not in (None, ["any"]) and key not in keys | given
+            for key in ("choices", "json_schema")
+        )
         if is_held and given.get("stop"):
             remedy = 'Leave it out, or lift that in a chat with response_format={"type": "text"}'
             raise Refusal(f"This server holds answers to a form, so stop cannot be set. {remedy}.", param="stop")
-        return generation
+        return generation.for_model(self._source, self._cfg.as_trained, chat, _USUAL_NEW_TOKENS)
 
     def _check_size(self, answers: int) -> None:
         if answers > (most := self._cfg.batch_size + self._cfg.max_queue):
@@ -200,10 +205,16 @@ def _response_format(fields: Fields) -> dict[str, Any]:
 
 
 def _parameters_by_name(tools: list[Any]) -> dict[str, dict[str, Any]]:
-    """Each tool's schema for its arguments."""
+    """Each tool's `parameters`, and whether it is `strict`."""
     functions = [Fields(tool, f"tools[{index}]").section("function") for index, tool in enumerate(tools)]
     takes_none = {"additionalProperties": False}
-    return {each.need("name", str): each.take("parameters", dict) or takes_none for each in functions}
+    return {
+        each.need("name", str): {
+            "parameters": each.take("parameters", dict) or takes_none,
+            "strict": each.take("strict", bool),
+        }
+        for each in functions
+    }
 
 
 def _forced_tools(choice: str | dict[str, Any], parameters: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
@@ -223,6 +234,9 @@ def _forcing_a_call(prompt: Prompt, form: AnswerForm, tools: dict[str, dict[str,
     """Hold the answer to one call in JSON. If the model puts a tag before such JSON, the prompt ends with that."""
     own = form.call_form(prompt)
     tag = own.opening.partition("{")[0] if own and "{" in own.opening else ""
-    ids = prompt.ids + form.tokenizer.encode(tag, add_special_tokens=False) if prompt.ids else []
-    grammar = Grammar.of_call(tools, form.tokenizer, form.end_tokens)
-    return dataclasses.replace(prompt, ids=ids), dataclasses.replace(form, grammar=grammar)
+    if tag and (reasoning := prompt.reasoning) and reasoning.is_possible:  # the tag must then wait for its end
+        reasoning = dataclasses.replace(reasoning, answer_marks=(*reasoning.answer_marks, tag.strip()))
+        prompt = dataclasses.replace(prompt, reasoning=reasoning)
+    elif prompt.ids:
+        prompt = dataclasses.replace(prompt, ids=prompt.ids + form.tokenizer.encode(tag, add_special_tokens=False))
+    return prompt, dataclasses.replace(form, grammar=Grammar.of_call(tools, form.tokenizer, form.end_tokens))

@@ -40,7 +40,9 @@ class _Choice:
         text, finish = progress.text, None
         if progress.is_finished:
             text, calls, finish = self._ending(progress.request)
-        elif job.must_call or not text:
+        elif job.must_call:
+            text = ""
+        if not (text or progress.reasoning or progress.is_finished):
             return None
         self._characters += len(text)
         choice: Json = {"index": self._index, "logprobs": self._new_logprobs(progress), "finish_reason": finish}
@@ -49,6 +51,8 @@ class _Choice:
             return choice | {"text": text if has_begun else self._echo + text}
         message: Json = {} if job.streams else {"role": "assistant"}
         message["content"] = None if calls and not text else text
+        if progress.reasoning:
+            message["reasoning_content"] = progress.reasoning
         if calls and job.streams:
             message["tool_calls"] = [{"index": index} | _on_the_wire(call) for index, call in enumerate(calls)]
         elif calls:

@@ -48,8 +48,8 @@ class Server:
         with open_listener(self._cfg.host, self._cfg.port) as listener:
             address, port = listener.getsockname()[:2]
             self._listening = listener, (access := Access(self._cfg, address))
-            if access.is_open_to_all:
-                notice(f"Warning: host={self._cfg.host} lets in other machines, and no api_key is set to keep any out.")
+            if access.made_key:
+                notice(f"host={self._cfg.host} lets in other machines, so clients need this API key: {access.made_key}")
             yield f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
 
     def run(self, model: Any) -> None:

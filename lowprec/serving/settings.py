@@ -21,7 +21,6 @@ class ServerConfig(Generation):
     max_queue: int = 256
     max_context: int | None = None
     max_body_bytes: int = 2_000_000
-    max_new_tokens: int = 1024
     system: str | None = field(default=None, metadata={"verbatim": True})
     as_trained: bool = True
 

@@ -20,6 +20,7 @@ class Progress(NamedTuple):
 
     request: Request
     text: str  # that is new
+    reasoning: str  # that is new
     rated: int  # how many likelihoods it had
     is_finished: bool
 
@@ -81,7 +82,8 @@ class Worker:
         is_finished = request.finish is not None
         listener = self._listeners.pop(request) if is_finished else self._listeners[request]
         if is_finished or listener.hears_each_step:
-            listener.tell(Progress(request, request.text.take(), len(request.likelihoods), is_finished))
+            news = request.text.take(), request.text.take_reasoning()
+            listener.tell(Progress(request, *news, len(request.likelihoods), is_finished))
 
     def _fail_all(self, cause: str) -> None:
         self.engine.close()

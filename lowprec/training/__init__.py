@@ -1,6 +1,7 @@
 """The training loop, and what a recipe needs before and after it."""
 
 from lowprec.models.predictions import Predictions
+from lowprec.training.datasets import FinetuneConfig, load_training_data
 from lowprec.training.evaluation import evaluate
 from lowprec.training.identity import first_day, split_examples
 from lowprec.training.loop import train
@@ -11,6 +12,7 @@ from lowprec.training.run import Run
 from lowprec.training.settings import TrainingConfig
 
 __all__ = [
+    "FinetuneConfig",
     "Objective",
     "Predictions",
     "Run",
@@ -19,6 +21,7 @@ __all__ = [
     "TrainingConfig",
     "evaluate",
     "first_day",
+    "load_training_data",
     "save_results",
     "split_examples",
     "train",

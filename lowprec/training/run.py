@@ -112,20 +112,15 @@ class Run:
 
     def _remember(self, remembered: Remembered) -> Scorer | None:
         """Replace what the source remembers of an earlier run, and make the scorer, which reads the new labels."""
-        source, answers = self.source, self.examples.answers
-        labels = answers.labels_after(source.remembered.labels)
-        if self.cfg.generation and self.cfg.generation.choices == ["labels"]:  # then the user says that they are
-            labels = labels or answers.choices
+        source = self.source
         base = Path(source.name).expanduser()
         base_model = str(base.resolve()) if self.cfg.lora and base.exists() else None
         record = dataclasses.replace(remembered.run, seen=self._note_rows(), base_model=base_model)
-        source.remembered = dataclasses.replace(remembered, labels=labels, calls_tools=answers.calls_tools, run=record)
+        source.remembered = dataclasses.replace(remembered, run=record)
         scorer = self.cfg.scorer(source, self._all_held_out and self._all_held_out.firsts(), self.cfg.seed)
         if scorer:
             built_in = [metric.name for metric in scorer.metrics if metric.is_built_in]
-            source.remembered = dataclasses.replace(
-                source.remembered, metric=built_in, generation=scorer.generation_keys
-            )
+            source.remembered = dataclasses.replace(source.remembered, metric=built_in)
         return scorer
 
     def _note_rows(self) -> Seen:

@@ -63,10 +63,11 @@ CONTROL = (
 )
 
 
-def make_tokenizer(template: str | None = CHATML, bos: bool = False) -> PreTrainedTokenizerFast:
-    """A token a byte, except that " Y" is one. The pad token is the end token."""
-    symbols = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "ĠY"]
-    core = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, [("Ġ", "Y")]))
+def make_tokenizer(template=CHATML, bos=False, merges_spaces=False) -> PreTrainedTokenizerFast:
+    """A token a byte, except that " Y" is one, and on request "\\n\\n" and " L". The pad token is the end token."""
+    merges = [("Ġ", "Y"), ("Ċ", "Ċ"), ("Ġ", "L")] if merges_spaces else [("Ġ", "Y")]
+    symbols = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+    core = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, merges))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     core.add_special_tokens(CONTROL.split())
     if bos:

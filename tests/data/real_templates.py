@@ -17,7 +17,7 @@ _CONTROL = re.compile(
 
 def tokenizer_for(name):
     template = (FOLDER / f"{name}.jinja").read_text(encoding="utf-8")
-    tokenizer = make_tokenizer(template)
+    tokenizer = make_tokenizer(template, merges_spaces=True)
     tokenizer.add_tokens(sorted(set(_CONTROL.findall(template))), special_tokens=True)
     return tokenizer
 

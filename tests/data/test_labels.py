@@ -48,11 +48,11 @@ def simple_template(close: str) -> str:
     return "{% for m in messages %}" + turn + "{% endfor %}"
 
 
-def test_a_token_that_merges_prompt_and_answer_is_trained(load):
+def test_a_token_that_would_merge_prompt_and_answer_is_split_as_generation_splits_it(load):
     tokenizer = make_tokenizer(simple_template("eos_token"))
     (example,) = load(tokenizer, {"input": "Ok?", "output": "Yes"})
-    assert example.input_ids.tolist() == tokenizer("Q: Ok?\nA: Yes</s>")["input_ids"]
-    assert trained_texts(example, tokenizer) == [" Yes</s>"]
+    assert example.input_ids.tolist() == prompt_ids(tokenizer, "Ok?") + tokenizer("Yes</s>")["input_ids"]
+    assert trained_texts(example, tokenizer) == ["Yes</s>"]
     assert example.labels[-1] == tokenizer.pad_token_id
 
 

@@ -90,7 +90,7 @@ def test_no_template_is_refused_or_loses_anything_silently(load, capsys, tmp_pat
         (
             "glm4moe",
             "two turns",
-            ["\n<think></think>\nLEARN_answer<|user|>", "\n<think></think>\nLEARN_reply</s>"],
+            ["\nLEARN_answer<|user|>", "\nLEARN_reply</s>"],
         ),
         (
             "deepseek_r1_distill",

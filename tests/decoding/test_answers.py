@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from lowprec import ConfigError
 from lowprec.data import Prompt
 from lowprec.decoding import Decoder, Generation, Sampling
+from lowprec.decoding.backends import as_backend
 from lowprec.decoding.engine import Engine
 from lowprec.decoding.request import Request
 from lowprec.decoding.sampling import penalize, pick, probabilities
@@ -84,6 +85,14 @@ def test_a_schema_reads_no_other_file(source, tmp_path):
 
 def test_the_most_choices_allowed_compile(source):
     assert Generation(choices=[f"label_{number**3:x}_of_many" for number in range(5000)]).form(source).grammar
+
+
+def test_a_token_that_the_model_suppresses_is_never_chosen(source):
+    model = load_model(source, "cpu", torch.float32)
+    finished(Engine(as_backend(model), source.tokenizer), request := Request(IDS[:9], Sampling(1)))
+    model.generation_config.suppress_tokens = request.tokens
+    finished(Engine(as_backend(model), source.tokenizer), again := Request(IDS[:9], Sampling(1)))
+    assert again.tokens != request.tokens
 
 
 def test_each_of_n_has_its_own_stream_and_the_first_is_the_seeds(source):

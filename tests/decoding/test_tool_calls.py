@@ -6,7 +6,7 @@ from lowprec.data import Prompt
 from lowprec.data.chat import ChatFormat
 from lowprec.data.messages import Conversation
 from lowprec.decoding import AnswerForm, Sampling
-from lowprec.decoding.tool_calls import as_call
+from lowprec.decoding.tool_calls import as_call, call_form
 from lowprec.models.stops import stop_tokens
 from tests.data import real_templates
 
@@ -51,6 +51,24 @@ def test_calls_come_back_as_they_were_trained(name):
         # Some templates end the turn after each call.
         assert answer.tool_calls in (calls, calls[:1] if name.startswith(("llama3_", "gptoss", "muse")) else calls)
         assert not answer.content.rpartition("</think>")[2].strip() and answer.content.startswith(streamed)
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "48213", "48213"),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "None", None),
+        ({"$ref": "#/$defs/code"}, "1", "1"),
+        ({"type": ["string", "number"]}, "48213", 48213),
+        ({"type": "string"}, '"a"', '"a"'),
+    ],
+)
+def test_a_tagged_argument_takes_the_type_that_its_schema_allows(schema, written, value):
+    tokenizer = real_templates.tokenizer_for("qwen3_5_nothink")
+    parameters = {"properties": {"zip": schema}, "$defs": {"code": {"enum": ["1", "2"]}}}
+    text = f"<tool_call>\n<function=f>\n<parameter=zip>\n{written}\n</parameter>\n</function>\n</tool_call>"
+    form = call_form(tokenizer, stop_tokens(tokenizer, None))
+    assert form.parse(text, [{"name": "f", "parameters": parameters}])[1] == [as_call("f", {"zip": value})]
 
 
 @pytest.mark.parametrize(

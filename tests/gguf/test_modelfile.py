@@ -1,5 +1,4 @@
 import re
-import shutil
 
 import pytest
 
@@ -89,8 +88,8 @@ ASKED = [
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not (shutil.which("ollama") and real_templates.NAMES), reason="it needs ollama on PATH, and trl")
 def test_ollama_asks_as_transformers_does(tmp_path):
+    llama_cpp.require_ollama()
     llama_cpp.export(tiny_models.build("qwen2", tmp_path / "model"), tmp_path / "model.gguf")
     with (ollama := Ollama(tmp_path)).serving():
         for name in ("smollm2", "qwen2_5", "qwen3", "gemma3", "phi4", "llama3"):

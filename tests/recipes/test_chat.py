@@ -88,7 +88,7 @@ def test_ctrl_c_keeps_every_turn_even_those_that_the_model_forgot(settings, tmp_
 
 
 def test_ctrl_c_keeps_the_answer_that_it_cuts_short(settings, tmp_path, monkeypatch):
-    def stream(self, ids):
+    def stream(self, prompt, on_reasoning):
         yield "half an"
         raise KeyboardInterrupt
 

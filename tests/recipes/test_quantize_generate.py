@@ -162,7 +162,8 @@ def test_qat_and_quantize_say_what_to_run_next(model, capsys):
     assert "ollama create my-model -f qat/Modelfile" in capsys.readouterr().err
     lowprec.run("quantize", overrides=["model=qat", "system=Brief", "output_dir=again"])
     said = capsys.readouterr().err
-    assert "quantized already (q4_0, q8_0)" in said and "generate model=again system=Brief" in said
+    assert "quantized already (q4_0, q8_0)" in said and "generate model=again" in said
+    assert open_model("again").remembered.system == "Brief"
 
 
 @pytest.mark.parametrize(

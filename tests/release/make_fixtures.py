@@ -1,10 +1,8 @@
-"""Write `files/` and `surface.json` with release 0.1.0 (commit cf72cc3). They are never written with a later version.
+"""Write `files/` with release 0.1.0 (commit cf72cc3). They are never written with a later version.
 
 Install that commit in an environment of its own, and run this file with its Python, from outside any checkout:
 
     LOWPREC_ISA=portable OMP_NUM_THREADS=1 python path/to/tests/release/make_fixtures.py
-
-`recipes/` holds unchanged copies of that commit's four recipes.
 """
 
 import contextlib
@@ -15,7 +13,6 @@ import tempfile
 from pathlib import Path
 
 import commands
-import surface
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -94,7 +91,6 @@ def main():
         results["held_out_loss"] = {model: commands.loss(model) for model in stored}
         results["answer"] = {model: commands.sample(model) for model in ("model", "gguf/gptq-q4_0.gguf")}
     write_json(FILES / "results.json", results)
-    write_json(HERE / "surface.json", surface.describe())
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ from lowprec.decoding.backends import as_backend
 from lowprec.models import load_model
 from lowprec.serving import ServerConfig
 from lowprec.serving.access import Access
+from lowprec.serving.refusal import Refusal
 from tests.serving.conftest import serving
 from tests.serving.test_answers import TOOLS, asking
 
@@ -128,10 +129,14 @@ def test_a_foreign_name_is_refused_on_loopback(headers, status, client):
     assert exchange(client, "/v1/models", headers=headers)[0] == status
 
 
-def test_only_an_exposed_server_without_a_key_is_warned_of():
-    cases = [("127.0.0.1", None), ("::1", None), ("0.0.0.0", "key"), ("0.0.0.0", None)]
-    warned = [Access(ServerConfig(host=host, api_key=key), host).is_open_to_all for host, key in cases]
-    assert warned == [False, False, False, True]
+def test_a_server_beyond_loopback_makes_a_key_unless_told_to_have_none():
+    cases = [("127.0.0.1", None), ("::1", None), ("0.0.0.0", "key"), ("0.0.0.0", "none"), ("0.0.0.0", None)]
+    *others, exposed = (Access(ServerConfig(host=host, api_key=key), host) for host, key in cases)
+    assert not any(access.made_key for access in others) and len(exposed.made_key) >= 32
+    others[-1].check_key({})
+    exposed.check_key({"authorization": f"Bearer {exposed.made_key}"})
+    with pytest.raises(Refusal, match="API key"):
+        exposed.check_key({})
 
 
 def test_the_key_and_the_limits_hold(source):

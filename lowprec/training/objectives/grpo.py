@@ -10,7 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lowprec.config.schema import to_tree
 from lowprec.data import Case, Examples
+from lowprec.data.answer_defaults import USUAL_NEW_TOKENS
 from lowprec.data.examples import TokenFile
 from lowprec.data.forms import Form
 from lowprec.decoding.generation import MAX_ANSWERS
@@ -61,7 +63,11 @@ class Grpo(Objective):
         return load_metrics(self.reward)
 
     def identity(self) -> dict[str, Any]:
-        return super().identity() | {"reward_code": [each.code for each in self._rewards if each.code] or None}
+        generation = to_tree(self.generation) | {"max_new_tokens": self.generation.max_new_tokens or USUAL_NEW_TOKENS}
+        return super().identity() | {
+            "generation": generation,
+            "reward_code": [each.code for each in self._rewards if each.code] or None,
+        }
 
     def extra_memory(self, setup: Setup) -> int:
         reference = bool(self.beta) * setup.source.parameter_count * setup.dtype.itemsize
@@ -69,7 +75,7 @@ class Grpo(Objective):
         return reference + setup.decoding.memory_bytes(self._sampler.cached_tokens(answers))
 
     def growth(self) -> tuple[int, int]:
-        return self.group_size, self.generation.max_new_tokens
+        return self.group_size, self._sampler.sampling.max_new_tokens
 
     def start(self, model: CausalLM, setup: Setup, saved: dict[str, Tensor]) -> None:
         self._setup = setup
@@ -111,7 +117,7 @@ class Grpo(Objective):
         return float(examples.trained[indices].sum() / self._trained_share)
 
     def loss(self, predictions: Predictions) -> dict[str, Tensor]:
-        batch, temperature = predictions.batch, self.generation.temperature
+        batch, temperature = predictions.batch, self._sampler.sampling.temperature
         log_probs = predictions.log_probs(temperature)
         sampled_at = log_probs.new_tensor(
             [value for index in batch.indices for value in self._rollouts[index].log_probs]
@@ -138,7 +144,7 @@ class Grpo(Objective):
         history, first = self._history, rollouts[0]
         history["step"] += 1
         history["had_signal"] |= has_signal
-        texts = {"prompt": case.messages[-1]["content"], "answer": first.answer.text + "…" * first.answer.cut_short}
+        texts = {"prompt": case.messages[-1]["content"], "answer": first.answer.whole + "…" * first.answer.cut_short}
         row = {"step": history["step"], "reward": first.reward} | {
             key: text[:_SHOWN_CHARACTERS] for key, text in texts.items()
         }

@@ -1,5 +1,6 @@
 """Sample answers from the model in training, and reward them."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lowprec.data import Case, Examples, Prompt
-from lowprec.decoding import Answer, Generation
+from lowprec.decoding import Answer, Generation, Sampling
 from lowprec.decoding.backends.base import Backend
 from lowprec.decoding.engine import Engine
 from lowprec.decoding.sampling import random_stream
@@ -25,7 +26,14 @@ _AT_ONCE = 32  # answers in the decoder's batch
 
 @dataclass(kw_only=True)
 class SampledGeneration(Generation):
-    temperature: float = 1.0
+    """An objective's own sampling, which owes nothing to how the model was scored."""
+
+    temperature: float | None = 1.0
+
+    def __post_init__(self) -> None:
+        for key in dataclasses.fields(Sampling):
+            if getattr(self, key.name, key.default) is None and key.name != "max_new_tokens":
+                setattr(self, key.name, 1.0 if key.name == "temperature" else key.default)
 
 
 class Rollout(NamedTuple):
@@ -41,9 +49,11 @@ class Rollout(NamedTuple):
 class Sampler:
     """Making one checks every prompt, and needs no weights."""
 
-    def __init__(self, generation: Generation, rewards: Sequence[Metric], setup: Setup) -> None:
+    def __init__(self, given: Generation, rewards: Sequence[Metric], setup: Setup) -> None:
+        generation = given.for_model(setup.source)  # for its constraint, and room for its answers
+        generation = dataclasses.replace(generation, top_k=given.top_k)
         self._generation, self._rewards, self._setup = generation, rewards, setup
-        self._sampling = generation.sampling(setup.seed)
+        self.sampling = generation.sampling(setup.seed)
         self._form = generation.form(setup.source, setup.examples.answers.labels)
         self._backend: Backend | None = None
         self.longest_prompt = 0
@@ -71,7 +81,7 @@ class Sampler:
 
     def cached_tokens(self, answers: int) -> int:
         """The most that the decoder holds at once, in a step of that many answers."""
-        return min(answers, _AT_ONCE) * (self.longest_prompt + self._sampling.max_new_tokens)
+        return min(answers, _AT_ONCE) * (self.longest_prompt + self.sampling.max_new_tokens)
 
     def sample(self, model: CausalLM, examples: Examples, cases: list[Case], count: int, seed: int) -> list[Rollout]:
         """`count` rewarded answers to each case, one group after another. Each rank samples some, and gets all."""
@@ -82,9 +92,9 @@ class Sampler:
         total = len(cases) * count
         for place in range(total * world.rank // world.size, total * (world.rank + 1) // world.size):
             prompt = prompts[place // count]
-            [request] = self._form.requests(prompt, self._sampling)
+            [request] = self._form.requests(prompt, self.sampling)
             request.generator, request.likeliest = random_stream(seed, place), 0
-            request.rating_temperature = self._sampling.temperature
+            request.rating_temperature = self.sampling.temperature
             asked[engine.add(request)] = prompt
         while engine.busy:
             engine.step()
@@ -117,7 +127,7 @@ class Sampler:
             try:
                 totals[place] += sum(reward(answer, cases[place // count]) for reward in earned)
             except RunError as error:
-                return f"{error} The answer was {answer.text!r:.500}."
+                return f"{error} The answer was {answer.whole!r:.500}."
         return totals
 
     def _from_trl_functions(self, rollouts: list[Rollout], cases: list[Case]) -> list[float]:
