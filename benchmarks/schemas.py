@@ -1,6 +1,6 @@
 """What a schema costs an extractor: its score when free, under the schema, and through OpenAI's `.parse`.
 
-python -m benchmarks.schemas DIR      DIR holds Restaurants-8k as train.jsonl and test.jsonl, with `text`, `asked` and `slots`
+python -m benchmarks.schemas DIR      DIR holds train.jsonl and test.jsonl of Restaurants-8k
 
 SmolLM2-135M-Instruct learns the first 300 training rows with the `task` config. Each row's keys are shuffled, and the
 schemas list them in another order than the model learns. `.parse` also makes every key required and nullable.
