@@ -1,6 +1,7 @@
 """Whether a dataset's answers are a set of labels, and the one spelling of each."""
 
 import re
+import string
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
@@ -18,6 +19,7 @@ _FEW_CHOICES = 32
 _CONTACT = re.compile(r"(\d[ ()./-]{0,2}){7}|\w@\w+[\w.-]*\.\w|://")  # a phone or account number, or an address
 _NUMBER = re.compile(r"[-+\d\s.,%$]+")
 _FREE_TEXT = re.compile(r"^[{\[]|(\S+ ){7}|\S \S+ .*[.!?]$|.{6}[。！？]$")
+_NARROW = {ord(char) + 0xFEE0: char for char in string.ascii_letters + string.digits}  # from their full-width forms
 _WORD_JOINER = re.compile(r"(?<=[^\W\d_])[_-](?=[^\W\d_])")
 
 
@@ -26,7 +28,9 @@ def label_key(answer: str) -> str:
     answer = answer.strip()
     if answer.startswith(("{", "[")):
         return answer
-    words = _WORD_JOINER.sub(" ", unicodedata.normalize("NFC", answer)).casefold().split()
+    words = _WORD_JOINER.sub(" ", unicodedata.normalize("NFC", answer).translate(_NARROW)).casefold().split()
+    if 0 < len(words) <= 2:  # longer ones that end so are sentences
+        words[-1] = re.sub(r"(?<=\w)\.$", "", words[-1])
     return re.sub(r"^(-?\d+)\.0+$", r"\1", " ".join(words))
 
 

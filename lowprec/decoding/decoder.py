@@ -1,6 +1,5 @@
 """Text from prompts, with one sampling for all: the engine as a recipe wants it."""
 
-import collections
 import dataclasses
 import itertools
 import weakref
@@ -60,18 +59,28 @@ class Decoder:
 
     def answers(self, prompts: Iterable[Prompt], batch_size: int = 1) -> Iterator[list[Answer]]:
         """The `form.n` answers to each prompt, in order. A blank prompt gets none."""
+        early: dict[int, list[Answer]] = {}  # those that ended before an earlier prompt's
+        due = 0
+        for row, several in self.answers_as_finished(prompts, batch_size):
+            early[row] = several
+            while due in early:
+                yield early.pop(due)
+                due += 1
+
+    def answers_as_finished(self, prompts: Iterable[Prompt], batch_size: int = 1) -> Iterator[tuple[int, list[Answer]]]:
+        """The same answers, each prompt's as soon as they end, with that prompt's number."""
         form, sampling = self.form, self.sampling
-        pending: collections.deque[tuple[Prompt, list[Request]]] = collections.deque()
+        pending: dict[int, tuple[Prompt, list[Request]]] = {}
 
         def requests() -> Iterator[Request]:
-            for prompt in prompts:
-                pending.append((prompt, form.requests(prompt, sampling) if prompt.ids else []))
-                yield from pending[-1][1]
+            for row, prompt in enumerate(prompts):
+                pending[row] = prompt, form.requests(prompt, sampling) if prompt.ids else []
+                yield from pending[row][1]
 
         for _ in itertools.chain(self._run(requests(), batch_size), [None]):
-            while pending and all(request.finish for request in pending[0][1]):
-                prompt, finished = pending.popleft()
-                yield [form.answer(prompt, request) for request in finished]
+            for row in [row for row, (_, own) in pending.items() if all(request.finish for request in own)]:
+                prompt, finished = pending.pop(row)
+                yield row, [form.answer(prompt, request) for request in finished]
 
     def tokens(
         self, prompts: Sequence[Sequence[int]], generators: Sequence[torch.Generator]

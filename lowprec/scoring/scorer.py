@@ -125,11 +125,14 @@ class Scorer:
 
     def answers(self, model: Any, share: slice = slice(None)) -> Iterator[list[Answer]]:
         """Those of what `load_for_decoding` gave, or of any transformers model, to that share of the cases."""
+        made = dict(self._answers_as_finished(model, share))
+        return (made[row] for row in range(len(made)))
+
+    def _answers_as_finished(self, model: Any, share: slice = slice(None)) -> Iterator[tuple[int, list[Answer]]]:
         prompts, hidden = self._prompts[share], None if is_main_process() else True  # None: on a terminal only
         decoder = Decoder(model, self._form.tokenizer, self._sampling, self._form)
-        yield from tqdm(
-            decoder.answers(prompts, _BATCH_SIZE), "Answering", len(prompts), False, delay=1, disable=hidden
-        )
+        answers = decoder.answers_as_finished(prompts, _BATCH_SIZE)
+        yield from tqdm(answers, "Answering", len(prompts), False, delay=1, disable=hidden)
 
     def judge(self, answers: Iterable[list[Answer]]) -> Scores:
         """Score the answers to all the cases."""
@@ -141,15 +144,15 @@ class Scorer:
 
     def score(self, model: Any, folder: Path | None = None, name: str = "predictions.jsonl") -> Scores:
         """With a `folder`, the answers are written there: those made so far, if Ctrl-C or an error ends it."""
-        made: list[list[Answer]] = []
+        made: dict[int, list[Answer]] = {}
         try:
-            for several in self.answers(model):
-                made.append(several)
-            scores = self.judge(made)
+            for row, several in self._answers_as_finished(model):
+                made[row] = several
+            scores = self.judge(made[row] for row in range(len(made)))
         except BaseException:
             if folder and made:
-                pairs = zip(self._cases, made, strict=False)
-                unscored = [[Prediction(case, each, {}) for each in several] for case, several in pairs]
+                cases = enumerate(self._cases)
+                unscored = [[Prediction(case, each, {}) for each in made.get(row, ())] for row, case in cases]
                 Scores(unscored, learned=self._learned).write_predictions(folder, name)
                 notice(f"The answers to {len(made):,} of {len(self._cases):,} examples are in {folder / name}.")
             raise

@@ -29,10 +29,11 @@ def loaded(tmp_path, answers, column="answer", **options):
 
 
 def test_a_label_has_its_commonest_spelling(tmp_path, capsys):
-    messy = loaded(tmp_path, ["Billing", "billing", "BILLING", " billing", "card_lost", "Card lost", "card_lost"])
+    billing = ["Billing", "billing", "BILLING", " billing", "Billing.", "ｂｉｌｌｉｎｇ"]
+    messy = loaded(tmp_path, [*billing, "card_lost", "Card lost", "card_lost"])
     assert "'BILLING' as 'billing'" in capsys.readouterr().err
     assert messy.answers.labels == ["billing", "card_lost"]
-    assert messy.fingerprint == loaded(tmp_path, ["billing"] * 4 + ["card_lost"] * 3).fingerprint
+    assert messy.fingerprint == loaded(tmp_path, ["billing"] * 6 + ["card_lost"] * 3).fingerprint
 
 
 def test_a_test_file_takes_the_trained_spellings(tmp_path):

@@ -1,13 +1,12 @@
 """A score is of the data and the settings that the user means, or says that it is not."""
 
-import itertools
 import json
 
 import pytest
 
 import lowprec
 from lowprec import ConfigError
-from lowprec.scoring import Scorer
+from lowprec.decoding import Decoder
 from lowprec.testing import tiny_model
 
 
@@ -102,14 +101,14 @@ def test_the_last_line_says_that_training_did_not_help(root, tmp_path, capsys):
 
 @pytest.mark.parametrize("failure", [KeyboardInterrupt, lowprec.RunError])
 def test_answers_outlive_an_interrupt_and_a_failing_metric(failure, root, tmp_path, monkeypatch):
-    answers = Scorer.answers
+    answers = Decoder.answers_as_finished
 
-    def interrupted(self, model):
-        yield from itertools.islice(answers(self, model), 19)
+    def interrupted(*arguments):
+        yield from (each for each in answers(*arguments) if each[0] != 3)  # that one is still being written
         raise KeyboardInterrupt
 
     if failure is KeyboardInterrupt:
-        monkeypatch.setattr(Scorer, "answers", interrupted)
+        monkeypatch.setattr(Decoder, "answers_as_finished", interrupted)
     (tmp_path / "m.py").write_text("def f(completion, record):\n    return 1 / (19 - int(record['id']))\n")
     with pytest.raises(failure):
         evaluate(root, tmp_path, f"dataset.source={root / 'train.csv'}", f"metric={tmp_path / 'm.py'}:f")
