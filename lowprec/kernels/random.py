@@ -13,10 +13,11 @@ _MASK32, _MASK64 = 2**32 - 1, 2**64 - 1
 
 
 class Stream(enum.IntEnum):
-    """What the bits round. Bits used for two of these would leave some elements stuck."""
+    """What the bits are for. Bits used for two of these would leave some elements stuck."""
 
     WEIGHT = 0  # from which kernels/adamw.py derives a stream for each moment
     GRADIENT = 3
+    DROPOUT = 4
 
 
 def draw_seed() -> int:

@@ -12,6 +12,7 @@ from lowprec.kernels.blocks import decode
 from lowprec.kernels.dispatch import wide
 from lowprec.kernels.matmul import matmul
 from lowprec.kernels.memory import empty
+from lowprec.optim.rows import sparse_rows
 
 
 @dataclass(frozen=True)
@@ -110,10 +111,35 @@ class TiedLookup(torch.autograd.Function):
         return None, _add_rows(from_head, ctx.saved_tensors[0], grad, ctx.padding), None
 
 
-def _add_rows(total: Tensor, ids: Tensor, grad: Tensor, padding: int | None) -> Tensor:
+class _SparseLookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, ids: Tensor, padding: int | None) -> Tensor:
+        ctx.save_for_backward(ids)
+        ctx.shape, ctx.padding = weight.shape, padding
+        return torch.nn.functional.embedding(ids, weight)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        rows, sums = _row_sums(ctx.saved_tensors[0], grad, ctx.padding)
+        return sparse_rows(rows, sums.to(grad.dtype), ctx.shape), None, None
+
+
+def sparse_lookup(weight: Tensor, ids: Tensor, padding: int | None = None) -> Tensor:
+    """As `Matrix.lookup`, with a sparse gradient."""
+    return _SparseLookup.apply(weight, ids, padding)
+
+
+def _row_sums(ids: Tensor, grad: Tensor, padding: int | None) -> tuple[Tensor, Tensor]:
+    """The distinct ids, and the gradient of each in fp32."""
     rows, slots = ids.flatten().long().unique(return_inverse=True)
     parts = _as_rows(wide(grad))
     sums = parts.new_zeros(len(rows), parts.shape[1]).index_add_(0, slots, parts)
     if padding is not None:
         sums[rows == padding] = 0
+    return rows, sums
+
+
+def _add_rows(total: Tensor, ids: Tensor, grad: Tensor, padding: int | None) -> Tensor:
+    rows, sums = _row_sums(ids, grad, padding)
     return total.index_copy_(0, rows, sums.add_(total[rows]).to(total.dtype))

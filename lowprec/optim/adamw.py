@@ -11,6 +11,7 @@ from lowprec.kernels.adamw_state import Numbers, Slot, compress_moment, scale_sh
 from lowprec.kernels.dispatch import require
 from lowprec.kernels.random import make_key
 from lowprec.optim.base import Group, Numbered, RoundingOptimizer
+from lowprec.optim.rows import touched_rows
 from lowprec.optim.shards import first_element, is_sharded, local, shard_like
 
 ROUNDINGS = ("stochastic", "kahan", "nearest")
@@ -56,6 +57,9 @@ class AdamW(RoundingOptimizer):
 
     `rounding` is `stochastic`, `kahan` (two more bytes a parameter) or `nearest` (which loses them).
     `state_bits` is 8, 16 or 32; by default 32 for fp32 parameters and 16 otherwise.
+
+    A table with a sparse gradient, or in the set `lazy`, is updated lazily, as by torch's SparseAdam: a row whose
+    gradient is zero keeps its weights and moments, and costs nothing.
     """
 
     def __init__(
@@ -72,6 +76,10 @@ class AdamW(RoundingOptimizer):
     ) -> None:
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, defaults | {"rounding": rounding, "state_bits": state_bits}, seed)
+        self.lazy: set[Tensor] = set()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"lazy": self.lazy}
 
     def check_group(self, group: Group) -> None:
         check_settings(group)
@@ -83,28 +91,45 @@ class AdamW(RoundingOptimizer):
             state[name] = shard_like(parameter, torch.zeros((), dtype=dtype, device=parameter.device).expand(shape))
         return state
 
-    def _slot(self, parameter: Tensor, group: Group, number: int) -> Slot:
+    def _slot(self, parameter: Tensor, group: Group, number: int) -> tuple[Slot, Tensor | None]:
+        """What the kernel updates. For a lazy update that is a copy of some rows, which come with it."""
         grad = parameter.grad
-        if grad is None or grad.is_sparse or not parameter.is_floating_point():
-            raise RuntimeError("AdamW needs a dense, real gradient")
+        if grad is None or not parameter.is_floating_point():
+            raise RuntimeError("AdamW needs a real gradient")
         state = self.state[parameter]
         if not state:
             state.update(self._fresh_state(parameter, group))
-        tensors = (local(parameter).contiguous(), local(grad).contiguous(), *(local(state.get(n)) for n in _STATE))
-        return Slot._make((*tensors, make_key(group["seed"], state["step"] + 1, number), first_element(parameter)))
+        grad, stored, rows = local(grad), self._stored(parameter), None
+        if grad.is_sparse or parameter in self.lazy:
+            rows, grad = touched_rows(grad)
+            stored = [None if tensor is None else tensor.index_select(0, rows) for tensor in stored]
+        key = make_key(group["seed"], state["step"] + 1, number)
+        return Slot._make((stored[0].contiguous(), grad.contiguous(), *stored[1:], key, first_element(parameter))), rows
+
+    def _stored(self, parameter: Tensor) -> list[Any]:
+        """This rank's part of the weight, then of each state tensor, or None."""
+        return [local(parameter), *(local(self.state[parameter].get(name)) for name in _STATE)]
+
+    def _store(self, parameter: Tensor, slot: Slot, rows: Tensor | None) -> None:
+        """Put back whatever `_slot` copied."""
+        if rows is not None:
+            for whole, part in zip(self._stored(parameter), (slot.weight, *slot[2:7]), strict=True):
+                if whole is not None:
+                    whole.index_copy_(0, rows, part)
+        elif slot.weight is not local(parameter):
+            local(parameter).copy_(slot.weight)
 
     def update(self, parameters: Numbered, group: Group, grad_scale: float) -> None:
-        by_step: dict[int, list[tuple[Tensor, Slot]]] = {}
+        by_step: dict[int, list[tuple[Tensor, Slot, Tensor | None]]] = {}
         for number, parameter in parameters:
-            slot = self._slot(parameter, group, number)
-            by_step.setdefault(self.state[parameter]["step"] + 1, []).append((parameter, slot))
-        for step, pairs in by_step.items():
+            slot, rows = self._slot(parameter, group, number)
+            by_step.setdefault(self.state[parameter]["step"] + 1, []).append((parameter, slot, rows))
+        for step, members in by_step.items():
             numbers = Numbers.at(step, group["lr"], group["betas"], group["eps"], group["weight_decay"], grad_scale)
-            update([slot for _, slot in pairs], group["rounding"] != "nearest", numbers)
-            for parameter, slot in pairs:
+            update([slot for _, slot, _ in members], group["rounding"] != "nearest", numbers)
+            for parameter, slot, rows in members:
                 self.state[parameter]["step"] = step
-                if slot.weight is not local(parameter):
-                    local(parameter).copy_(slot.weight)
+                self._store(parameter, slot, rows)
 
     def adopt(self, parameter: Tensor, group: Group, saved: dict[str, Any]) -> dict[str, Any]:
         saved = dict(saved)

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -14,9 +15,10 @@ from lowprec.distributed.world import SharedError
 from lowprec.errors import RunError
 from lowprec.kernels.convert import accumulate
 from lowprec.kernels.random import Stream, make_key
-from lowprec.optim import LossScaler
+from lowprec.optim import AdamW, LossScaler
 from lowprec.optim.base import RoundingOptimizer
 from lowprec.optim.gradients import clip_factor, gradients, norm_from, own_squares, scaled_step, total_norm
+from lowprec.optim.rows import add_rows
 from lowprec.optim.shards import first_element, local
 from lowprec.training.optimizers import build_optimizers
 from lowprec.training.settings import TrainingConfig
@@ -43,9 +45,13 @@ class Updater:
         dtype: torch.dtype,
         replica: DistributedDataParallel | None = None,
         embedding: Tensor | None = None,
+        lazy: Collection[Tensor] = (),
     ) -> None:
+        """AdamW updates only those rows of the tables in `lazy` that a step has used."""
         self.parameters, self._cfg, self._dtype, self._replica = parameters, cfg, dtype, replica
         self.optimizers, self._embedding = build_optimizers(cfg, parameters.values(), embedding), embedding
+        if isinstance(self.optimizers[0], AdamW):
+            self.optimizers[0].lazy.update(lazy)
         self._rates = [section.lr for section in (cfg.optimizer, cfg.embedding_optimizer) if section]
         self.scaler = LossScaler() if dtype == torch.float16 else None
         self._step = self._passes = 0
@@ -98,12 +104,17 @@ class Updater:
 
     def _collect(self, number: int, parameter: Any) -> None:
         """Add up the passes' gradients here, since autograd's own 16-bit sum drops small contributions."""
-        total = self._sums.pop(number, None)
+        total, grad = self._sums.pop(number, None), parameter.grad
+        if grad.is_sparse and not isinstance(self.optimizer_of(parameter), RoundingOptimizer):
+            grad = grad.to_dense()  # few other optimizers take a sparse one
         if total is None:
-            total = parameter.grad.contiguous()
+            total = grad if grad.is_sparse else grad.contiguous()
         else:
             key = make_key(self._cfg.seed + (self._passes << 32), self._step, number, Stream.GRADIENT)
-            accumulate(local(total), local(parameter.grad), key, first_element(parameter))
+            if grad.is_sparse:
+                total = add_rows(total, grad, key)
+            else:
+                accumulate(local(total), local(grad), key, first_element(parameter))
         parameter.grad = total if self._last_pass else None
         if not self._last_pass:
             self._sums[number] = total

@@ -8,7 +8,20 @@ from triton.compiler import ASTSource
 from lowprec.formats import FORMATS
 from lowprec.graph import Graph, gsddmm, gspmm, segment_mm
 from lowprec.kernels import gpu
-from lowprec.kernels.gpu import adamw, attention, blocks, convert, graph, graph_mm, layers, loss, matvec, sparse
+from lowprec.kernels.gpu import (
+    adamw,
+    attention,
+    bidirectional,
+    blocks,
+    convert,
+    encoder_layers,
+    graph,
+    graph_mm,
+    layers,
+    loss,
+    matvec,
+    sparse,
+)
 from lowprec.kernels.matmul import matmul
 from lowprec.kernels.rounding import ROUNDINGS
 from lowprec.optim import AdamW
@@ -19,8 +32,10 @@ TARGETS = [
     *(GPUTarget("hip", name, lanes) for name, lanes in [("gfx90a", 64), ("gfx942", 64), ("gfx1100", 32)]),
 ]
 POINTERS = {torch.float32: "*fp32", torch.float16: "*fp16", torch.bfloat16: "*i16", torch.int64: "*i64"}
-POINTERS[torch.int8] = "*i8"
+POINTERS |= {torch.int8: "*i8", torch.int32: "*i32"}
 WIDE = ("key", "offset")
+MODULES = (adamw, attention, bidirectional, blocks, convert, encoder_layers)
+MODULES += (graph, graph_mm, layers, loss, matvec, sparse)
 
 
 def compile_for(target, kernel, arguments, constants):
@@ -51,7 +66,7 @@ def main():
     gpu.serves = lambda _: True
     g, rows = Graph([0, 1], [1, 1]), torch.tensor([1, 1])
     for turn, target in enumerate(TARGETS):
-        for module in (adamw, attention, blocks, convert, graph, graph_mm, layers, loss, matvec, sparse):
+        for module in MODULES:
             module.run = lambda kernel, _, *given, target=target, **named: compile_for(target, kernel, given, named)
         # Each target takes other types and ops, with bf16 first since sm_70 has none.
         x = torch.ones(2, 32, dtype=(torch.bfloat16, torch.float16, torch.float32)[turn % 3])
@@ -70,6 +85,16 @@ def main():
         layers.rms_norm(wide, wide[0], 1e-6), layers.rms_norm_backward(wide, wide, wide[0].float(), 1e-6)
         layers.gated(x, x, bool(turn % 2)), layers.gated_backward(x, x, x, bool(turn % 2))
         layers.rotary(x.new_ones(1, 2, 3, 128), x, x, bool(turn % 2))
+        rate, added = 0.1 * (turn % 2), wide if turn % 2 else None
+        encoder_layers.dropout(x, 0.1, 7), encoder_layers.gelu(wide, added)
+        encoder_layers.layer_norm(wide, added, wide[0].float(), None if turn else wide[0].float(), 1e-6, rate, 7)
+        encoder_layers.layer_norm_backward(wide, wide, added, wide[0].float(), 1e-6, rate, 7)
+        heads, bias = (
+            x.new_ones(2, 3, (32, 64)[turn % 2]),
+            (torch.ones(3, 32), rows.int()) if turn % 3 else (None, None),
+        )
+        bidirectional.forward(heads, heads, heads, rows.int(), *bias, rate, 7)
+        bidirectional.backward(heads, heads, heads, heads, rows.int(), *bias, rate, 7)
         cache = x.new_ones(2, 1, 256, (64, 96, 256)[turn % 3])
         attention.newest_attention(cache[:, 0, :4], cache, cache, rows, 0, 0.1, 30.0 * (turn % 2))
         loss.cross_entropy(wide.float(), rows, 30.0 * (turn % 2), None if turn == 3 else wide, 4.0)

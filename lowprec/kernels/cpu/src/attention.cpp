@@ -4,6 +4,7 @@
 // Examples that begin alike are a tree of tokens, in depth-first order. A key then takes the slot of its depth, so
 // the slots always hold the path from the root to the current query, and the query sees an interval of the slots.
 #include "activations.h"
+#include "dropout.h"
 #include "runtime.h"
 
 namespace {
@@ -28,6 +29,14 @@ void product(const float* a, i64 row_step, i64 depth_step, const float* b, i64 b
     }
 }
 
+// A score gains values[head][buckets[reach + key - query]]. Null values are no bias.
+struct RelativeBias {
+  const float* values;
+  const int32_t* buckets;
+  i64 bucket_count, reach;
+  float* grad;  // as values
+};
+
 // Tensors are tokens x heads x width. A segment is {first query, end, first key, end}; no two share a key.
 struct Problem {
   const void *query, *key, *value;
@@ -36,6 +45,8 @@ struct Problem {
   const int32_t* depths;  // of each token, if the segments are trees; else null
   i64 type, segment_count, heads, key_heads, width;
   float scale, cap;
+  RelativeBias bias = {};
+  Dropout dropout = {};
 
   i64 padded_width() const { return round_up(width, PANEL); }
   // Of rows that hold a segment's keys; the extra panel keeps long rows from all mapping to one cache set.
@@ -119,6 +130,23 @@ struct Head {
       }
   }
 
+  // Calls body(entry of `matrix`, place of its bias) for each key that queries [begin, end) see.
+  template <class Body> void each_bias(float* matrix, i64 begin, i64 end, Body body) const {
+    for (i64 q = begin; q < end; q++, matrix += stride)
+      for (i64 k = p.spans[2 * q]; k < p.spans[2 * q + 1]; k++)
+        body(matrix[k - segment[2] - first], head * p.bias.bucket_count + p.bias.buckets[p.bias.reach + k - q]);
+  }
+
+  // The random bits of a query's head and a key have the index (query * heads + head) * 2^32 + key.
+  void drop(float* matrix, i64 begin, i64 end) const {
+    const Dropout dropout = p.dropout;
+    if (dropout.rate == 0) return;
+    for (i64 q = begin; q < end; q++, matrix += stride) {
+      const i64 index = ((q * p.heads + head) << 32) + segment[2] + first;
+      for (i64 i = 0; i < columns; i += W) store(matrix + i, dropout(load(matrix + i), index + i));
+    }
+  }
+
   // Fills `weights` with the softmax for queries [begin, end), and any `slopes` with the cap's derivative.
   void attend(i64 begin, i64 end) {
     i64 low = keys, high = 0;
@@ -127,6 +155,8 @@ struct Head {
     rows = round_up(end - begin, 4), first = lesser(low, high) / PANEL * PANEL, columns = round_up(high, PANEL) - first;
     p.read(p.query, p.heads, head, begin, end, rows, query);
     product<false>(query, width, 1, key_columns + first, stride, weights, stride, rows, columns, p.width);
+    const float unscale = 1 / p.scale;
+    if (p.bias.values) each_bias(weights, begin, end, [&](float& score, i64 at) { score += p.bias.values[at] * unscale; });
     for (i64 r = 0; r < rows; r++) {
       const int32_t *span = p.spans + 2 * lesser(begin + r, end - 1), origin = segment[2] + first;
       float* row = weights + r * stride;
@@ -143,6 +173,7 @@ struct Head {
       for (i64 begin = branch.begin; begin < branch.end; begin += QUERY_BLOCK) {
         const i64 end = lesser(branch.end, begin + QUERY_BLOCK);
         attend(begin, end);
+        drop(weights, begin, end);
         product<false>(weights, stride, 1, value + first * width, width, result, width, rows, width, columns);
         p.write(result, head, begin, end, out);
       }
@@ -185,6 +216,7 @@ struct Head {
       attend(begin, end);
       p.read(grad, p.heads, head, begin, end, rows, upstream);
       product<false>(upstream, width, 1, value_columns + first, stride, scores, stride, rows, columns, p.width);
+      drop(scores, begin, end);
       for (i64 row = 0; row < rows * stride; row += stride) {
         F dot = {};
         for (i64 i = row; i < row + columns; i += W) dot = fmadd(load(weights + i), load(scores + i), dot);
@@ -193,6 +225,9 @@ struct Head {
           store(scores + i, load(weights + i) * (load(scores + i) - mean) *
                                 (slopes ? load(slopes + i) * p.scale : splat(p.scale)));
       }
+      const float unscale = 1 / p.scale;
+      if (p.bias.values) each_bias(scores, begin, end, [&](float& grad, i64 at) { p.bias.grad[at] += grad * unscale; });
+      drop(weights, begin, end);
       product<false>(scores, stride, 1, key + first * width, width, result, width, rows, width, columns);
       p.write(result, head, begin, end, query_grad);
       product<true>(scores, 1, stride, query, width, key_grad + first * width, width, columns, width, rows);
@@ -201,6 +236,16 @@ struct Head {
   }
 };
 
+Status forward(const Problem& p, void* out) {
+  const i64 stride = p.key_stride(), floats = Head::floats(p, stride);
+  float* memory = (float*)scratch(4 * floats * thread_count());
+  if (!memory) return OUT_OF_MEMORY;
+  parallel(p.segment_count * p.heads, [&](i64 task, i64 worker) {
+    Head(p, task, stride, memory + worker * floats).forward(out);
+  });
+  return OK;
+}
+
 }  // namespace
 
 EXPORT int lowprec_attention(const void* query, const void* key, const void* value, const int32_t* spans,
@@ -208,13 +253,7 @@ EXPORT int lowprec_attention(const void* query, const void* key, const void* val
                              i64 key_heads, i64 width, void* out, double scale, double cap) {
   const Problem p{query, key, value, spans, segments, depths, type, segment_count, heads, key_heads, width,
                   (float)scale, (float)cap};
-  const i64 stride = p.key_stride(), floats = Head::floats(p, stride);
-  float* memory = (float*)scratch(4 * floats * thread_count());
-  if (!memory) return OUT_OF_MEMORY;
-  parallel(segment_count * heads, [&](i64 task, i64 worker) {
-    Head(p, task, stride, memory + worker * floats).forward(out);
-  });
-  return OK;
+  return forward(p, out);
 }
 
 // key_grad and value_grad start at zero, for the keys that no segment holds.
@@ -246,5 +285,32 @@ EXPORT int lowprec_attention_backward(const void* query, const void* key, const 
       grouped.write(total, task / 2, begin, end, task % 2 ? value_grad : key_grad);
     });
   }
+  return OK;
+}
+
+// An encoder's attention: each segment is one text, and each head has its own keys. With a null `grad`, `out` takes
+// the result. Otherwise it takes the query's gradient, and bias_grad, which starts at zero, has a part for each segment.
+EXPORT int lowprec_bidirectional_attention(const void* query, const void* key, const void* value, const int32_t* spans,
+                                           const i64* segments, i64 segment_count, i64 type, i64 heads, i64 width,
+                                           double scale, const float* bias, const int32_t* buckets, i64 bucket_count,
+                                           i64 reach, double rate, i64 random_key, void* out, const void* grad,
+                                           void* key_grad, void* value_grad, float* bias_grad) {
+  const Problem p{query, key, value, spans, segments, nullptr, type, segment_count, heads, heads, width, (float)scale, 0,
+                  {bias, buckets, bucket_count, reach, nullptr}, {rate, random_key}};
+  if (!grad) return forward(p, out);
+  const i64 stride = p.key_stride(), plane = stride * p.padded_width(), floats = Head::floats(p, stride) + 2 * plane;
+  float* memory = (float*)scratch(4 * floats * thread_count());
+  if (!memory) return OUT_OF_MEMORY;
+  parallel(segment_count * heads, [&](i64 task, i64 worker) {
+    Problem own = p;
+    if (bias) own.bias.grad = bias_grad + task / heads * heads * bucket_count;
+    float* for_key = memory + worker * floats;
+    Head head(own, task, stride, for_key + 2 * plane);
+    float* for_value = for_key + head.keys * head.width;
+    memset(for_key, 0, 8 * head.keys * head.width);
+    head.backward(grad, out, for_key, for_value);
+    p.write(for_key, head.head, head.segment[2], head.segment[3], key_grad);
+    p.write(for_value, head.head, head.segment[2], head.segment[3], value_grad);
+  });
   return OK;
 }

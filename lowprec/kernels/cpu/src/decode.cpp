@@ -31,3 +31,10 @@ EXPORT int lowprec_run(const Instruction* program, i64 length, const char* const
     if (const Status status = run(machine, program[i])) return status;
   return OK;
 }
+
+// out = x @ matrix.T + bias, for contiguous fp32 rows.
+EXPORT int lowprec_project(const char* codes, const fp16* factors, i64 type, i64 rows, i64 depth, const float* x,
+                           i64 tokens, const float* bias, float* out) {
+  const Share all{0, 0, tokens};
+  return PanelMatrix{codes, factors, type, rows, depth}.project({x, out, depth, &all, 1, bias, 1.0f, false, rows});
+}

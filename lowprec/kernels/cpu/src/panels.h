@@ -35,7 +35,7 @@ struct Share {
   i64 matrix, first, tokens;
 };
 
-// A product to make: out (+)= scale * (x @ matrix.T + bias), for rows of each that lie `stride` floats apart.
+// A product to make: out (+)= scale * (x @ matrix.T + bias), for rows that lie `stride` floats apart.
 struct Projection {
   const float* x;
   float* out;
@@ -45,6 +45,7 @@ struct Projection {
   const float* bias;
   float scale;
   bool add;
+  i64 out_stride = stride;
 };
 
 // A matrix, or a stack of equal ones that each fill whole panels.
@@ -98,7 +99,7 @@ struct PanelMatrix {
           for_vectors(panel * PANEL, lesser(rows, (panel + 1) * PANEL), VECTOR_BODY(c, count) {
             const F bias = job.bias ? load(job.bias + c, count) : F{};
             for (i64 r = 0; r < n.value; r++) {
-              float* to = job.out + (first + r) * job.stride + c;
+              float* to = job.out + (first + r) * job.out_stride + c;
               store(to, (sums[2 * r + c / W % 2] + bias) * job.scale + (job.add ? load(to, count) : F{}), count);
             }
           });

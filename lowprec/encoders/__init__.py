@@ -1,0 +1,1 @@
+"""Encoders: one packed forward pass, for training a transformers model and for running stored weights."""
