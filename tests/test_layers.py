@@ -20,6 +20,7 @@ LAYERS = [
     "scoring serving calibration",
     "decoding",
     "models",
+    "encoders",
     "gguf patching",
     "data architectures",
     "nn sparse graph",

@@ -90,7 +90,7 @@ def _call(
         raise ValueError(f"No attention kernel for {query.dtype} on {query.device}; use the reference")
     _, heads, width = query.shape
     sizes = (0, 0) if bias is None or buckets is None else (bias.shape[1], len(buckets) // 2)
-    problem = *tensors, spans, segments, len(segments), query.dtype, heads, width, width**-0.5
+    problem: tuple[Any, ...] = *tensors, spans, segments, len(segments), query.dtype, heads, width, width**-0.5
     library.call("bidirectional_attention", *problem, bias, buckets, *sizes, *rest)
 
 
