@@ -41,7 +41,11 @@ optional = os.environ.get("CIBUILDWHEEL") != "1"  # a published wheel must hold 
 setup(
     packages=[*find_packages(include=["lowprec", "lowprec.*"]), "lowprec.recipes", "lowprec.configs"],
     package_dir={"lowprec": "lowprec", "lowprec.recipes": "recipes", "lowprec.configs": "configs"},
-    package_data={"lowprec": ["py.typed"], "lowprec.training": ["page.html"], "lowprec.configs": ["*.yaml", "*.jsonl"]},
+    package_data={
+        "lowprec": ["py.typed"],
+        "lowprec.scoring": ["report.html"],
+        "lowprec.configs": ["*.yaml", "*.jsonl"],
+    },
     include_package_data=False,
     ext_modules=[Extension(f"{PACKAGE}.{isa}", [], optional=optional) for isa in build["host_isas"]()],
     cmdclass={"build_ext": BuildKernels, "bdist_wheel": AnyPythonWheel},

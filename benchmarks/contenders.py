@@ -9,7 +9,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 import lowprec
 from lowprec.cli.runner import prepare
-from lowprec.data import DatasetConfig, load_examples
+from lowprec.data import DatasetConfig
+from lowprec.data.load import load_examples
 from lowprec.models import open_model
 from lowprec.training import loop
 

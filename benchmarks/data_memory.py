@@ -49,7 +49,8 @@ def prepare(path: Path, model: str) -> tuple[int, float, float]:
     """Tokens, seconds, and this process's peak resident megabytes."""
     from transformers import AutoTokenizer
 
-    from lowprec.data import DatasetConfig, load_examples
+    from lowprec.data import DatasetConfig
+    from lowprec.data.load import load_examples
 
     tokenizer = AutoTokenizer.from_pretrained(model)
     start = time.perf_counter()

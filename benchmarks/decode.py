@@ -11,10 +11,12 @@ import torch
 
 from benchmarks.kernels import race
 from benchmarks.random_models import FAMILIES, LLAMA_1B, SMALL, save_random
-from lowprec.decoding import Decoder, Sampling
+from lowprec.decoding.backends import load_for_decoding
+from lowprec.decoding.decoder import Decoder
+from lowprec.decoding.sampling import Sampling
+from lowprec.export.files import write_gguf
 from lowprec.kernels import kernel_set
-from lowprec.models import load_for_decoding, open_model
-from lowprec.models.gguf import write_gguf
+from lowprec.models import open_model
 from lowprec.models.weights import read_weights
 
 PROMPT, NEW = list(range(1000, 1512)), 128
@@ -29,7 +31,7 @@ def ours(path, device="cpu", dtype=torch.bfloat16):
         decoders[new].engine.close()  # so that the next round finds nothing cached
 
     decoders = {new: Decoder(model, source.tokenizer, Sampling(new, new)) for new in (1, NEW)}
-    decoders[NEW].engine.guesses = False  # random weights repeat themselves, which would flatter guessing ahead
+    decoders[NEW].engine.speculates = False  # random weights repeat themselves, which would flatter guessing ahead
     return run
 
 

@@ -19,11 +19,13 @@ import torch
 import lowprec
 from benchmarks.kernels import race
 from benchmarks.random_models import SMALL
-from lowprec.data import prompt_ids
-from lowprec.decoding import Decoder, Sampling
+from lowprec.chat.prompts import prompt_ids
+from lowprec.decoding.backends import load_for_decoding
+from lowprec.decoding.decoder import Decoder
+from lowprec.decoding.sampling import Sampling
+from lowprec.export.files import write_gguf
 from lowprec.kernels.threads import load, thread_count
-from lowprec.models import load_for_decoding, open_for_decoding, open_model
-from lowprec.models.gguf import write_gguf
+from lowprec.models import open_model
 from lowprec.models.weights import read_weights
 from lowprec.training import loop
 
@@ -37,12 +39,12 @@ FREE_TEXTS = [
 
 class Writer:
     def __init__(self, file):
-        self.source = open_for_decoding(str(file))
+        self.source = open_model(str(file), for_decoding=True)
         self.model = load_for_decoding(self.source, torch.device("cpu"), torch.bfloat16)
 
-    def decoder(self, tokens=64, guesses=True, **settings):
+    def decoder(self, tokens=64, speculates=True, **settings):
         decoder = Decoder(self.model, self.source.tokenizer, Sampling(tokens, tokens, **settings))
-        decoder.engine.guesses = guesses
+        decoder.engine.speculates = speculates
         return decoder
 
     def write(self, decoder, prompts, batch_size=1):
@@ -70,7 +72,7 @@ def neighbour(file, data, rounds):
     # Whether the neighbour runs, and the threads: a fixed number, or left to follow the load.
     cases = [(False, 1), (True, None), (True, most), (False, None), (False, most)]
     writer, step, seconds = Writer(file), loop.train_step, dict.fromkeys(cases, 0.0)
-    decoders = {case: writer.decoder(128, guesses=False) for case in cases}
+    decoders = {case: writer.decoder(128, speculates=False) for case in cases}
     with busy_process() as set_busy:
 
         def in_every_case(model, updater, run, number):
@@ -133,7 +135,7 @@ def start(file, data, rounds):
 def sampling(file, data, rounds):
     writer = Writer(file)
     for batch_size in (1, 16):
-        pair = writer.decoder(guesses=False), writer.decoder(guesses=False, temperature=1.0, top_p=0.95)
+        pair = writer.decoder(speculates=False), writer.decoder(speculates=False, temperature=1.0, top_p=0.95)
         for decoder in pair * rounds:
             writer.write(decoder, (FREE_TEXTS * 4)[:batch_size], batch_size)
         print(f"top_p=0.95 against greedy, in a batch of {batch_size}: {speed(pair[1]) / speed(pair[0]):.2f}")
@@ -145,7 +147,7 @@ def guessing(file, data, rounds):
     texts = [" ".join(questions[first::4]) for first in range(4)]
     copies = [f"Copy this text exactly.\n\n{text}" for text in texts]
     for title, prompts in (("copying", copies), ("free text", FREE_TEXTS)):
-        pair = writer.decoder(96, guesses=False), writer.decoder(96)
+        pair = writer.decoder(96, speculates=False), writer.decoder(96)
         answers = {tuple(writer.write(decoder, prompts)) for decoder in pair * rounds}
         assert len(answers) == 1, "guessing changed an answer"
         print(f"Guessing ahead, {title}: {speed(pair[1]) / speed(pair[0]):.2f}")

@@ -17,9 +17,9 @@ THREADS = int(os.environ.get("OMP_NUM_THREADS", os.cpu_count()))
 
 
 def write_like(model, path):
+    from lowprec.export.files import write_gguf
     from lowprec.formats import FORMATS
     from lowprec.models import open_model
-    from lowprec.models.gguf import write_gguf
     from lowprec.models.weights import weight_reader
     from lowprec.quant import quantize
 
@@ -39,15 +39,17 @@ def write_like(model, path):
 def ours(path):
     import torch
 
-    from lowprec.decoding import Decoder, Sampling
-    from lowprec.models import load_for_decoding, open_for_decoding
+    from lowprec.decoding.backends import load_for_decoding
+    from lowprec.decoding.decoder import Decoder
+    from lowprec.decoding.sampling import Sampling
+    from lowprec.models import open_model
 
-    source = open_for_decoding(str(path))
+    source = open_model(str(path), for_decoding=True)
     model = load_for_decoding(source, torch.device("cpu"), torch.bfloat16)
 
     def run(prompt, new):
         decoder = Decoder(model, source.tokenizer, Sampling(new, new))
-        decoder.engine.guesses = False  # what guessing ahead gains depends on the text
+        decoder.engine.speculates = False  # what guessing ahead gains depends on the text
         list(decoder.tokens([prompt], [torch.Generator()]))
         decoder.engine.close()  # so that the next round finds nothing cached
 

@@ -13,8 +13,8 @@ from pathlib import Path
 import torch
 
 from benchmarks.random_models import save_first_layers
-from lowprec.compression import measuring_windows
 from lowprec.compression.quality import Logits, compare_logits
+from lowprec.compression.windows import measuring_windows
 from lowprec.data import DatasetConfig
 from lowprec.models import open_model
 
@@ -22,10 +22,11 @@ CPU = torch.device("cpu")
 # Prints the seconds until the last matrix of a layer has been rounded.
 WORKER = """
 import sys, time, torch
-from lowprec.compression import QuantizerConfig, calibration_windows, quantized_weights
+from lowprec.compression.quantizer import QuantizerConfig, quantized_weights
+from lowprec.compression.windows import calibration_windows
 from lowprec.data import DatasetConfig
 from lowprec.models import open_model
-from lowprec.models.gguf import write_gguf
+from lowprec.export.files import write_gguf
 from lowprec.quant import Blocks
 model, text, path = sys.argv[1:]
 source = open_model(model)

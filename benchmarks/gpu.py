@@ -21,8 +21,8 @@ import lowprec
 from benchmarks import decode, kernels, train
 from benchmarks.contenders import Task, padded, recipe, recipe_to_gguf
 from benchmarks.random_models import LLAMA_1B, LLAMA_7B, TOY, save_random
+from lowprec.export.files import write_gguf
 from lowprec.models import open_model
-from lowprec.models.gguf import write_gguf
 from lowprec.models.weights import read_weights
 
 _UNQUANTIZED = {"quantize": False, "compress_state_dict": False}

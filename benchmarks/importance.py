@@ -7,8 +7,8 @@ import gguf
 import numpy as np
 import torch
 
+from lowprec.compression.gptq.layerwise import Layerwise
 from lowprec.kernels.close_products import CloseProducts
-from lowprec.models.layerwise import Layerwise
 
 
 def write_importance(path, source, windows):

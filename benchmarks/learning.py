@@ -13,7 +13,7 @@ from pathlib import Path
 
 import lowprec
 from benchmarks.random_models import SMALL
-from lowprec.scoring.scores import share_interval, shown_with
+from lowprec.scoring.scores import format_interval, share_interval
 
 TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 # Of the restaurants' training rows: those whose answers are shown, those that only give a reward, and the rest.
@@ -52,7 +52,9 @@ class Bench:
         report = self.train("dpo", "dpo", f"dataset.source={pairs}", "val_fraction=0.25")
         last = json.loads((report["folder"] / "metrics.jsonl").read_text().splitlines()[-1])
         accuracy, count = last["val_reward_accuracy"], round(len(pairs.read_bytes().splitlines()) / 4)
-        row("DPO: held-out pairs in the right order", shown_with(accuracy, share_interval(accuracy, count)), report)
+        row(
+            "DPO: held-out pairs in the right order", format_interval(accuracy, share_interval(accuracy, count)), report
+        )
 
     def grpo(self):
         rows = (self.data / "restaurants/train.jsonl").read_bytes().splitlines(keepends=True)
@@ -88,7 +90,7 @@ class Bench:
 
 def score(report, prefix=""):
     [(name, value)] = report[f"{prefix}scores"].items()
-    return shown_with(value, report[f"{prefix}intervals"][name])
+    return format_interval(value, report[f"{prefix}intervals"][name])
 
 
 def row(name, result, trained):

@@ -10,13 +10,13 @@ from statistics import median
 
 import torch
 
-from lowprec.data import DatasetConfig, load_examples
+from lowprec.data import DatasetConfig
+from lowprec.data.load import load_examples
 from lowprec.kernels.matmul import matmul
 from lowprec.models import open_model
-from lowprec.models.assemble import Blueprint
 from lowprec.nn import loss, matrix
+from lowprec.trainable.blueprint import Blueprint
 from lowprec.training.objectives.sft import Sft
-from lowprec.training.passes import pack
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -37,7 +37,7 @@ def table(data):
     model = Blueprint(source).build(torch.device("cpu"), torch.bfloat16)
     matrix.matmul = loss.matmul = measured
     try:
-        model(pack(examples, [0, 1], model.device), Sft().loss).backward()
+        model(model.pack(examples, [0, 1]), Sft().loss).backward()
     finally:
         matrix.matmul = loss.matmul = matmul
     print("| RMS error / rounding's | products | median | worst | took the exact path |\n|---|---|---|---|---|")

@@ -16,12 +16,13 @@ import torch
 
 from benchmarks.importance import write_importance
 from benchmarks.random_models import SMALL, save_first_layers
-from lowprec.compression import QuantizerConfig, calibration_windows, measuring_windows, quantized_weights
 from lowprec.compression.quality import Logits, compare_logits
+from lowprec.compression.quantizer import QuantizerConfig, quantized_weights
+from lowprec.compression.windows import calibration_windows, measuring_windows
 from lowprec.data import DatasetConfig
+from lowprec.export.files import write_gguf
 from lowprec.kernels.close_products import CloseProducts
 from lowprec.models import open_model
-from lowprec.models.gguf import write_gguf
 
 CPU = torch.device("cpu")
 # The method, and whether it is given WikiText-2's validation text, as llama.cpp's importance matrix is.

@@ -27,12 +27,14 @@ import torch
 from benchmarks.kernels import race
 from benchmarks.random_models import SMALL
 from benchmarks.servers import lowprec_server, post
-from lowprec.data import Prompter
-from lowprec.decoding import Generation, Sampling
+from lowprec.decoding.backends import load_for_decoding
 from lowprec.decoding.engine import Engine
-from lowprec.models import load_for_decoding, open_model
-from lowprec.models.gguf import write_gguf
+from lowprec.decoding.generation import Generation
+from lowprec.decoding.sampling import Sampling
+from lowprec.export.files import write_gguf
+from lowprec.models import open_model
 from lowprec.models.weights import read_weights
+from lowprec.training_info.prompter import Prompter
 
 CLIENTS, NEW = 16, 64
 CHAT = "/v1/chat/completions"
@@ -151,7 +153,7 @@ def constraints(path, rows, args):
 
     def speed(requests, batch_size):
         engine = Engine(backend, source.tokenizer, batch_size)
-        engine.guesses = False  # what guessing ahead gains depends on the text
+        engine.speculates = False  # what guessing ahead gains depends on the text
         for request in requests:
             engine.add(request)
         while engine.busy:

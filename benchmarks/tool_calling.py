@@ -11,7 +11,7 @@ from pathlib import Path
 
 import lowprec
 from benchmarks.servers import Ollama, llama_server, post
-from lowprec.data import prompt_ids
+from lowprec.chat.prompts import prompt_ids
 from lowprec.models import open_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -3,8 +3,13 @@
 import functools
 import os
 import sys
+import time
+from collections.abc import Iterator
+from typing import TypeVar
 
 from tqdm import tqdm
+
+Item = TypeVar("Item")
 
 
 def is_main_process() -> bool:
@@ -21,3 +26,13 @@ def notice(message: str) -> None:
 @functools.lru_cache(maxsize=1024)  # a server's requests could otherwise fill it without end
 def notice_once(message: str) -> None:
     notice(message)
+
+
+def progress_if_slow(items: Iterator[Item], title: str, total: int | None, unit: str) -> Iterator[Item]:
+    """A bar appears only once the work proves slow. tqdm's own `delay` leaves a stray bar behind a notice."""
+    patience = time.monotonic() + 2
+    for done, item in enumerate(items, 1):
+        yield item
+        if time.monotonic() > patience and is_main_process():
+            interval = 0.2 if sys.stderr.isatty() else 10
+            yield from tqdm(items, title, total, leave=False, initial=done, unit=unit, mininterval=interval)

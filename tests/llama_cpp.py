@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from lowprec import ConfigError
+from lowprec.export.files import write_gguf
 from lowprec.models import open_model
-from lowprec.models.gguf import write_gguf
 from lowprec.models.weights import read_weights
 
 

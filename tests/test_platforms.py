@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from lowprec import ConfigError, shell
 from lowprec.cli import launch
-from lowprec.config import command_line
+from lowprec.config.common import command_line
 from lowprec.kernels import dispatch, gpu
 from lowprec.notices import notice_once
 

@@ -122,10 +122,10 @@ def _longrope(rope: Parameters, turned: int, context: int) -> Rotary:
     periods, factor, original = _periods(rope, turned), stretch(rope, context), rope[ORIGINAL_CONTEXT]
     short, long = (_floats(1.0 / (periods.new_tensor(rope[key]) * periods)) for key in ("short_factor", "long_factor"))
     magnitude = math.sqrt(1 + math.log(factor) / math.log(original)) if factor > 1 else 1.0
-    return Rotary(short, rope.get("attention_factor") or magnitude, longrope_switch(rope, context), long)
+    return Rotary(short, rope.get("attention_factor") or magnitude, longrope_threshold(rope, context), long)
 
 
-def longrope_switch(rope: Parameters, context: int) -> int | None:
+def longrope_threshold(rope: Parameters, context: int) -> int | None:
     """The length past which longrope turns every position differently, so that the keys cached before are stale."""
     switches = rope.get("rope_type") == "longrope" and rope[ORIGINAL_CONTEXT] < context
     return rope[ORIGINAL_CONTEXT] if switches else None

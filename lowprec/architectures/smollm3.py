@@ -18,6 +18,6 @@ class SmolLM3(Architecture):
         return super().rotary(values, index) if turns else None
 
     def fixed(self, values: Values) -> Values:
-        turning = [int((index + 1) % _PERIOD != 0) for index in range(values["num_hidden_layers"])]
-        own = {"no_rope_layers": turning, "attention_bias": False, "mlp_bias": False}
+        has_rope = [int((index + 1) % _PERIOD != 0) for index in range(values["num_hidden_layers"])]
+        own = {"no_rope_layers": has_rope, "attention_bias": False, "mlp_bias": False}
         return super().fixed(values) | full_attention_only(values) | own

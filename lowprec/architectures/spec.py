@@ -117,5 +117,5 @@ class ModelSpec:
         return 1 + max(index for index, reads in enumerate(reads_only) if not reads)
 
     @property
-    def rotary_switch(self) -> int | None:
+    def longrope_threshold(self) -> int | None:
         return next((rotary.switch for rotary in self.rotaries if rotary.switch), None)

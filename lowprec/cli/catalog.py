@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from importlib import resources
 from pathlib import Path
 
-from lowprec.config import command_line
+from lowprec.config.common import command_line
 from lowprec.errors import ConfigError
 from lowprec.notices import notice
 from lowprec.paths import user_path

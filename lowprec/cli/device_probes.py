@@ -9,21 +9,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lowprec.decoding import Sampling
-from lowprec.decoding.backends import as_backend, load_for_decoding
+from lowprec.decoding.backends import load_for_decoding
 from lowprec.decoding.choosing import Chooser
 from lowprec.decoding.request import Request
+from lowprec.decoding.sampling import Sampling
+from lowprec.export.files import write_gguf
 from lowprec.formats import FORMATS
 from lowprec.graph import Graph, gsddmm, gspmm, segment_mm
 from lowprec.kernels.attention import Visibility
 from lowprec.kernels.blocks import decode
 from lowprec.kernels.convert import accumulate, convert
 from lowprec.kernels.matmul import matmul
-from lowprec.models import ModelSource, open_model
-from lowprec.models.assemble import Blueprint
-from lowprec.models.gguf import write_gguf
-from lowprec.models.predictions import Batch
-from lowprec.models.transforms import LoraConfig
+from lowprec.models import open_model
+from lowprec.models.source import ModelSource
 from lowprec.models.weights import read_weights
 from lowprec.nn import fused
 from lowprec.nn.functional import linear
@@ -34,6 +32,9 @@ from lowprec.quant import dequantize, quantize
 from lowprec.quant.gptq import gptq
 from lowprec.sparse import rowwise_adagrad_
 from lowprec.testing import tiny_model
+from lowprec.trainable.blueprint import Blueprint
+from lowprec.trainable.predictions import Batch
+from lowprec.trainable.transforms import LoraConfig
 from lowprec.training.objectives.sft import Sft
 
 _LENGTHS = (23, 5, 12)  # of the examples in a pass
@@ -164,7 +165,7 @@ def _training(lora: LoraConfig | None, bench: Bench) -> list[Tensor]:
 
 
 def _decoding(format: str, bench: Bench) -> list[Tensor]:
-    backend = as_backend(load_for_decoding(bench.model(format), bench.device, bench.dtype))
+    backend = load_for_decoding(bench.model(format), bench.device, bench.dtype)
     sequence, ids = backend.new(), bench.indices(10, 256).tolist()
     return [backend.logits({sequence: ids[:length]}) for length in (8, 9, 10)]
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from huggingface_hub import errors, is_offline_mode, list_repo_files, snapshot_download
 
-from lowprec.config import command_line
+from lowprec.config.common import command_line
 from lowprec.config.redact import redact
 from lowprec.errors import ConfigError, RunError
 from lowprec.gguf.repos import Choice, fetch_gguf, holds_only_ggufs, parse_choice

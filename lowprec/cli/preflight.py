@@ -35,10 +35,12 @@ def _marked(example: Any, tokenizer: Any, colour: bool) -> str:
 
 
 def preview(job: Job, count: int | None, as_json: bool) -> None:
-    from lowprec.data import DatasetConfig, load_examples
-    from lowprec.data.forms import SIDES
+    from lowprec.data import DatasetConfig
+    from lowprec.data.forms.base import SIDES
+    from lowprec.data.load import load_examples
     from lowprec.models import open_model
     from lowprec.training import FinetuneConfig, load_training_data
+    from lowprec.training.objectives.table import objective_of
 
     cfg = job.cfg
     section = getattr(cfg, "dataset", None) or getattr(cfg, "calibration", None)
@@ -47,17 +49,16 @@ def preview(job: Job, count: int | None, as_json: bool) -> None:
     if count is not None and count < 1:
         raise ConfigError(f"--count must be at least 1, not {count}.")
     source = open_model(cfg.model, cfg.adapter, cfg.trust_remote_code)
-    form: Any = getattr(cfg, "data_form", "examples")
     if isinstance(cfg, FinetuneConfig):
         examples = load_training_data(cfg, source, split=False).examples
     else:
-        examples = load_examples(section, source.tokenizer, source.context_length, form=form)
+        examples = load_examples(section, source.tokenizer, source.context_length)
     size = examples.per_row
     if as_json:
         for example in itertools.islice(examples, count and count * size):
             print(json.dumps({"input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()}))
         return
-    marked = "The model writes what is" if form == "prompts" else "Trained tokens are"
+    marked = "Trained tokens are" if objective_of(cfg, source.kind).form.trains_answers else "The model writes what is"
     notice(f"{marked} between ⟦ and ⟧.")
     for index, example in enumerate(itertools.islice(examples, (count or 3) * size)):
         title = f"{'Example' if size == 1 else 'Pair'} {index // size + 1} of {len(examples) // size:,}"

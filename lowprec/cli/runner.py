@@ -15,7 +15,8 @@ from typing import Any
 from lowprec.cli import torchtune
 from lowprec.cli.catalog import RECIPES, config_path, unknown
 from lowprec.cli.streams import plain_log
-from lowprec.config import RecipeConfig, command_line
+from lowprec.config import RecipeConfig
+from lowprec.config.common import command_line
 from lowprec.config.parse import as_override, escaped, merge, parse_config, to_yaml
 from lowprec.config.schema import Key, Tree, keys, to_tree
 from lowprec.config.yaml_text import read_yaml

@@ -8,8 +8,8 @@ import numpy as np
 
 from lowprec.compression.updates import rounds_back, tuned_formats
 from lowprec.errors import ConfigError
+from lowprec.export.files import file_sizes
 from lowprec.formats.plan import worth_trying
-from lowprec.models.gguf import file_sizes
 from lowprec.models.source import ModelSource
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}

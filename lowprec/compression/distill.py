@@ -8,22 +8,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lowprec.calibration.windows import WINDOW
+from lowprec.compression.gptq.windows import WINDOW
 from lowprec.compression.quality import Logits, compare_logits
 from lowprec.compression.windows import MEASURING_TOKENS
 from lowprec.data.examples import Examples, TokenFile
 from lowprec.formats.plan import only_blocks
 from lowprec.kernels.close_products import CloseProducts
-from lowprec.models.assemble import Blueprint
 from lowprec.models.source import ModelSource
-from lowprec.models.transforms import layer_holding
+from lowprec.models.stored import StoredWeights
 from lowprec.models.weights import weight_reader
 from lowprec.nn.quantized import RescaledLinear
 from lowprec.notices import notice
 from lowprec.quant import Blocks
-from lowprec.training import Run, TrainingConfig, train
+from lowprec.trainable.blueprint import Blueprint
+from lowprec.trainable.transforms import layer_holding
+from lowprec.training import Run, train
+from lowprec.training.datasets import TrainingData
 from lowprec.training.objectives.distillation import Distillation
-from lowprec.training.settings import OptimizerConfig, SchedulerConfig
+from lowprec.training.settings import OptimizerConfig, SchedulerConfig, TrainingConfig
 
 LR = 2e-3  # of a scale's logarithm
 _WARMUP_DIVISOR = 16  # the first sixteenth of the steps warm up
@@ -33,7 +35,7 @@ _HELD_OUT_EVERY = 16  # windows
 
 
 @dataclasses.dataclass
-class _Rounded:
+class _Rounded(StoredWeights):
     """A model's weights, with some replaced by their blocks."""
 
     source: ModelSource
@@ -104,7 +106,7 @@ def distill(
         student.model.set_submodule(module, layers[name])
     windows, held_out = _hold_out(windows)
     examples = _as_examples(windows)
-    run = Run(_settings(examples, tokens, seed), source, examples, None, device, dtype, embedded=True)
+    run = Run(_settings(examples, tokens, seed), source, TrainingData(examples), device, dtype, embedded=True)
     train(student, run, output=None, objective=Distillation.imitating(source))
 
     def keeping(share: float) -> dict[str, Blocks]:

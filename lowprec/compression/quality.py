@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from lowprec.models.layerwise import Layerwise
+from lowprec.compression.gptq.layerwise import Layerwise
 from lowprec.models.source import ModelSource
 from lowprec.nn.divergence import kl_divergence
 

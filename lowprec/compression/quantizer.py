@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from lowprec.calibration.layers import gptq_bytes, layer_bytes, round_layers
-from lowprec.calibration.windows import CALIBRATION_TOKENS, WINDOW
 from lowprec.compression.budget import Budget, parse_size
 from lowprec.compression.distill import distill, distill_bytes
-from lowprec.compression.losses import FITTING_TOKENS, JUDGING_TOKENS, measure_losses
+from lowprec.compression.gptq.model import gptq_bytes, layer_bytes, round_layers
+from lowprec.compression.gptq.windows import CALIBRATION_TOKENS, WINDOW
+from lowprec.compression.sensitivity import FITTING_TOKENS, JUDGING_TOKENS, measure_losses
 from lowprec.compression.updates import check_update, keeping_update, stochastic_weights
 from lowprec.compression.windows import written_windows
 from lowprec.errors import ConfigError

@@ -8,12 +8,15 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from lowprec.calibration.windows import CALIBRATION_TOKENS, WINDOW, cut_windows, drawn_windows
+from lowprec.chat.prompts import prompt_ids
+from lowprec.compression.gptq.windows import CALIBRATION_TOKENS, WINDOW, cut_windows, drawn_windows
 from lowprec.compression.texts import MEASURING_TEXT, OPENINGS, QUESTIONS
-from lowprec.data import DatasetConfig, Examples, load_examples, prompt_ids
-from lowprec.decoding import Decoder, Sampling
+from lowprec.data import DatasetConfig, Examples
+from lowprec.data.load import load_examples
 from lowprec.decoding.backends import load_for_decoding
-from lowprec.models import ModelSource
+from lowprec.decoding.decoder import Decoder
+from lowprec.decoding.sampling import Sampling
+from lowprec.models.source import ModelSource
 from lowprec.notices import notice
 
 MEASURING_TOKENS = 8 * WINDOW

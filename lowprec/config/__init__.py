@@ -1,6 +1,6 @@
 """What every recipe shares: its typed config, its output folder, and its first and last lines."""
 
-from lowprec.config.common import RecipeConfig, announce, command_line
-from lowprec.config.output import Output, check_output, open_output
+from lowprec.config.common import RecipeConfig, announce
+from lowprec.config.output import open_output
 
-__all__ = ["Output", "RecipeConfig", "announce", "check_output", "command_line", "open_output"]
+__all__ = ["RecipeConfig", "announce", "open_output"]

@@ -1,7 +1,7 @@
 """The keys that every recipe takes, and the lines that every run prints."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from lowprec.config.interpolation import escape
@@ -30,8 +30,8 @@ class RecipeConfig:
     output_dir: str | None = None
     overwrite: bool = False
     trust_remote_code: bool = False
-    threads: int | None = field(default=None, kw_only=True)
-    revision: str | None = field(default=None, kw_only=True)
+    threads: int | None = None
+    revision: str | None = None
 
     def __post_init__(self) -> None:
         self.model = at_revision(self.model, self.revision)  # so that every recipe follows it, a user's own too

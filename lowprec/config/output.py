@@ -23,7 +23,7 @@ from lowprec.paths import user_path
 from lowprec.storage import ignore_in_uploads, whole_file
 
 if TYPE_CHECKING:
-    from lowprec.models import ModelSource
+    from lowprec.models.source import Source
 
 _STAMP = "# lowprec config, format 1"
 _LOCK = ".lock"
@@ -113,7 +113,7 @@ def _results(folder: Path) -> list[str]:
 
 def _inputs(tree: dict[str, Any]) -> dict[str, Path]:
     named = {key: tree.get(key) for key in ("model", "adapter", "reference")}
-    named["distillation.teacher"] = (tree.get("distillation") or {}).get("teacher")
+    named |= {f"{name}.teacher": section.get("teacher") for name, section in tree.items() if isinstance(section, dict)}
     for folder in (user_path(name) for name in list(named.values()) if isinstance(name, str)):
         for settings in (folder / "adapter_config.json", folder / "adapter" / "adapter_config.json"):
             with contextlib.suppress(OSError, ValueError, AttributeError):  # opening the model reports those
@@ -219,7 +219,7 @@ def _saved_config(path: Path, text: str) -> Iterator[str | None]:
 
 @contextlib.contextmanager
 def open_output(
-    cfg: Any, recipe: str, *, resume: bool = False, optional: bool = False, models: Iterable["ModelSource"] = ()
+    cfg: Any, recipe: str, *, resume: bool = False, optional: bool = False, models: Iterable["Source"] = ()
 ) -> Iterator[Output]:
     """Claim `cfg.output_dir`, or a fresh `runs/<recipe>-<n>`, and write `recipe.yaml` there.
 

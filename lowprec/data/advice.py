@@ -3,9 +3,9 @@
 import re
 import statistics
 
-from lowprec.data.columns import LABELS
-from lowprec.data.messages import is_missing
-from lowprec.data.text import Record
+from lowprec.chat.messages import is_missing
+from lowprec.readers.columns import LABELS
+from lowprec.readers.text import Record
 from lowprec.shell import quoted
 
 _WORD = re.compile(r"(?<![\w-])[^\W\d_]{2,}(?![\w-])")

@@ -7,7 +7,7 @@ from array import array
 from dataclasses import dataclass
 from typing import Any
 
-from lowprec.data.messages import Conversation, Message, is_answer
+from lowprec.chat.messages import Conversation, Message, is_answer
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from lowprec.data.json_files import parse_literal
-from lowprec.data.messages import ROLES
+from lowprec.chat.messages import ROLES
+from lowprec.readers.json_files import parse_literal
 
 # An answer such as {"from": "Paris"} or {"role": "user"} is no message: that has a known speaker, and says something.
 _OPENING = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:""")

@@ -4,11 +4,11 @@ import errno
 from collections.abc import Iterator
 from typing import Any
 
-from lowprec.data.json_files import as_record
-from lowprec.data.spec import DatasetConfig
-from lowprec.data.tables import from_arrow, with_class_names
-from lowprec.data.text import Records
+from lowprec.data.config import DatasetConfig
 from lowprec.errors import ConfigError
+from lowprec.readers.json_files import as_record
+from lowprec.readers.tables import from_arrow, with_class_names
+from lowprec.readers.text import Records
 
 
 def _rows(cfg: DatasetConfig) -> Iterator[dict[str, Any]]:

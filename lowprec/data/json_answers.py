@@ -10,10 +10,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from lowprec.data.json_files import parse_json
-from lowprec.data.json_schemas import Node, Schema, child_schema
-from lowprec.data.messages import Conversation, Message, is_answer
+from lowprec.chat.messages import Conversation, Message, is_answer
 from lowprec.errors import ConfigError
+from lowprec.json_schema import Node, Schema, child_schema
+from lowprec.readers.json_files import parse_json
 
 SAMPLED_ANSWERS = 1000  # from which it is decided whether the answers are JSON, and how their keys are ordered
 _USUAL = 0.9  # of the answers: so many being JSON, or having one key before another, makes that the rule

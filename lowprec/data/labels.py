@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from lowprec.data.cases import Case
-from lowprec.data.columns import LABELS, column_name
+from lowprec.readers.columns import LABELS, column_name
 
 MAX_LABELS = 5000
 _MAX_LABEL_LENGTH = 200

@@ -3,10 +3,10 @@
 import re
 from dataclasses import dataclass
 
-from lowprec.data.columns import NAMES
-from lowprec.data.messages import as_flag
-from lowprec.data.text import Record
+from lowprec.chat.messages import as_flag
 from lowprec.errors import ConfigError
+from lowprec.readers.columns import NAMES
+from lowprec.readers.text import Record
 from lowprec.shell import quoted
 
 _ANSWER_WORD = "(?:answer|completion|conversations?|messages|output|response|text)"

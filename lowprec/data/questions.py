@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from lowprec.data.cases import Case
-from lowprec.data.columns import column_name
+from lowprec.data.column_templates import input_frame, template_columns, unframed
 from lowprec.data.labels import label_key
-from lowprec.data.template import input_frame, template_columns, unframed
+from lowprec.readers.columns import column_name
 
 DIGEST = np.dtype("<u8")
 

@@ -6,11 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from lowprec.data.advice import column_advice
-from lowprec.data.cells import parsed, spells_messages
-from lowprec.data.columns import NAMES
-from lowprec.data.json_files import as_record
-from lowprec.data.messages import (
+from lowprec.chat.messages import (
     ROLES,
     Conversation,
     Message,
@@ -21,13 +17,17 @@ from lowprec.data.messages import (
     read_tools,
     with_system,
 )
+from lowprec.data.advice import column_advice
+from lowprec.data.cells import parsed, spells_messages
+from lowprec.data.column_templates import breaks_json, empty_fields, fill
+from lowprec.data.config import DatasetConfig
 from lowprec.data.preferences import Pair, pair_refusal, rejecting_column
 from lowprec.data.roles import Reading, RoleFinder, Roles, UnknownLayout
-from lowprec.data.spec import DatasetConfig
 from lowprec.data.summary import Summary
-from lowprec.data.template import breaks_json, empty_fields, fill
-from lowprec.data.text import Record, Records
 from lowprec.errors import ConfigError
+from lowprec.readers.columns import NAMES
+from lowprec.readers.json_files import as_record
+from lowprec.readers.text import Record, Records
 from lowprec.shell import quoted
 
 _TOOL_COLUMNS = ("tools", "functions")

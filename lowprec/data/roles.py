@@ -3,13 +3,13 @@
 import re
 from dataclasses import dataclass
 
-from lowprec.data.columns import KNOWN, LABELS, NAMES, column_name
+from lowprec.data.column_templates import template_columns
+from lowprec.data.config import DatasetConfig
 from lowprec.data.preferences import Pair, find_pair, pair_refusal
-from lowprec.data.spec import DatasetConfig
 from lowprec.data.summary import Summary
-from lowprec.data.template import template_columns
-from lowprec.data.text import Record
 from lowprec.errors import ConfigError
+from lowprec.readers.columns import KNOWN, LABELS, NAMES, column_name
+from lowprec.readers.text import Record
 
 # Beside an instruction or a question, these hold the material that it is about, as in Alpaca, Dolly and SQuAD.
 _MATERIAL = ("input", "context")

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lowprec.data.sources import Listing
+from lowprec.readers.sources import Listing
 
 _MOST_NAMED = 40
 

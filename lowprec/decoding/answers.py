@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from lowprec.data.prompts import Prompt
+from lowprec.chat.prompts import Prompt
+from lowprec.chat.tool_calls import Call, CallForm, call_form
 from lowprec.decoding.constraints import Grammar
 from lowprec.decoding.request import Request
 from lowprec.decoding.sampling import Sampling, random_stream
 from lowprec.decoding.text import AnswerText, ReasoningParser, Speller
-from lowprec.decoding.tool_calls import Call, CallForm, call_form
 from lowprec.errors import RunError
 from lowprec.notices import notice_once
 

@@ -2,28 +2,19 @@
 
 from collections.abc import Callable, Iterator
 from os.path import commonprefix
-from typing import Any
 
-from lowprec.data import Prompter, Remembered
 from lowprec.decoding.decoder import Decoder
 from lowprec.decoding.request import check_prompt
 from lowprec.decoding.text import whole_characters
 from lowprec.notices import notice
+from lowprec.training_info.prompter import Prompter
 
 
 class Chat:
     """Remembers the turns, so that the decoder computes only what each new one adds."""
 
-    def __init__(
-        self,
-        decoder: Decoder,
-        system: str | None = None,
-        template: bool = True,
-        template_args: dict[str, Any] | None = None,
-        remembered: Remembered | None = None,
-    ) -> None:
-        self._decoder = decoder
-        self._prompter = Prompter(decoder.tokenizer, remembered, system, template, template_args)
+    def __init__(self, decoder: Decoder, prompter: Prompter | None = None) -> None:
+        self._decoder, self._prompter = decoder, prompter or Prompter(decoder.tokenizer)
         self.messages: list[dict[str, str]] = []
 
     def reply(self, text: str, on_reasoning: Callable[[str], object] | None = None) -> Iterator[str]:

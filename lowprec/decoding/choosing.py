@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lowprec.decoding.request import Likelihood, Request
+from lowprec.decoding.request import Request, TokenLogProbs
 from lowprec.decoding.sampling import penalize, pick, pick_on_device
 from lowprec.errors import RunError
 
@@ -23,7 +23,7 @@ class Chooser:
     suppressed: Sequence[int] = ()  # tokens that the model's makers bar, such as those of images
 
     def choose(self, requests: list[Request], logits: Tensor) -> list[Choice]:
-        """Also adds to the likelihoods of the requests that keep them. `logits` are overwritten."""
+        """Also adds to the log_probs of the requests that keep them. `logits` are overwritten."""
         choices: dict[Request, Choice] = {}
         queued: dict[Request, Tensor] = {}
         for request, row in zip(requests, logits, strict=True):
@@ -50,8 +50,8 @@ class Chooser:
         remedy = "It overflows fp16: use dtype=bf16 or fp32." if self.dtype == torch.float16 else "Check its weights."
         return RunError(f"The model's output is NaN or infinite. {remedy}")
 
-    def _rated(self, request: Request, row: Tensor) -> Tensor | None:
-        return None if request.likeliest is None else self.log_probs(row / request.rating_temperature)
+    def _requested_log_probs(self, request: Request, row: Tensor) -> Tensor | None:
+        return None if request.top_log_probs is None else self.log_probs(row / request.log_prob_temperature)
 
     def _allowed(self, request: Request, logits: Tensor) -> Tensor:
         """The logits after the request's penalties, least length and mask."""
@@ -69,30 +69,30 @@ class Chooser:
     def _choose_on_cpu(self, request: Request, row: Tensor) -> int:
         assert request.generator
         self.check_finite(logits := row[: self.vocabulary])
-        log_probs = self._rated(request, row)
+        log_probs = self._requested_log_probs(request, row)
         token = pick(self._allowed(request, logits), request.sampling, request.generator)
         if log_probs is not None:
-            request.likelihoods.append(Likelihood.of(token, log_probs, request.likeliest or 0))
+            request.log_probs.append(TokenLogProbs.of(token, log_probs, request.top_log_probs or 0))
         return token
 
     def _queue(self, request: Request, row: Tensor) -> Tensor:
-        """The largest logit, the token, and any likelihoods. fp32 holds every token's number exactly."""
+        """The largest logit, the token, and any log_probs. fp32 holds every token's number exactly."""
         assert request.generator
         logits = row[: self.vocabulary]
-        largest, log_probs = logits.amax(0, keepdim=True), self._rated(request, row)
+        largest, log_probs = logits.amax(0, keepdim=True), self._requested_log_probs(request, row)
         token = pick_on_device(self._allowed(request, logits), request.sampling, request.generator)
         parts = [largest, token]
         if log_probs is not None:
-            parts += [log_probs.gather(0, token), *log_probs.topk(min(request.likeliest or 0, len(log_probs)))]
+            parts += [log_probs.gather(0, token), *log_probs.topk(min(request.top_log_probs or 0, len(log_probs)))]
         return torch.cat([part.float() for part in parts])
 
     def _taken(self, request: Request, numbers: list[float]) -> Choice:
-        largest, token, *rated = numbers
+        largest, token, *scored = numbers
         if not math.isfinite(largest):
             return self._not_finite()
-        if rated:
-            log_prob, *likeliest = rated
-            count = len(likeliest) // 2
-            pairs = zip(map(int, likeliest[count:]), likeliest[:count], strict=True)
-            request.likelihoods.append(Likelihood(int(token), log_prob, list(pairs)))
+        if scored:
+            log_prob, *top_log_probs = scored
+            count = len(top_log_probs) // 2
+            pairs = zip(map(int, top_log_probs[count:]), top_log_probs[:count], strict=True)
+            request.log_probs.append(TokenLogProbs(int(token), log_prob, list(pairs)))
         return int(token)

@@ -15,11 +15,11 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from torch import Tensor
 
-from lowprec.data.json_schemas import Schema
-from lowprec.data.reasoning import Reasoning
+from lowprec.chat.reasoning import Reasoning
 from lowprec.decoding.json_grammar import SHARED_RULES, enforceable, in_any_order, in_schema_order
 from lowprec.decoding.text import AnswerText
 from lowprec.errors import ConfigError, RunError
+from lowprec.json_schema import Schema
 from lowprec.notices import notice_once
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from lowprec.data.prompts import Prompt
+from lowprec.chat.prompts import Prompt
 from lowprec.decoding.answers import Answer, AnswerForm
 from lowprec.decoding.backends import as_backend
 from lowprec.decoding.engine import Engine

@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowprec.chat.stop_tokens import stop_tokens
 from lowprec.decoding.backends.base import Backend, Sequence, shared_length
 from lowprec.decoding.choosing import Chooser
-from lowprec.decoding.guessing import Guesser
-from lowprec.decoding.request import Likelihood, Request, check_prompt
+from lowprec.decoding.request import Request, TokenLogProbs, check_prompt
+from lowprec.decoding.speculative import PromptLookup
 from lowprec.errors import RunError
 from lowprec.kernels.threads import following_load
-from lowprec.models.stops import stop_tokens
 
-_RATED_AT_ONCE = 64  # a prompt's tokens whose logits exist together
-_SHORTEST_TRUNK = 16  # tokens: fewer are quicker to compute again than to set aside
+_LOG_PROB_CHUNK = 64  # a prompt's tokens whose logits exist together
+_SHORTEST_PREFIX = 16  # tokens: fewer are quicker to compute again than to set aside
 
 
 @dataclass
@@ -38,7 +38,7 @@ class Engine:
 
     It holds at most `batch_size` sequences. Those of finished requests are kept until their place is needed, and a new
     request starts from whichever sequence has seen the most of its prompt. Where a sequence cannot go back to fewer
-    tokens, one more is held, the trunk: it stops at the end of what several prompts begin with.
+    tokens, one more is held, the cached prefix: it stops at the end of what several prompts begin with.
     """
 
     def __init__(self, backend: Backend, tokenizer: Any, batch_size: int = 1) -> None:
@@ -48,12 +48,12 @@ class Engine:
         self.vocabulary = max(tokenizer.get_vocab().values()) + 1
         suppressed = getattr(backend.generation_config, "suppress_tokens", None) or ()
         self._chooser = Chooser(self.vocabulary, self.stops, backend.dtype, suppressed)
-        self.guesses = backend.is_native and backend.can_rewind
-        self._guesser: Guesser | None = None
+        self.speculates = backend.is_native and backend.can_rewind
+        self._lookup: PromptLookup | None = None
         self._waiting: collections.deque[Request] = collections.deque()
         self._running: dict[Request, Sequence] = {}
         self._kept: list[Sequence] = []  # oldest first
-        self._trunk: Sequence | None = None
+        self._cached_prefix: Sequence | None = None
 
     @property
     def busy(self) -> bool:
@@ -85,7 +85,7 @@ class Engine:
             self.cancel(request)
         while self._kept:
             self.backend.free(self._kept.pop())
-        self._replace_trunk(None)
+        self._replace_prefix(None)
 
     def step(self) -> list[Request]:
         """Choose one token for each running request, and for each waiting one that there is room for; return those."""
@@ -102,13 +102,13 @@ class Engine:
                 request = self._waiting.popleft()
                 fork_point = self._fork_point(request.prompt)
                 self._running[request] = sequence = self._sequence_for(request.prompt)
-                if request.rates_prompt:
-                    self._rate_prompt(request, sequence)
+                if request.wants_prompt_log_probs:
+                    self._prompt_log_probs(request, sequence)
                 else:
                     request.cached = self.backend.reusable(sequence, request.prompt)
-                    if fork_point >= request.cached + _SHORTEST_TRUNK:
+                    if fork_point >= request.cached + _SHORTEST_PREFIX:
                         self.backend.logits({sequence: request.prompt[:fork_point]})
-                        self._replace_trunk(self.backend.fork(sequence, fork_point))
+                        self._replace_prefix(self.backend.fork(sequence, fork_point))
                 self._advance([request])
             advanced.append(request)
         return advanced
@@ -123,21 +123,21 @@ class Engine:
 
     @property
     def _held(self) -> list[Sequence]:
-        return [*self._kept, *self._running.values(), *filter(None, [self._trunk])]
+        return [*self._kept, *self._running.values(), *filter(None, [self._cached_prefix])]
 
     def _fork_point(self, prompt: list[int]) -> int:
-        """Where a trunk for `prompt` and those like it should end, or 0 if none would help."""
+        """Where a cached prefix for `prompt` and those like it should end, or 0 if none would help."""
         if self.backend.can_rewind or not self.backend.continues_with_several:
             return 0
         others = [*(each.tokens for each in self._held), *(each.prompt for each in self._waiting)]
         known = max((self.backend.reusable(each, prompt) for each in self._held), default=0)
         shared = (shared_length(prompt[:-1], other) for other in others)
-        return min((length for length in shared if length >= known + _SHORTEST_TRUNK), default=0)
+        return min((length for length in shared if length >= known + _SHORTEST_PREFIX), default=0)
 
-    def _replace_trunk(self, trunk: Sequence | None) -> None:
-        if self._trunk:
-            self.backend.free(self._trunk)
-        self._trunk = trunk
+    def _replace_prefix(self, prefix: Sequence | None) -> None:
+        if self._cached_prefix:
+            self.backend.free(self._cached_prefix)
+        self._cached_prefix = prefix
 
     def _sequence_for(self, prompt: list[int]) -> Sequence:
         """A sequence that has seen as much of `prompt` as any has."""
@@ -151,26 +151,26 @@ class Engine:
             self.backend.free(self._kept.pop(0))
         return self.backend.fork(donor, seen[donor]) if donor and seen[donor] else self.backend.new()
 
-    def _rate_prompt(self, request: Request, sequence: Sequence) -> None:
-        for start in range(1, len(request.prompt), _RATED_AT_ONCE):
-            tokens = request.prompt[start : start + _RATED_AT_ONCE]
+    def _prompt_log_probs(self, request: Request, sequence: Sequence) -> None:
+        for start in range(1, len(request.prompt), _LOG_PROB_CHUNK):
+            tokens = request.prompt[start : start + _LOG_PROB_CHUNK]
             before_the_last = request.prompt[: start + len(tokens) - 1]
             logits = self.backend.logits({sequence: before_the_last}, len(tokens)).cpu()
             self._chooser.check_finite(logits)
             for token, row in zip(tokens, logits, strict=True):
                 log_probs = self._chooser.log_probs(row)
-                request.prompt_likelihoods.append(Likelihood.of(token, log_probs, request.likeliest or 0))
+                request.prompt_log_probs.append(TokenLogProbs.of(token, log_probs, request.top_log_probs or 0))
 
     def _next_logits(self, requests: list[Request]) -> Tensor:
         texts = {self._running[request]: request.prompt + request.tokens for request in requests}
-        # A batch already shares the reading of the weights, which is all that guessing saves.
-        if not (self.guesses and len(self._running) == 1 and requests[0].tokens):
-            self._guesser = None
+        # A batch already shares the reading of the weights, which is all that speculation saves.
+        if not (self.speculates and len(self._running) == 1 and requests[0].tokens):
+            self._lookup = None
             return self.backend.logits(texts)
         [(sequence, ids)] = texts.items()
-        if self._guesser is None or self._guesser.sequence is not sequence:
-            self._guesser = Guesser(self.backend, sequence)
-        return self._guesser.logits(ids)
+        if self._lookup is None or self._lookup.sequence is not sequence:
+            self._lookup = PromptLookup(self.backend, sequence)
+        return self._lookup.logits(ids)
 
     def _advance(self, requests: list[Request]) -> None:
         choices = self._chooser.choose(requests, self._next_logits(requests))

@@ -5,22 +5,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from lowprec.data.answer_defaults import CONSTRAINTS, USUAL_NEW_TOKENS, answer_defaults
-from lowprec.data.chat import check_text
-from lowprec.data.json_files import parse_json
+from lowprec.chat.stop_tokens import stop_tokens
+from lowprec.chat.templates import check_template_args, check_text
 from lowprec.data.labels import MAX_LABELS
-from lowprec.data.remembered import Remembered
-from lowprec.data.spec import check_template_args
-from lowprec.data.text import read_lines
 from lowprec.decoding.answers import AnswerForm
 from lowprec.decoding.constraints import Grammar
 from lowprec.decoding.sampling import Sampling
 from lowprec.errors import ConfigError
-from lowprec.models import ModelSource
-from lowprec.models.stops import stop_tokens
+from lowprec.models.source import Source
 from lowprec.notices import notice_once
 from lowprec.paths import user_path
+from lowprec.readers.json_files import parse_json
+from lowprec.readers.text import read_lines
 from lowprec.shell import quoted
+from lowprec.training_info.answer_defaults import CONSTRAINTS, USUAL_NEW_TOKENS, answer_defaults
+from lowprec.training_info.info import TrainingInfo
 
 MAX_ANSWERS = 128  # to one prompt
 MAX_STOPS, MAX_STOP_LENGTH = 16, 256
@@ -80,16 +79,16 @@ class Generation:
         }
 
     def for_model(
-        self, source: ModelSource, as_trained: bool = True, chat: bool = True, usual_new_tokens: int = USUAL_NEW_TOKENS
+        self, source: Source, as_trained: bool = True, chat: bool = True, usual_new_tokens: int = USUAL_NEW_TOKENS
     ) -> "Generation":
         """These keys and, for those that are not set, the model's own. A raw completion has none of the latter."""
         self.sampling(0)
         own = self.given()
         defaults: dict[str, Any] = {"max_new_tokens": usual_new_tokens}
         if chat:
-            remembered = source.remembered if as_trained else Remembered()
+            info = source.training_info if as_trained else TrainingInfo()
             defaults = answer_defaults(
-                source.tokenizer, source.generation_config, remembered, self.template_args, usual_new_tokens
+                source.tokenizer, source.generation_config, info, self.template_args, usual_new_tokens
             )
         defaults["max_new_tokens"] = max(defaults["max_new_tokens"], self.min_new_tokens or 0)
         if own.keys() & CONSTRAINTS or self.min_new_tokens:
@@ -126,7 +125,7 @@ class Generation:
         )
         return Sampling(seed=seed, **{key: value for key, value in keys.items() if value is not None})
 
-    def form(self, source: ModelSource, labels: Sequence[str] | None = None) -> AnswerForm:
+    def form(self, source: Source, labels: Sequence[str] | None = None) -> AnswerForm:
         """`labels` stand for `choices=labels` if the model remembers none."""
         stop = _texts("stop", self.stop)
         if len(stop) > MAX_STOPS or any(len(text) > MAX_STOP_LENGTH for text in stop):
@@ -135,7 +134,7 @@ class Generation:
         if constraints and (others := constraints[1:] + [key for key in _ENDINGS if getattr(self, key)]):
             raise ConfigError(f"{constraints[0]} says what the whole answer is, so {others[0]} cannot be set with it.")
         ends, grammar = stop_tokens(source.tokenizer, source.generation_config), None
-        if choices := self.choice_list(source.remembered.labels or labels):
+        if choices := self.choice_list(source.training_info.labels or labels):
             grammar = Grammar.of_choices(choices, source.tokenizer, ends)
         elif (schema := self.schema()) is not None:
             grammar = Grammar.of_schema(schema, source.tokenizer, ends)

@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from lowprec.data.json_schemas import JSON_TYPES, Node, Schema, all_parts, rewritten, type_of
+from lowprec.json_schema import JSON_TYPES, Node, Schema, all_parts, rewritten, type_of
 
 _KNOWN_FORMATS = ("date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 _LARGEST_BOUND = 2**53  # llguidance holds bounds as doubles, and fails near 2**63

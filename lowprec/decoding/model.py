@@ -4,20 +4,22 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from lowprec.data.messages import is_missing
-from lowprec.data.prompts import Prompt, Prompter
+from lowprec.chat.messages import is_missing
+from lowprec.chat.prompts import Prompt
+from lowprec.chat.tool_calls import Call
 from lowprec.decoding.answers import Answer
 from lowprec.decoding.backends import load_for_decoding
 from lowprec.decoding.decoder import Decoder
 from lowprec.decoding.generation import Generation
 from lowprec.decoding.request import check_prompt
 from lowprec.decoding.sampling import Sampling
-from lowprec.decoding.tool_calls import Call
 from lowprec.errors import ConfigError
-from lowprec.models import ModelSource, open_for_decoding
+from lowprec.models import open_model
+from lowprec.models.source import Source
 from lowprec.notices import notice
 from lowprec.paths import at_revision
 from lowprec.precision import get_device, get_dtype
+from lowprec.training_info.prompter import Prompter
 
 Question = str | list[dict] | dict[str, Any]  # a text, messages, or a row as in `prompts_file`
 _OTHER_KEYS = {"system": None, "tools": None, "chat": True, "seed": 0}
@@ -53,10 +55,10 @@ class Model:
     It answers one call at a time: a new one ends a stream that was not read to its end.
     """
 
-    def __init__(self, source: ModelSource, model: Any, as_trained: bool = True) -> None:
+    def __init__(self, source: Source, model: Any, as_trained: bool = True) -> None:
         self._source, self._as_trained = source, as_trained
         self._decoder = Decoder(model, source.tokenizer, Sampling())
-        self.tokenizer, self.labels = source.tokenizer, source.remembered.labels
+        self.tokenizer, self.labels = source.tokenizer, source.training_info.labels
 
     def chat(self, prompt: Question, **keys: Any) -> Any:
         """The answer's text or, with `n` above 1, a list of them."""
@@ -95,8 +97,8 @@ class Model:
         system, tools, chat, seed = (keys.pop(key, default) for key, default in _OTHER_KEYS.items())
         generation = Generation(**keys).for_model(source, self._as_trained, chat)
         self._decoder.sampling, self._decoder.form = generation.sampling(seed), generation.form(source)
-        remembered = source.remembered if self._as_trained else None
-        prompter = Prompter(source.tokenizer, remembered, system, chat, generation.template_args)
+        info = source.training_info if self._as_trained else None
+        prompter = Prompter(source.tokenizer, info, system, chat, generation.template_args)
         prompts = []
         for number, question in enumerate(questions, 1):
             where = f"Prompt {number}"
@@ -124,5 +126,5 @@ def load(
     device = get_device(device, decoding=True)
     dtype = get_dtype(dtype, device)
     name = at_revision(os.fspath(model), revision)
-    source = open_for_decoding(name, os.fspath(adapter) if adapter else None, trust_remote_code)
+    source = open_model(name, os.fspath(adapter) if adapter else None, trust_remote_code, for_decoding=True)
     return Model(source, load_for_decoding(source, device, dtype), as_trained)

@@ -22,15 +22,15 @@ class TokenMask(Protocol):
         """Take note of the token that was chosen. True says that nothing may follow it."""
 
 
-class Likelihood(NamedTuple):
+class TokenLogProbs(NamedTuple):
     """What the model itself made of a token, before any penalty or mask."""
 
     token: int
     log_prob: float
-    likeliest: list[tuple[int, float]]  # the tokens that it preferred in that place, best first
+    top_log_probs: list[tuple[int, float]]  # the tokens that it preferred in that place, best first
 
     @classmethod
-    def of(cls, token: int, log_probs: Tensor, count: int) -> "Likelihood":
+    def of(cls, token: int, log_probs: Tensor, count: int) -> "TokenLogProbs":
         best = log_probs.topk(min(count, len(log_probs)))
         return cls(token, float(log_probs[token]), list(zip(best.indices.tolist(), best.values.tolist(), strict=True)))
 
@@ -42,15 +42,15 @@ class Request:
     generator: torch.Generator | None = None  # by default its own, from the sampling's seed
     mask: TokenMask | None = None
     text: AnswerText | None = None  # which follows the tokens, and ends the answer at a stop text
-    likeliest: int | None = None  # if set, `likelihoods` are kept, each with so many of the likeliest tokens
-    rating_temperature: float = 1.0  # at which those are taken
-    rates_prompt: bool = False  # whether `prompt_likelihoods` are kept as well
+    top_log_probs: int | None = None  # if set, `log_probs` are kept, each with so many of the likeliest tokens
+    log_prob_temperature: float = 1.0  # at which those are taken
+    wants_prompt_log_probs: bool = False  # whether `prompt_log_probs` are kept as well
     # The engine fills these in.
     tokens: list[int] = field(default_factory=list)  # without the stop token
     finish: Literal["stop", "length", "cancelled", "failed"] | None = None
     failure: str = ""
-    likelihoods: list[Likelihood] = field(default_factory=list)  # with the stop token's
-    prompt_likelihoods: list[Likelihood] = field(default_factory=list)  # from its second token on
+    log_probs: list[TokenLogProbs] = field(default_factory=list)  # with the stop token's
+    prompt_log_probs: list[TokenLogProbs] = field(default_factory=list)  # from its second token on
     cached: int = 0  # the prompt's tokens that had been computed already
 
 

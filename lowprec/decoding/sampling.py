@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lowprec.data.answer_defaults import USUAL_NEW_TOKENS
 from lowprec.errors import ConfigError
+from lowprec.training_info.answer_defaults import USUAL_NEW_TOKENS
 
 _COLDEST = torch.finfo(torch.float32).tiny  # the lowest temperature that fp32 can divide by
 _WHOLE_WEIGHT = 2.0**40  # the likeliest token's on a GPU; a vocabulary of these still sums within int64

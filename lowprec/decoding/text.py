@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from os.path import commonprefix
 from typing import Any
 
-from lowprec.data.reasoning import Reasoning
+from lowprec.chat.reasoning import Reasoning
 
 _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lowprec.data.amendments import jinja_literal
-from lowprec.data.answer_defaults import answer_defaults
-from lowprec.data.reasoning import switches_left_off, thinks
-from lowprec.data.remembered import Remembered
-from lowprec.data.template import input_frame
+from lowprec.chat.patches import jinja_literal
+from lowprec.chat.reasoning import switches_left_off, thinks
+from lowprec.data.column_templates import input_frame
 from lowprec.shell import quoted
+from lowprec.training_info.answer_defaults import answer_defaults
+from lowprec.training_info.info import TrainingInfo
 
 GRAMMAR_FILE, SCHEMA_FILE = "answer.gbnf", "answer_schema.json"
 _GGUF_KEYS = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
@@ -49,20 +49,18 @@ class Presets:
     json_schema: dict[str, Any] | None = None
 
     @classmethod
-    def of(cls, tokenizer: Any, generation_config: Any, remembered: Remembered) -> "Presets":
-        keys = answer_defaults(tokenizer, generation_config, remembered)
+    def of(cls, tokenizer: Any, generation_config: Any, info: TrainingInfo) -> "Presets":
+        keys = answer_defaults(tokenizer, generation_config, info)
         sampling = cls().sampling | (_UNFILTERED if keys.get("temperature") else {})
         sampling |= {key: keys[key] for key in _GGUF_KEYS if keys.get(key) is not None}
-        frame = input_frame(remembered.template.get("input"))
-        choices = {("labels",): remembered.labels, ("any",): None}.get(
-            tuple(keys.get("choices") or ()), keys.get("choices")
-        )
-        reasons = thinks(tokenizer, remembered.template_args)  # their grammars would leave no room for that
+        frame = input_frame(info.template.get("input"))
+        choices = {("labels",): info.labels, ("any",): None}.get(tuple(keys.get("choices") or ()), keys.get("choices"))
+        reasons = thinks(tokenizer, info.template_args)  # their grammars would leave no room for that
         stop = keys.get("stop") or []
         return cls(
-            remembered.system,
+            info.system,
             frame if frame and any(frame) else None,
-            switches_left_off(tokenizer, remembered.template_args) if remembered.longest_answer else {},
+            switches_left_off(tokenizer, info.template_args) if info.longest_answer else {},
             sampling,
             [stop] if isinstance(stop, str) else list(stop),
             None if reasons else choices,

@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
-from lowprec.gguf.jinja import render
+from lowprec.chat.jinja import render
 
 
 class GgufTokenizer:

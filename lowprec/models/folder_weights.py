@@ -10,11 +10,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lowprec.errors import ConfigError, OpenAgain
+from lowprec.errors import ConfigError, OpenAgain, require_finite
 from lowprec.models.folder import QUANTIZED_ELSEWHERE
 from lowprec.models.placement import Place, place
 from lowprec.models.reading import reading
 from lowprec.models.skeleton import Layout
+from lowprec.models.stored import StoredWeights
 from lowprec.models.weight_files import WeightFiles
 from lowprec.models.wrapper import Wrapper
 from lowprec.notices import notice
@@ -35,18 +36,7 @@ class Account:
     wrapper_rules: list[Any] | None  # by which a wrapper was stored; None if the files hold a language model alone
 
 
-def require_finite(owner: object, name: str, tensor: Tensor) -> Tensor:
-    """A vector may hold infinity, as a bound or a mask."""
-    if not tensor.is_floating_point() or tensor.sum().isfinite():  # the quick test, which large values can also fail
-        return tensor
-    if tensor.isnan().any() or (tensor.ndim > 1 and tensor.isinf().any()):
-        raise ConfigError(
-            f"{owner} is damaged: {name} holds NaN or infinity. Download it again, or use an earlier checkpoint."
-        )
-    return tensor
-
-
-class FolderWeights:
+class FolderWeights(StoredWeights):
     """Files that are already here are checked at once; the hub's when they are first needed.
 
     `skeleton` is the language model that `layout` describes.
@@ -169,6 +159,10 @@ class FolderWeights:
                 "A fine-tune keeps them unchanged, and a GGUF leaves them out."
             )
         return lambda name: require_finite(self._files.name, name, places[name].read(read_stored))
+
+    @property
+    def wrapper_rules(self) -> list[Any] | None:
+        return self.account.wrapper_rules
 
     def spare_tensors(self) -> Iterator[tuple[str, Tensor]]:
         """What is no part of the language model, exactly as stored."""

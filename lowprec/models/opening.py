@@ -1,138 +1,46 @@
 """Find the model that a name stands for, and read all of it but the weights."""
 
-import copy
+import functools
 import os
-from pathlib import Path
-from typing import Any
+from typing import Any, Literal, overload
 
-import torch
-
-from lowprec import hub
-from lowprec.data.remembered import Remembered
-from lowprec.errors import ConfigError
 from lowprec.gguf.read import GgufModel
-from lowprec.models.adapter import BASE_BLOCKS, SIDECAR, Adapter, read_adapter
-from lowprec.models.adapter_fit import apply_adapter
-from lowprec.models.folder import read_config, read_generation_config, read_tokenizer
-from lowprec.models.folder_weights import FolderWeights, SeparateHead
-from lowprec.models.gguf_file import GgufWeights, describe_gguf
-from lowprec.models.locating import locate, locate_adapter
-from lowprec.models.quiet import quiet
+from lowprec.models.gguf_source import GgufSource
+from lowprec.models.locating import locate, may_name_a_gguf
 from lowprec.models.reading import reading
-from lowprec.models.skeleton import Layout, build_skeleton
-from lowprec.models.source import ModelSource
-from lowprec.models.weight_files import WeightFiles, has_weights
-from lowprec.models.wrapper import Wrapper, wrapper_class
-from lowprec.notices import notice
-from lowprec.paths import split_revision
+from lowprec.models.source import ModelSource, Source
 
 
-def open_model(name: str, adapter: str | None = None, trust_remote_code: bool = False) -> ModelSource:
-    """Open a hub name, model folder, adapter folder, checkpoint, earlier `output_dir` or GGUF file."""
-    quiet()
+@overload
+def open_model(name: Any, adapter: Any = None, trust_remote_code: bool = False) -> ModelSource: ...
+@overload
+def open_model(
+    name: Any, adapter: Any = None, trust_remote_code: bool = False, *, for_decoding: Literal[True]
+) -> Source: ...
+def open_model(
+    name: Any, adapter: Any = None, trust_remote_code: bool = False, *, for_decoding: bool = False
+) -> Source:
+    """Open a hub name, model folder, adapter folder, checkpoint, earlier `output_dir` or GGUF file.
+
+    With `for_decoding`, a GGUF opens seconds sooner, and has only what generating needs.
+    """
     name = os.fspath(name)
-    path, repo = locate(name, trust_remote_code)
-    adapter_path, adapter_repo = locate_adapter(os.fspath(adapter), trust_remote_code) if adapter else (path, repo)
-    adapter_folder = None if _is_whole(path, repo) else _adapter_in(path)
-    if adapter_folder and adapter:
-        raise ConfigError(f"{name} is itself an adapter. Leave adapter= out, or set model= to the base model.")
-    if adapter and not (adapter_folder := _adapter_in(adapter_path)):
-        raise ConfigError(f"adapter={adapter} is no folder or hub name with an adapter_config.json. Check it.")
-    if adapter_folder is None:
-        if (path / "adapter_config.json").is_file():
-            notice(f"{name} holds a whole model, so the adapter beside it is not used. adapter={name} would apply it.")
-        return _open(name, path, repo, trust_remote_code)
-
-    if adapter_repo:
-        hub.fetch_files(adapter_repo, adapter_path, ["adapter_model.*", SIDECAR, BASE_BLOCKS])
-    loaded = read_adapter(adapter_folder)
-    if adapter and _is_merged_into(path, loaded):
-        raise ConfigError(f"{name} has this adapter merged in already, so it would count twice. Leave adapter= out.")
-    if not adapter or split_revision(loaded.base_model)[0] == name != loaded.base_model:  # the base's revision too
-        try:
-            path, repo = locate(loaded.base_model, trust_remote_code)
-        except ConfigError as error:
-            raise ConfigError(f"{error} It is the base of this adapter: pass model=BASE adapter={name}.") from error
-        name = loaded.base_model
-    source = apply_adapter(_open(name, path, repo, trust_remote_code), loaded)
-    if (adapter_folder / "tokenizer_config.json").is_file():  # it has the template that the adapter learned
-        source.tokenizer = read_tokenizer(adapter_folder, (source.wrapper or source).config, trust_remote_code)
-    elif (template := adapter_folder / "chat_template.jinja").is_file():
-        with reading(template):
-            source.tokenizer.chat_template = template.read_text(encoding="utf-8-sig")
-    source.remembered = _remembered(adapter_folder, is_local=adapter_repo is None)
-    return source
+    open_whole = functools.partial(_open_with_transformers, name, adapter, trust_remote_code)
+    if (
+        for_decoding
+        and not adapter
+        and may_name_a_gguf(name)
+        and (path := locate(name, trust_remote_code)[0]).is_file()
+    ):
+        with reading(path):
+            file = GgufModel(name, path)
+            keys = file.match_own()
+            if keys and not any(map(file.is_expanded, keys)):
+                return GgufSource(name, file, keys, open_whole)
+    return open_whole()  # which also says what is wrong or slow about a file
 
 
-def _is_whole(path: Path, repo: str | None) -> bool:
-    """Whether a folder is a model's own. Some trainers copy the base's config.json into an adapter's folder."""
-    if not (path / "config.json").is_file():
-        return False
-    if not (path / "adapter_config.json").is_file() or has_weights(file.name for file in path.iterdir()):
-        return True
-    return repo is not None and has_weights(hub.list_files(repo))
+def _open_with_transformers(name: str, adapter: Any, trust_remote_code: bool) -> ModelSource:
+    from lowprec.models.stock import open_stock_model  # only now, since transformers takes seconds to import
 
-
-def _adapter_in(path: Path) -> Path | None:
-    return next((folder for folder in (path, path / "adapter") if (folder / "adapter_config.json").is_file()), None)
-
-
-def _is_merged_into(model: Path, adapter: Adapter) -> bool:
-    """Whether `model` is what the LoRA run that wrote `adapter`, or a checkpoint on the way to it, merged."""
-    inside = adapter.folder is not None and adapter.folder.resolve().is_relative_to(model.resolve())
-    merged = (model / "recipe.yaml").is_file() and (model / "adapter").is_dir()
-    return inside and merged and Path(adapter.base_model).resolve() != model.resolve()
-
-
-def _open(name: str, path: Path, repo: str | None, trust_remote_code: bool) -> ModelSource:
-    if path.is_file():
-        return _open_gguf(name, path)
-    config = read_config(path, name, trust_remote_code)
-    files = WeightFiles(name, path, repo)
-    with reading(path / "config.json"):
-        wrapper = Wrapper(config) if _is_wrapper(config, trust_remote_code) else None
-    text_config = copy.deepcopy(wrapper.text_config) if wrapper else config
-    try:
-        layout, stored = _weights(files, text_config, wrapper, trust_remote_code)
-    except SeparateHead:  # transformers too believes the weights
-        text_config.tie_word_embeddings = False
-        layout, stored = _weights(files, text_config, wrapper, trust_remote_code)
-        notice(f"{name} stores an output layer of its own, which is used although its config ties it to the embedding.")
-    tokenizer = read_tokenizer(path, config, trust_remote_code)
-    generation = read_generation_config(path, config)
-    source = ModelSource(name, text_config, tokenizer, generation, layout, stored, None, trust_remote_code, wrapper)
-    source.remembered = _remembered(path, is_local=repo is None)
-    return source
-
-
-def _remembered(folder: Path, is_local: bool) -> Remembered:
-    remembered = Remembered.from_folder(folder)
-    return remembered if is_local else remembered.without_paths()
-
-
-def _is_wrapper(config: Any, trust_remote_code: bool) -> bool:
-    runs_own_code = trust_remote_code and "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
-    return not runs_own_code and wrapper_class(config) is not None
-
-
-def _weights(
-    files: WeightFiles, config: Any, wrapper: Wrapper | None, trust_remote_code: bool
-) -> tuple[Layout, FolderWeights]:
-    with reading(files.folder / "config.json"):
-        skeleton = build_skeleton(config, torch.float32, trust_remote_code, wrapper and wrapper.text_class)
-        layout = Layout(skeleton)
-        if getattr(config, "num_hidden_layers", 1) < 1:
-            raise ConfigError(f"{files.name} has num_hidden_layers: {config.num_hidden_layers}. Correct its config.")
-    return layout, FolderWeights(files, skeleton, layout, wrapper)
-
-
-def _open_gguf(name: str, path: Path) -> ModelSource:
-    with reading(path):
-        file = GgufModel(name, path)
-        config, tokenizer, generation_config = describe_gguf(name, file)
-        layout = Layout(build_skeleton(config, torch.float32))
-        source = ModelSource(name, config, tokenizer, generation_config, layout, GgufWeights(file, layout))
-    source.remembered = Remembered.from_gguf(file.metadata, name)
-    if path.name == "model.gguf" and (path.parent / "recipe.yaml").is_file():  # still in the folder of its run
-        source.remembered = source.remembered.with_run_in(path.parent)
-    return source
+    return open_stock_model(name, adapter, trust_remote_code)

@@ -16,16 +16,11 @@ from transformers import AutoModelForCausalLM
 from lowprec.architectures.base import Inexpressible
 from lowprec.formats.plan import Outline, Quantizable, plan_formats
 from lowprec.models.family import family_of, values_of
+from lowprec.models.quirks import OTHER_PARTS, is_delicate, token_tables
 from lowprec.nn.experts import STACKS
 from lowprec.patching.experts import is_experts
 from lowprec.patching.kinds import embedding_scale, is_linear, is_transposed, matrix_of
 
-_DELICATE = re.compile(r"\.(router\.proj|shared_expert_gate|in_proj_[ab]|per_layer_model_projection)$")
-# Causal LMs that hold vision or audio themselves, and not in a wrapper. Text never reaches these parts.
-_OTHER_PARTS = {
-    "git": ("git.image_encoder", "git.visual_projection"),
-    "phi4_multimodal": ("model.embed_tokens_extend.image_embed", "model.embed_tokens_extend.audio_embed"),
-}
 BUILDING = threading.RLock()  # transformers changes torch's default dtype while it builds a model
 
 
@@ -47,7 +42,7 @@ def build_skeleton(config: Any, dtype: torch.dtype, trust_remote_code: bool = Fa
     to_meta = functools.partial(_to_meta, threading.get_ident())
     with BUILDING, register_module_parameter_registration_hook(to_meta), torch.random.fork_rng(devices=[]):
         model = build(copy.deepcopy(config), dtype=dtype, attn_implementation=attention, experts_implementation=None)
-    for name in _OTHER_PARTS.get(config.model_type, ()) if not model.is_remote_code() else ():
+    for name in OTHER_PARTS.get(config.model_type, ()) if not model.is_remote_code() else ():
         owner, _, part = name.rpartition(".")
         setattr(model.get_submodule(owner), part, None)
     wide = [*(model._keep_in_fp32_modules_strict or ())]
@@ -103,12 +98,6 @@ class Layout:
         return plan_formats(self.shapes, self.matrices, format, self._outline)
 
 
-def token_tables(model: Any) -> list[nn.Module]:
-    """The embeddings that a token's id indexes."""
-    second = getattr(model.base_model, "embed_tokens_per_layer", None)
-    return [model.get_input_embeddings(), *([second] if second is not None else [])]
-
-
 def _quantizable(model: Any, aliases: dict[str, list[str]]) -> dict[str, Quantizable]:
     tables, head = token_tables(model), model.get_output_embeddings()
     readers: dict[str, Quantizable] = {}
@@ -146,8 +135,3 @@ def _outline(model: Any) -> Outline:
         shares_keys=values.get("num_key_value_heads", heads) != heads,
         is_tied=model.get_output_embeddings().weight is model.get_input_embeddings().weight,
     )
-
-
-def is_delicate(module: str) -> bool:
-    """Whether a linear layer is one of the small ones that steer the rest, as a router does. Those are not rounded."""
-    return bool(_DELICATE.search(module))

@@ -5,43 +5,96 @@ What needs transformers is imported where it is used, since generating from a GG
 
 from __future__ import annotations
 
+import abc
 import dataclasses
 import functools
 import hashlib
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import Tensor
 
+from lowprec.adapters.peft_folder import Adapter, read_sidecar
 from lowprec.architectures.rotary import stretched_context
 from lowprec.architectures.spec import ModelSpec
-from lowprec.data.remembered import Remembered
 from lowprec.errors import ConfigError
 from lowprec.formats import block_format
 from lowprec.models.family import spec_of
 from lowprec.models.memory import PROCESS_BYTES, ModelSize
 from lowprec.models.reading import reading
+from lowprec.models.stored import StoredWeights
 from lowprec.paths import user_path
 from lowprec.quant import Blocks
 from lowprec.storage import file_digest
+from lowprec.training_info.info import TrainingInfo
 
 if TYPE_CHECKING:
-    from lowprec.models.adapter import Adapter
     from lowprec.models.skeleton import Layout
     from lowprec.models.wrapper import Wrapper
 
 
-class StoredWeights(Protocol):
-    def files(self) -> list[Path]: ...
+class ByRole(Protocol):
+    """A model's tensors as a ModelSpec has them: by GGUF's names, with a row for each output, and ready to use."""
 
-    def reader(self, blocks: bool) -> Callable[[str], Tensor | Blocks]: ...
+    @property
+    def keys(self) -> Collection[str]: ...
+
+    def read(self, key: str) -> Tensor | Blocks: ...
+
+
+class Source(abc.ABC):
+    """What decoding needs to know of a model. A GGUF file can say that much without transformers."""
+
+    name: str
+    tokenizer: Any
+    generation_config: Any
+    training_info: TrainingInfo
+
+    @property
+    @abc.abstractmethod
+    def whole(self) -> ModelSource:
+        """This model with transformers' view of it too."""
+
+    @property
+    @abc.abstractmethod
+    def spec(self) -> ModelSpec | None:
+        """What the model computes, if the table of architectures can say."""
+
+    @property
+    @abc.abstractmethod
+    def context_length(self) -> int | None: ...
+
+    @property
+    @abc.abstractmethod
+    def embedding_rows(self) -> int: ...
+
+    @abc.abstractmethod
+    def weight_files(self) -> list[Path]:
+        """The files that hold the weights, downloaded if need be."""
+
+    def weights_by_role(self) -> ByRole | None:
+        """The weights, if they are stored as our decoder takes them."""
+        return None
+
+    def check_tokens(self, texts: Iterable[Sequence[int] | Tensor], where: str) -> None:
+        """Refuse a token that was added to the tokenizer and not to the embedding. `where` names the texts."""
+        rows = self.embedding_rows
+        if max([len(self.tokenizer) - 1, *self.tokenizer.added_tokens_decoder]) < rows:
+            return
+        for ids in texts:
+            if len(ids) and (token := int(torch.as_tensor(ids).max())) >= rows:
+                raise ConfigError(
+                    f"{where} has the token {self.tokenizer.convert_ids_to_tokens(token)} (number {token}), and the "
+                    f"embedding of {self.name} has only {rows} rows. Save the model again after transformers' "
+                    "resize_token_embeddings(len(tokenizer)), or take that token out."
+                )
 
 
 @dataclasses.dataclass
-class ModelSource:
+class ModelSource(Source):
     """A model that has been found and checked but not loaded. With an adapter, `name` is that of its base.
 
     Of a model with vision or audio, `config` and `layout` are the language model's, and `wrapper` knows the rest.
@@ -56,12 +109,16 @@ class ModelSource:
     adapter: Adapter | None = None
     trust_remote_code: bool = False
     wrapper: Wrapper | None = None
-    remembered: Remembered = dataclasses.field(default_factory=Remembered)  # saved with whatever is made of it
+    training_info: TrainingInfo = dataclasses.field(default_factory=TrainingInfo)  # saved with whatever is made of it
 
     @property
     def whole(self) -> ModelSource:
-        """This model as `open_model` gives it."""
         return self
+
+    @property
+    def kind(self) -> str:
+        """What the model is, for the tables that say how each kind is trained."""
+        return "causal_lm"
 
     def skeleton(self, dtype: torch.dtype) -> Any:
         from lowprec.models.skeleton import build_skeleton
@@ -71,8 +128,7 @@ class ModelSource:
     @property
     def stored_wrapper(self) -> Wrapper | None:
         """`wrapper`, unless the files hold only the language model. Results are written as the base was."""
-        is_whole = self.wrapper and self.stored.account.wrapper_rules is not None  # type: ignore[attr-defined]
-        return self.wrapper if is_whole else None
+        return self.wrapper if self.wrapper and self.stored.wrapper_rules is not None else None
 
     def with_weights_of(self, checkpoint: Path) -> ModelSource:
         """This model, with the weights in another folder."""
@@ -85,7 +141,6 @@ class ModelSource:
 
     @functools.cached_property
     def spec(self) -> ModelSpec | None:
-        """What the model computes, if the table of architectures can say."""
         return spec_of(self.config)
 
     @property
@@ -102,8 +157,6 @@ class ModelSource:
 
     def _saved_base(self) -> dict[str, Any]:
         """What a fine-tune's folder says of the blocks that it was trained on."""
-        from lowprec.models.adapter import read_sidecar
-
         with reading(folder := user_path(self.name)):
             return read_sidecar(folder / "adapter") or read_sidecar(folder)
 
@@ -122,42 +175,26 @@ class ModelSource:
     @property
     def started_in(self) -> dict[str, str]:
         """The format of each weight that is a GGUF's blocks, or was before a full fine-tune."""
-        from lowprec.models.adapter import read_sidecar
-
         with reading(folder := user_path(self.name)):
-            formats = getattr(self.stored, "formats", None) or read_sidecar(folder).get("grids", {})
+            formats = self.stored.formats or read_sidecar(folder).get("grids", {})
             return {name: format for name, format in formats.items() if self.layout.is_quantizable(name)}
 
     @property
     def block_formats(self) -> list[str]:
         """The quantized types that a GGUF holds."""
-        return getattr(self.stored, "block_formats", [])
+        return list(self.stored.block_formats)
 
     @property
     def stored_formats(self) -> dict[str, str]:
         """The format of each weight that is read as `Blocks`: those that a GGUF holds so, and no adapter changes."""
-        formats = getattr(self.stored, "formats", {})
+        formats = self.stored.formats
         return {name: format for name, format in formats.items() if not (self.adapter and self.adapter.changes(name))}
 
     @property
     def embedding_rows(self) -> int:
         return self.config.get_text_config().vocab_size
 
-    def check_tokens(self, texts: Iterable[Sequence[int] | Tensor], where: str) -> None:
-        """Refuse a token that was added to the tokenizer and not to the embedding. `where` names the texts."""
-        rows = self.embedding_rows
-        if max([len(self.tokenizer) - 1, *self.tokenizer.added_tokens_decoder]) < rows:
-            return
-        for ids in texts:
-            if len(ids) and (token := int(torch.as_tensor(ids).max())) >= rows:
-                raise ConfigError(
-                    f"{where} has the token {self.tokenizer.convert_ids_to_tokens(token)} (number {token}), and the "
-                    f"embedding of {self.name} has only {rows} rows. Save the model again after transformers' "
-                    "resize_token_embeddings(len(tokenizer)), or take that token out."
-                )
-
     def weight_files(self) -> list[Path]:
-        """The files that hold the weights, downloaded if need be."""
         return self.stored.files()
 
     def digest(self) -> str:

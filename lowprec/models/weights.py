@@ -1,7 +1,6 @@
 """Read a model's weights one tensor at a time, whatever they are stored in."""
 
-from collections.abc import Callable, Collection, Iterator
-from typing import Protocol
+from collections.abc import Callable, Iterator
 
 from torch import Tensor
 
@@ -37,15 +36,6 @@ def read_weights(source: ModelSource, *, blocks: bool = False) -> Iterator[tuple
     """Every tensor in the model's own order, as `weight_reader` gives it. Tied ones come once, by their first name."""
     read = weight_reader(source, blocks=blocks)
     return ((name, read(name)) for name in source.layout.shapes)
-
-
-class ByRole(Protocol):
-    """A model's tensors as a ModelSpec has them: by GGUF's names, with a row for each output, and ready to use."""
-
-    @property
-    def keys(self) -> Collection[str]: ...
-
-    def read(self, key: str) -> Tensor | Blocks: ...
 
 
 class WeightsByRole:

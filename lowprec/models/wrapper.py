@@ -16,11 +16,11 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, apply_renamings
 
 from lowprec.errors import ConfigError
+from lowprec.models.quirks import NEVER_TEXT_ALONE
 from lowprec.models.skeleton import BUILDING
 from lowprec.models.text_only import text_only_class
 
 _AUTO_MAPPINGS = ("IMAGE_TEXT_TO_TEXT", "MULTIMODAL_LM", "CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ")
-_NEVER_TEXT_ALONE = ("voxtral_realtime",)
 # What a language model may do to its logits, each with the value that does nothing. A wrapper has its own code for
 # that step, and follows only the settings that this code names: Gemma 3's has no cap, and Command A Vision's no scale.
 _LOGIT_SETTINGS = {"logit_scale": 1.0, "logits_scaling": 1.0, "output_multiplier": 1.0, "final_logit_softcapping": None}
@@ -42,7 +42,7 @@ class Wrapper:
             raise _refusal(config, "it writes by diffusion, and not token by token")
         self.config, self.model = config, _on_meta(wrapper_class(config), config)
         pixels = inspect.signature(self.model.forward).parameters.get("pixel_values")
-        if (pixels and pixels.default is pixels.empty) or config.model_type in _NEVER_TEXT_ALONE:
+        if (pixels and pixels.default is pixels.empty) or config.model_type in NEVER_TEXT_ALONE:
             raise _refusal(config, "it needs an image or sound with every text")
         self.text_config = copy.deepcopy(config.get_text_config())
         self.text_config.name_or_path = config.name_or_path

@@ -43,7 +43,9 @@ class Compensation:
         factor = torch.linalg.cholesky(reordered).T.flip(0, 1)
         factor, pivots = factor.to(hessian.device), factor.diagonal().to(hessian.device, copy=True)
         self.importance = pivots.square()[self.order.argsort()]  # what an error in each column costs
-        self.shares = factor.div_(pivots[:, None]).contiguous()  # [k, j]: how much of error j column k makes up for
+        self.error_feedback = factor.div_(
+            pivots[:, None]
+        ).contiguous()  # [k, j]: how much of error j column k makes up for
 
     @torch.no_grad()
     def round(self, weight: Tensor, format: str) -> Blocks:
@@ -65,19 +67,22 @@ class Compensation:
 
         Gives the codes, and by how much each missed its target: e R over R's diagonal, transposed and in `order`.
         """
-        columns, shares = weight.T.contiguous()[self.order], self.shares  # a column becomes its error once rounded
+        columns, error_feedback = (
+            weight.T.contiguous()[self.order],
+            self.error_feedback,
+        )  # a column becomes its error once rounded
         by_group = [Fit(*its) for its in zip(*(part[..., 0].T.contiguous() for part in fit.parts), strict=True)]
         codes, places = torch.empty_like(columns, dtype=torch.int8), self.order.tolist()
         entries = -columns
         for top in range(0, len(columns), _PANEL):
             bottom = min(top + _PANEL, len(columns))
-            panel = close_product(shares[top:bottom, :top], columns[:top], columns[top:bottom])
+            panel = close_product(error_feedback[top:bottom, :top], columns[:top], columns[top:bottom])
             for start in range(top, bottom, _STRIP):
                 end = start + _STRIP
-                strip = panel[start - top : end - top].addmm_(shares[start:end, top:start], columns[top:start])
+                strip = panel[start - top : end - top].addmm_(error_feedback[start:end, top:start], columns[top:start])
                 for index, target in enumerate(strip, start):
                     its = by_group[places[index] // format.group]
-                    target.addmv_(columns[start:index].T, shares[index, start:index])
+                    target.addmv_(columns[start:index].T, error_feedback[index, start:index])
                     codes[places[index]] = code = format.nearest(target, its)
                     columns[index].sub_(its.values(format.levels(code)))
             entries[top:bottom].add_(panel).add_(columns[top:bottom])
@@ -87,7 +92,7 @@ class Compensation:
         """e H, as (e R) Rᵀ. That is half the work, and the terms do not cancel, so integers are fine enough."""
         entries *= self.importance[self.order, None]
         for top in range(0, len(entries), _PANEL):
-            entries[top : top + _PANEL] = close_product(self.shares[top:, top : top + _PANEL].T, entries[top:])
+            entries[top : top + _PANEL] = close_product(self.error_feedback[top:, top : top + _PANEL].T, entries[top:])
         return entries[self.order.argsort()].T.contiguous()
 
 
@@ -120,13 +125,13 @@ def _refit(first_slopes: Tensor, levels: Tensor, fit: Fit, hessian: Tensor, form
             change = torch.zeros_like(slope)
             for kind, part in enumerate(fit.parts):
                 direction = torch.ones_like(slope) if kind else levels[:, group].contiguous()
-                bent = direction @ hessian[span, span]
-                step = (direction * slope).sum(1) / (direction * bent).sum(1).clamp(min=1e-12)
+                hessian_vector = direction @ hessian[span, span]
+                step = (direction * slope).sum(1) / (direction * hessian_vector).sum(1).clamp(min=1e-12)
                 factor = None if fit.factors is None else fit.factors[:, start // format.block, kind]
                 moved = format.storable(part[:, group, 0] + step, factor)
                 step = (moved - part[:, group, 0])[:, None]
                 part[:, group, 0] = moved
-                slope.addcmul_(bent, step, value=-1)
+                slope.addcmul_(hessian_vector, step, value=-1)
                 change.addcmul_(direction, step)
             changes[:, span] = -change
             slopes[:, span.stop - left :].addmm_(change, hessian[span, span.stop : right], alpha=-1)

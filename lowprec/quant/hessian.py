@@ -10,7 +10,7 @@ _BAND = 512  # rows of the sum that one product adds to
 _BATCH = 2048  # tokens that are added at once, so that the sum passes through memory less often
 
 
-def tamed(inputs: Tensor) -> Tensor:
+def clip_outliers(inputs: Tensor) -> Tensor:
     """`inputs` [tokens, width] with the few huge rows shrunk, as they should enter the Hessian.
 
     A text's first token can be a thousand times the others, and GPTQ would spoil whole blocks to suit it. It must
@@ -28,7 +28,7 @@ class Hessian:
         self.add(inputs)
 
     def add(self, inputs: Tensor) -> None:
-        self._waiting.append(tamed(inputs))
+        self._waiting.append(clip_outliers(inputs))
         if sum(map(len, self._waiting)) >= _BATCH:
             self._add_waiting()
 

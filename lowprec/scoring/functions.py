@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from lowprec.data import Case
-from lowprec.decoding import Answer
+from lowprec.data.cases import Case
+from lowprec.decoding.answers import Answer
 from lowprec.errors import ConfigError
 from lowprec.storage import file_digest
 

@@ -14,9 +14,9 @@ from typing import Any
 
 import regex
 
-from lowprec.data import Case
+from lowprec.data.cases import Case
 from lowprec.data.json_answers import may_be_json
-from lowprec.decoding import Answer
+from lowprec.decoding.answers import Answer
 from lowprec.errors import ConfigError, RunError
 from lowprec.paths import user_path
 from lowprec.scoring.functions import TrlFunction, has_trl_form, import_file

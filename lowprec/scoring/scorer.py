@@ -8,15 +8,23 @@ from typing import Any
 
 from tqdm import tqdm
 
-from lowprec.data import Case, Examples, Prompt, Prompter, Remembered, Seen
-from lowprec.data.answer_defaults import USUAL_NEW_TOKENS, room_for
-from lowprec.decoding import Answer, Decoder, Generation, check_prompt
+from lowprec.chat.prompts import Prompt
+from lowprec.data import Examples
+from lowprec.data.cases import Case
+from lowprec.data.questions import Seen
+from lowprec.decoding.answers import Answer
+from lowprec.decoding.decoder import Decoder
+from lowprec.decoding.generation import Generation
+from lowprec.decoding.request import check_prompt
 from lowprec.errors import ConfigError
-from lowprec.models import ModelSource
+from lowprec.models.source import ModelSource
 from lowprec.notices import is_main_process, notice
 from lowprec.scoring.metrics import METRICS, load_metrics, said
 from lowprec.scoring.scores import Prediction, Scores
 from lowprec.shell import quoted
+from lowprec.training_info.answer_defaults import USUAL_NEW_TOKENS, room_for
+from lowprec.training_info.info import TrainingInfo
+from lowprec.training_info.prompter import Prompter
 
 _BATCH_SIZE = 16
 _COMPARED_WHOLE = ("exact_match", "json", "tool_call")  # by these, an answer far longer than the expected one is wrong
@@ -29,10 +37,10 @@ class ScoringConfig:
     metric: list[str] | None = None
     generation: Generation | None = None
 
-    def or_remembered(self, remembered: Remembered) -> "ScoringConfig":
+    def with_trained_metric(self, info: TrainingInfo) -> "ScoringConfig":
         """With the metric of the run that trained the model, unless one is set. `metric=[]` sets none."""
         metric = self.metric
-        built_in = [name for name in remembered.metric if name in METRICS]  # a model never names code to run
+        built_in = [name for name in info.metric if name in METRICS]  # a model never names code to run
         if metric is None and built_in:
             metric = built_in
             notice(
@@ -41,11 +49,11 @@ class ScoringConfig:
             )
         return ScoringConfig(metric=metric, generation=self.generation)
 
-    def schemas(self, remembered: Remembered) -> dict[str, Any]:
+    def schemas(self, info: TrainingInfo) -> dict[str, Any]:
         """For `load_examples`: the schema that expected answers are checked against."""
         if self.generation and (self.generation.choices or self.generation.json_schema is not None):
             return {"schema": self.generation.schema()}
-        return {"earlier_schema": remembered.generation.get("json_schema")}
+        return {"earlier_schema": info.generation.get("json_schema")}
 
     def scorer(
         self, source: ModelSource, examples: Examples | None, seed: int, as_trained: bool = True
@@ -88,7 +96,7 @@ class Scorer:
         self._generation = generation = asked.for_model(source, as_trained, usual_new_tokens=length)
         self._sampling, self._form = generation.sampling(seed), generation.form(source, examples.answers.choices)
         self._labels = self._known_labels(source, examples)
-        self._learned = (source.remembered.run.seen or Seen()).has_learned(examples.questions).tolist()
+        self._learned = (source.training_info.run.seen or Seen()).has_learned(examples.questions).tolist()
 
         for case in self._cases:
             for metric in self.metrics:
@@ -103,10 +111,10 @@ class Scorer:
     def _known_labels(self, source: ModelSource, examples: Examples) -> frozenset[str] | None:
         """The answers that are valid, if the expected ones are labels."""
         expected = {said(case.expected) for case in self._cases}
-        choices = self._generation.choice_list(source.remembered.labels or examples.answers.choices)
+        choices = self._generation.choice_list(source.training_info.labels or examples.answers.choices)
         if choices and (missing := sorted(expected - set(choices))):
             notice(f"{len(missing):,} expected answer(s), such as {missing[0]!r:.60}, are not among the choices.")
-        trained = source.remembered.labels or []
+        trained = source.training_info.labels or []
         are_labels = examples.answers.are_classes or examples.answers.are_mostly_among(trained)
         if not (choices or (are_labels and self.metrics[0].name == "exact_match")):
             return None

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lowprec.data import Case
-from lowprec.decoding import Answer
+from lowprec.data.cases import Case
+from lowprec.decoding.answers import Answer
 from lowprec.scoring.metrics import said
 from lowprec.storage import whole_file
 
@@ -40,13 +40,13 @@ def interval(values: list[float], candidates: int = 1) -> list[float] | None:
     return [mean - reach, mean + reach]
 
 
-def shown(score: float) -> str:
+def format_score(score: float) -> str:
     """A score for a reader: as a percentage, if it can be a share."""
     return f"{score:.1%}" if 0 <= score <= 1 else f"{score:.4g}"
 
 
-def shown_with(score: float, ends: list[float] | None) -> str:
-    return shown(score) + (f" (95% interval {shown(ends[0])} to {shown(ends[1])})" if ends else "")
+def format_interval(score: float, ends: list[float] | None) -> str:
+    return format_score(score) + (f" (95% interval {format_score(ends[0])} to {format_score(ends[1])})" if ends else "")
 
 
 class Prediction(NamedTuple):
@@ -127,18 +127,18 @@ class Scores:
     def __str__(self) -> str:
         summary, parts = self.summary(), []
         for name, score in summary["scores"].items():
-            parts.append(f"{name} {shown_with(score, summary['intervals'][name])}")
+            parts.append(f"{name} {format_interval(score, summary['intervals'][name])}")
         invalid = f"; {count:,} answer(s) are not labels" if (count := summary.get("invalid_labels")) else ""
         cut = f"; generation.max_new_tokens cut {count:,} short" if (count := summary["cut_short"]) else ""
         text = f"{', '.join(parts)} on {len(self._counted):,} examples"
         if repeats := summary.get("repeated_examples"):
-            apart = ", ".join(f"{name} {shown(score)}" for name, score in summary["repeated_scores"].items())
+            apart = ", ".join(f"{name} {format_score(score)}" for name, score in summary["repeated_scores"].items())
             if repeats == len(self.by_case):
                 text += ", all of which the model was trained on"
             else:
                 text += f" that are new ({apart} on {repeats:,} that the model was trained on)"
         if self.labels:
-            text += f"; always giving the majority label scores {shown(summary['baselines']['majority'])}"
+            text += f"; always giving the majority label scores {format_score(summary['baselines']['majority'])}"
         return f"{text}{invalid}{cut}"
 
     def by_label(self) -> list[LabelResult]:

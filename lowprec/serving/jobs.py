@@ -5,18 +5,21 @@ import random
 from dataclasses import dataclass
 from typing import Any
 
-from lowprec.data import Prompt, Prompter, prompt_ids
-from lowprec.decoding import AnswerForm, Generation, Sampling, check_prompt
+from lowprec.chat.prompts import Prompt, prompt_ids
+from lowprec.decoding.answers import AnswerForm
 from lowprec.decoding.constraints import Grammar
-from lowprec.decoding.request import Request
+from lowprec.decoding.generation import Generation
+from lowprec.decoding.request import Request, check_prompt
+from lowprec.decoding.sampling import Sampling
 from lowprec.errors import ConfigError
-from lowprec.models import ModelSource
+from lowprec.models.source import ModelSource
 from lowprec.notices import notice_once
 from lowprec.serving.fields import NUMBER, Fields
 from lowprec.serving.refusal import Refusal
 from lowprec.serving.settings import ServerConfig
+from lowprec.training_info.prompter import Prompter
 
-_MOST_LIKELIEST = 20
+_MOST_TOP_LOG_PROBS = 20
 _SEEDS = 2**63
 _KINDS: dict[str, tuple[type, ...]] = {  # of the fields that have the name of a key of `Generation`
     **dict.fromkeys(("temperature", "top_p", "min_p"), NUMBER),
@@ -41,9 +44,9 @@ class Job:
     samplings: list[Sampling]  # for each prompt, whose length limits its answers'
     streams: bool
     streams_usage: bool
-    likeliest: int | None  # alternatives to list for each token; None for no log-probabilities at all
+    top_log_probs: int | None  # alternatives to list for each token; None for no log-probabilities at all
     echoes: list[str] | None = None  # the prompts' texts, if each answer is to begin with its own
-    writes: bool = True  # False for max_tokens=0, which only rates the prompts
+    writes: bool = True  # False for max_tokens=0, which only gives the prompts' log-probs
     must_call: bool = False  # the answer is then one call, as JSON
     most_calls: int | None = None
 
@@ -56,8 +59,8 @@ class Job:
         pairs = zip(self.prompts, self.samplings, strict=True)
         requests = [request for prompt, sampling in pairs for request in self.form.requests(prompt, sampling)]
         for request in requests:
-            request.likeliest = self.likeliest
-            request.rates_prompt = self.echoes is not None and self.likeliest is not None
+            request.top_log_probs = self.top_log_probs
+            request.wants_prompt_log_probs = self.echoes is not None and self.top_log_probs is not None
         return requests
 
 
@@ -86,24 +89,24 @@ class JobReader:
             keys |= _UNCONSTRAINED | {"stop": None, "min_new_tokens": 0}
         longest = [fields.count(name, 1) for name in ("max_completion_tokens", "max_tokens")]
         generation = self._generation(fields, keys, longest[0] or longest[1], chat=True)
-        likeliest = fields.count("top_logprobs", 0, _MOST_LIKELIEST)
+        top_log_probs = fields.count("top_logprobs", 0, _MOST_TOP_LOG_PROBS)
         if fields.take("logprobs", bool):
-            likeliest = likeliest or 0
-        elif likeliest:
+            top_log_probs = top_log_probs or 0
+        elif top_log_probs:
             fields.refuse("top_logprobs", "needs logprobs to be true.")
         else:
-            likeliest = None
+            top_log_probs = None
         most_calls = None if fields.take("parallel_tool_calls", bool, default=True) else 1
         fields.only("modalities", ["text"])
 
-        remembered = self._source.remembered if self._cfg.as_trained else None
-        prompter = Prompter(self._source.tokenizer, remembered, self._cfg.system, True, generation.template_args)
+        info = self._source.training_info if self._cfg.as_trained else None
+        prompter = Prompter(self._source.tokenizer, info, self._cfg.system, True, generation.template_args)
         prompt = prompter.of(messages, tools=None if choice == "none" else tools)
         prompt = dataclasses.replace(prompt, may_call=prompt.may_call and choice != "none")
         form = generation.form(self._source)
         if forced:
             prompt, form = _forcing_a_call(prompt, form, forced)
-        job = self._job(fields, True, generation, form, [prompt], likeliest)
+        job = self._job(fields, True, generation, form, [prompt], top_log_probs)
         return dataclasses.replace(job, must_call=bool(forced), most_calls=most_calls)
 
     def completion(self, body: bytes) -> Job:
@@ -114,13 +117,13 @@ class JobReader:
         generation = self._generation(
             fields, _response_format(fields), None if longest is None else max(longest, 1), chat=False
         )
-        likeliest, echo = fields.count("logprobs", 0, _MOST_LIKELIEST), fields.take("echo", bool)
+        top_log_probs, echo = fields.count("logprobs", 0, _MOST_TOP_LOG_PROBS), fields.take("echo", bool)
         fields.only("suffix", "")
         fields.only("best_of", 1, generation.n)
         self._check_size(len(given) * generation.n)  # before the work of tokenizing them
 
         prompts = [Prompt(self._plain_ids(each)) for each in given]
-        job = self._job(fields, False, generation, generation.form(self._source), prompts, likeliest)
+        job = self._job(fields, False, generation, generation.form(self._source), prompts, top_log_probs)
         texts = (each if isinstance(each, str) else self._source.tokenizer.decode(each) for each in given)
         return dataclasses.replace(job, echoes=list(texts) if echo else None, writes=longest != 0)
 
@@ -160,7 +163,7 @@ class JobReader:
         generation: Generation,
         form: AnswerForm,
         prompts: list[Prompt],
-        likeliest: int | None,
+        top_log_probs: int | None,
     ) -> Job:
         """Read the fields that both endpoints have, and refuse any that is left."""
         if fields.take("model", str, default=self._name) != self._name:
@@ -176,7 +179,7 @@ class JobReader:
         sampling = generation.sampling(seed % _SEEDS)
         self._check_size(len(prompts) * generation.n)
         samplings = [self._within_context(sampling, prompt, "messages" if is_chat else "prompt") for prompt in prompts]
-        return Job(is_chat, form, prompts, samplings, streams, streams_usage, likeliest)
+        return Job(is_chat, form, prompts, samplings, streams, streams_usage, top_log_probs)
 
     def _within_context(self, sampling: Sampling, prompt: Prompt, param: str) -> Sampling:
         try:

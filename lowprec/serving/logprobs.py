@@ -7,7 +7,7 @@ from typing import Any
 
 from gguf.vocab import bytes_to_unicode
 
-from lowprec.decoding.request import Likelihood
+from lowprec.decoding.request import TokenLogProbs
 from lowprec.decoding.text import Speller
 
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
@@ -42,27 +42,27 @@ class LogprobWriter:
     def _entry(self, token: int, log_prob: float) -> dict[str, Any]:
         return {"token": self._text(token), "logprob": max(log_prob, _IMPOSSIBLE), "bytes": list(self._bytes(token))}
 
-    def for_chat(self, rated: Sequence[Likelihood]) -> dict[str, Any]:
+    def for_chat(self, scored: Sequence[TokenLogProbs]) -> dict[str, Any]:
         content = [
-            self._entry(token, log_prob) | {"top_logprobs": [self._entry(*other) for other in likeliest]}
-            for token, log_prob, likeliest in rated
+            self._entry(token, log_prob) | {"top_logprobs": [self._entry(*other) for other in top_log_probs]}
+            for token, log_prob, top_log_probs in scored
         ]
         return {"content": content, "refusal": None}
 
-    def _alternatives(self, rated: Likelihood) -> dict[str, float]:
+    def _alternatives(self, scored: TokenLogProbs) -> dict[str, float]:
         """The likeliest tokens and the chosen one. Of two with the same text, the likelier counts."""
         by_text: dict[str, float] = {}
-        for token, log_prob in (*rated.likeliest, (rated.token, rated.log_prob)):
+        for token, log_prob in (*scored.top_log_probs, (scored.token, scored.log_prob)):
             by_text.setdefault(self._text(token), max(log_prob, _IMPOSSIBLE))
         return by_text
 
-    def for_completion(self, first: Sequence[int], rated: Sequence[Likelihood], offset: int) -> dict[str, Any]:
+    def for_completion(self, first: Sequence[int], scored: Sequence[TokenLogProbs], offset: int) -> dict[str, Any]:
         """`first` has an echoed prompt's first token, which nothing predicts. `offset` is where their text starts."""
-        tokens, unrated = [*first, *(each.token for each in rated)], [None] * len(first)
+        tokens, unscored = [*first, *(each.token for each in scored)], [None] * len(first)
         return {
             "tokens": [self._text(token) for token in tokens],
-            "token_logprobs": [*unrated, *(max(each.log_prob, _IMPOSSIBLE) for each in rated)],
-            "top_logprobs": [*unrated, *map(self._alternatives, rated)],
+            "token_logprobs": [*unscored, *(max(each.log_prob, _IMPOSSIBLE) for each in scored)],
+            "top_logprobs": [*unscored, *map(self._alternatives, scored)],
             "text_offset": list(itertools.accumulate(map(self.characters, tokens), initial=offset))[:-1],
         }
 

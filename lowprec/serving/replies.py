@@ -6,8 +6,8 @@ import uuid
 from http import HTTPStatus
 from typing import Any
 
+from lowprec.chat.tool_calls import Call, as_call
 from lowprec.decoding.request import Request
-from lowprec.decoding.tool_calls import Call, as_call
 from lowprec.serving.jobs import Job
 from lowprec.serving.logprobs import LogprobWriter
 from lowprec.serving.refusal import Refusal
@@ -31,7 +31,7 @@ class _Choice:
         self._prompt = job.prompts[index // job.form.n]
         self._echo = job.echoes[index // job.form.n] if job.echoes else ""
         self._has_begun = False
-        self._characters = self._rated = self._offset = 0
+        self._characters = self._log_probs_sent = self._offset = 0
 
     def news(self, progress: Progress) -> Json | None:
         """What is new, as an item of `choices`. Told only of the end, it gives the whole answer."""
@@ -76,20 +76,20 @@ class _Choice:
 
     def _new_logprobs(self, progress: Progress) -> Json | None:
         job, request = self._job, progress.request
-        if job.likeliest is None:
+        if job.top_log_probs is None:
             return None
         if job.is_chat:  # which lists the content's tokens, and so not the one that ended it
-            end = len(request.tokens) if progress.is_finished else progress.rated
+            end = len(request.tokens) if progress.is_finished else progress.scored
         else:
-            end = progress.rated if job.writes else 0
-        rated, self._rated = request.likelihoods[self._rated : end], end
+            end = progress.scored if job.writes else 0
+        scored, self._log_probs_sent = request.log_probs[self._log_probs_sent : end], end
         if job.is_chat:
-            return self._logprobs.for_chat(rated)
+            return self._logprobs.for_chat(scored)
         first = []
-        if request.rates_prompt and not self._has_begun:
-            first, rated = request.prompt[:1], request.prompt_likelihoods + rated
-        written = self._logprobs.for_completion(first, rated, self._offset)
-        self._offset += sum(map(self._logprobs.characters, [*first, *(each.token for each in rated)]))
+        if request.wants_prompt_log_probs and not self._has_begun:
+            first, scored = request.prompt[:1], request.prompt_log_probs + scored
+        written = self._logprobs.for_completion(first, scored, self._offset)
+        self._offset += sum(map(self._logprobs.characters, [*first, *(each.token for each in scored)]))
         return written
 
 

@@ -7,12 +7,15 @@ import socket
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeAlias
 
-from lowprec.decoding.backends import as_backend
+import torch
+
+from lowprec.decoding.backends import load_for_decoding
+from lowprec.decoding.backends.base import Backend
 from lowprec.decoding.engine import Engine
 from lowprec.errors import ConfigError
-from lowprec.models import ModelSource
+from lowprec.models.source import ModelSource
 from lowprec.notices import notice
 from lowprec.serving.access import Access, open_listener
 from lowprec.serving.jobs import JobReader
@@ -26,21 +29,28 @@ _SECONDS_KEPT_ALIVE = 75
 
 
 class Server:
-    """Serves `source` as `name`. Making one makes every check. Then, within `with server.listen()`, call `run`."""
+    """Making one makes every check. Then, within `with server.listen()`, call `run`. `Server.Config` has the keys."""
 
-    def __init__(self, cfg: ServerConfig, source: ModelSource, name: str, seed: int = 0) -> None:
+    Config: TypeAlias = ServerConfig
+
+    def __init__(self, cfg: ServerConfig, source: ModelSource, device: torch.device, dtype: torch.dtype) -> None:
         cfg.check()
         if not all(map(importlib.util.find_spec, ("starlette", "uvicorn"))):
             raise ConfigError("serve needs starlette and uvicorn. Install them with: pip install 'lowprec[serve]'")
-        self._cfg, self.source, self._name = cfg, source, name
-        self._reader = JobReader(cfg, source, name, seed)
+        if cfg.output_dir is not None:
+            notice("output_dir is not used: serve writes no files.")
+        self._cfg, self.source, self._name, self.device, self.dtype = cfg, source, cfg.model, device, dtype
+        self._reader = JobReader(cfg, source, cfg.model, cfg.seed)
         self._listening: tuple[socket.socket, Access] | None = None
         self._stopping = threading.Event()
 
-    @property
-    def cached_tokens(self) -> int:
-        """The most that the engine holds, with the one sequence that it may keep beside its batch."""
-        return (self._cfg.batch_size + 1) * self._reader.context
+    def facts(self) -> dict[str, Any]:
+        """What `tune validate` prints. The engine may keep one sequence beside its batch."""
+        memory = self.source.inference_bytes(self.dtype, (self._cfg.batch_size + 1) * self._reader.context)
+        return {"parameters": self.source.parameter_count, "peak_memory_bytes": memory}
+
+    def load_model(self) -> Backend:
+        return load_for_decoding(self.source, self.device, self.dtype)
 
     @contextlib.contextmanager
     def listen(self) -> Iterator[str]:
@@ -52,8 +62,8 @@ class Server:
                 notice(f"host={self._cfg.host} lets in other machines, so clients need this API key: {access.made_key}")
             yield f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
 
-    def run(self, model: Any) -> None:
-        """Answer with what `load_for_decoding` gave, until `stop`. Ctrl-C and SIGTERM raise KeyboardInterrupt."""
+    def run(self, model: Backend) -> None:
+        """Answer until `stop`. Ctrl-C and SIGTERM raise KeyboardInterrupt."""
         import uvicorn  # these need the extra
 
         from lowprec.serving.api import Api
@@ -61,7 +71,7 @@ class Server:
         if self._listening is None:
             raise RuntimeError("Call run within `with server.listen()`")
         (listener, access), tokenizer = self._listening, self.source.tokenizer
-        worker = Worker(Engine(as_backend(model), tokenizer, self._cfg.batch_size))
+        worker = Worker(Engine(model, tokenizer, self._cfg.batch_size))
         with ThreadPoolExecutor(1) as reading, ThreadPoolExecutor(1) as serving, _interrupted_by_sigterm():
             api = Api(self._cfg, self._name, access, self._reader, reading, worker, LogprobWriter(tokenizer))
             quiet = {"log_config": None, "access_log": False, "lifespan": "off", "ws": "none"}

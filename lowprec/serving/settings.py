@@ -2,16 +2,17 @@
 
 from dataclasses import dataclass, field
 
-from lowprec.decoding import Generation
+from lowprec.config.common import RecipeConfig
+from lowprec.decoding.generation import Generation
 from lowprec.errors import ConfigError
 
 _HIGHEST_PORT = 65535
 _USUAL_CONTEXT = 8192
 
 
-@dataclass(kw_only=True)
-class ServerConfig(Generation):
-    """The keys of `serve`, for a recipe's `Config` to inherit. Those of `Generation` are the requests' defaults."""
+@dataclass
+class ServerConfig(Generation, RecipeConfig):
+    """The keys of `serve`. Those of `Generation` are the requests' defaults."""
 
     host: str = "127.0.0.1"
     port: int = 8000

@@ -21,7 +21,7 @@ class Progress(NamedTuple):
     request: Request
     text: str  # that is new
     reasoning: str  # that is new
-    rated: int  # how many likelihoods it had
+    scored: int  # how many log_probs it had
     is_finished: bool
 
 
@@ -83,7 +83,7 @@ class Worker:
         listener = self._listeners.pop(request) if is_finished else self._listeners[request]
         if is_finished or listener.hears_each_step:
             news = request.text.take(), request.text.take_reasoning()
-            listener.tell(Progress(request, *news, len(request.likelihoods), is_finished))
+            listener.tell(Progress(request, *news, len(request.log_probs), is_finished))
 
     def _fail_all(self, cause: str) -> None:
         self.engine.close()

@@ -5,8 +5,9 @@ import dataclasses
 import torch
 
 from lowprec.distributed.world import World
-from lowprec.models.causal_lm import CausalLM
-from lowprec.scoring import Scorer, Scores
+from lowprec.scoring.scorer import Scorer
+from lowprec.scoring.scores import Scores
+from lowprec.trainable.base import Trainable
 from lowprec.training.live_decoding import LiveDecoding
 
 
@@ -22,7 +23,7 @@ class Answering:
         return self.decoding.memory_bytes(self.scorer.cached_tokens)
 
     @torch.no_grad()
-    def scores(self, model: CausalLM, world: World) -> Scores:
+    def scores(self, model: Trainable, world: World) -> Scores:
         """Every rank answers its share, and each gets the scores of rank 0, so that all decide alike."""
         own = list(self.scorer.answers(self.decoding.backend(model), slice(world.rank, None, world.size)))
         shares = world.gather(own)

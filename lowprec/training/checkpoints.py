@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
-from lowprec.config import Output
+from lowprec.config.output import Output
 from lowprec.distributed.world import World
 from lowprec.errors import ConfigError
-from lowprec.models.assemble import Blueprint
-from lowprec.models.causal_lm import CausalLM
-from lowprec.models.save import lend_weights, own_weights, save_adapter, save_folder, trained_adapter
 from lowprec.models.wrapper import Wrapper
 from lowprec.notices import notice
 from lowprec.optim.shards import is_sharded
 from lowprec.storage import file_digest, ignore_in_uploads, link_or_copy, publish, remove, staging, writing
+from lowprec.trainable.base import Trainable
+from lowprec.trainable.blueprint import Blueprint
+from lowprec.trainable.saving import lend_weights, own_weights, save_adapter, save_folder, trained_adapter
 from lowprec.training.optimizer_state import own_state, restore_state, state_file
 from lowprec.training.updater import Updater
 
@@ -119,7 +119,7 @@ def _reported_steps(folder: Path) -> int:
 
 def save_checkpoint(
     folder: Path,
-    model: CausalLM,
+    model: Trainable,
     blueprint: Blueprint,
     updater: Updater,
     dtype: torch.dtype,
@@ -151,7 +151,7 @@ def save_checkpoint(
         else:
             save_folder(stage, model, blueprint, own_weights(model, blueprint), dtype)
         (stage / _STATE).parent.mkdir()
-        blueprint.source.remembered.run.save((stage / _STATE).parent)
+        blueprint.source.training_info.run.save((stage / _STATE).parent)
         writers.broadcast(stage.name)
         save_file(tensors, stage / state_file(0))
         if objective_state:

@@ -13,10 +13,11 @@ from tqdm import tqdm
 from lowprec.data import Examples
 from lowprec.distributed.world import World
 from lowprec.errors import RunError
-from lowprec.models.causal_lm import CausalLM
 from lowprec.nn.divergence import kl_divergence
 from lowprec.notices import is_main_process
 from lowprec.patching.accelerate import accelerate
+from lowprec.trainable.base import Trainable
+from lowprec.trainable.causal_lm import CausalLM
 from lowprec.training.objectives.base import Objective, Selection
 from lowprec.training.objectives.sft import Sft
 from lowprec.training.passes import Groups, Pass, token_budget
@@ -36,7 +37,7 @@ def _with_progress(passes: list[Pass]) -> Iterator[Pass]:
 
 
 @torch.no_grad()
-def means(model: CausalLM, objective: Objective, examples: Examples, budget: int, world: World) -> dict[str, float]:
+def means(model: Trainable, objective: Objective, examples: Examples, budget: int, world: World) -> dict[str, float]:
     """The objective's "loss" and other metrics over all of `examples`, which the ranks divide among them."""
     model.eval()
     selection = objective.select(model, examples, np.arange(len(examples)))
@@ -46,7 +47,7 @@ def means(model: CausalLM, objective: Objective, examples: Examples, budget: int
     passes = groups.evaluation_passes(budget if model.packs else 1, world)
     own: dict[str, float] = collections.defaultdict(float)
     for indices, counts in _with_progress(passes):
-        batch = groups.batch(indices, model.device)
+        batch = groups.batch(indices, model)
         for name, value in as_floats(pass_sums(model, objective, selection.examples, batch)).items():
             own[name] += value * counts
     weight = objective.weight(selection.examples, selection.indices)
@@ -66,7 +67,7 @@ def _compared(ours: CausalLM, theirs: CausalLM, examples: Examples) -> dict[str,
     groups = Groups(Selection(examples, np.arange(len(examples))), 1, ours.shares_prefixes and theirs.shares_prefixes)
     loss = divergence = agreed = 0.0
     for indices, _ in _with_progress(groups.evaluation_passes(budget, World())):
-        batch = groups.batch(indices, ours.device)
+        batch = groups.batch(indices, ours)
         our_logits, their_logits = (model.predict(batch).logits(_COMPARED_ROWS) for model in (ours, theirs))
         for logits, expected, targets in zip(
             our_logits, their_logits, batch.targets.split(_COMPARED_ROWS), strict=True

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
+from lowprec.chat.templates import writes_date
 from lowprec.data import Examples
-from lowprec.data.chat import writes_date
 from lowprec.data.splits import shuffled_rows
 from lowprec.errors import ConfigError
-from lowprec.models import ModelSource
+from lowprec.models.source import ModelSource
 from lowprec.precision import dtype_name
-from lowprec.scoring import Scorer
+from lowprec.scoring.scorer import Scorer
 from lowprec.training.checkpoints import find_checkpoint
 from lowprec.training.objectives.base import Objective
 from lowprec.training.settings import TrainingConfig
@@ -24,7 +24,7 @@ _FIXED_KEYS = (
     *("optimizer", "embedding_optimizer", "lr_scheduler", "lora", "qat"),
 )
 _REMEDIES = ("optimizer.lr", "clip_grad_norm")  # for a run that diverged, so they may change, with a notice
-_REWARD_CODE = "grpo.reward_code"  # it may be mended too, unless keep_best would then compare two scales
+_REWARD_CODE = ".reward_code"  # how an objective's key for a user's file ends
 _BASE_METHOD = "lora.base_method"
 GIVEN_OBJECTIVE = "objective"  # the key of an objective that is given to `train`, and is no section of the config
 _CONTENT = {
@@ -32,7 +32,6 @@ _CONTENT = {
     "dataset": "The training data (its examples, their tokens or the validation split)",
     "dataset_val": "The held-out data by which keep_best chooses",
     "metric_code": "The file of the metric by which keep_best chooses",
-    _REWARD_CODE: "A reward's file",
 }
 # These say how the tokens came about. Only the tokens themselves must be the same.
 _DATA_VERSION, _DATA_NOTES = 3, ("data_version", "data_day", "split_version")
@@ -87,7 +86,7 @@ def _as_stored(identity: dict[str, Any]) -> dict[str, Any]:
     return json.loads(json.dumps({key: value for key, value in identity.items() if value not in (None, {})}))
 
 
-def first_day(cfg: TrainingConfig, source: ModelSource) -> datetime.date | None:
+def chat_template_date(cfg: TrainingConfig, source: ModelSource) -> datetime.date | None:
     """For a chat template that writes the date, the one that it wrote in the run that `cfg` resumes; else None."""
     checkpoint = find_checkpoint(cfg.resume_from_checkpoint, cfg.output_dir) if writes_date(source.tokenizer) else None
     if checkpoint is None:
@@ -104,7 +103,7 @@ def split_examples(
     checkpoint = find_checkpoint(cfg.resume_from_checkpoint, cfg.output_dir)
     if checkpoint and 0 < fraction < 1 and checkpoint.state["identity"].get("split_version", 1) < _SPLIT_VERSION:
         return examples.divide(shuffled_rows(len(examples.firsts()), fraction, cfg.seed))
-    return examples.split(fraction, cfg.seed, source.remembered.run.seen)
+    return examples.split(fraction, cfg.seed, source.training_info.run.seen)
 
 
 def _changes(now: dict[str, Any], saved: dict[str, Any]) -> list[str]:
@@ -123,6 +122,8 @@ def require_agreement(identities: list[dict[str, Any]]) -> None:
 
 
 def _described(key: str, now: dict[str, Any], saved: dict[str, Any]) -> str:
+    if key.endswith(_REWARD_CODE):
+        return "A reward's file has changed"
     if key in _CONTENT:
         return f"{_CONTENT[key]} has changed"
     return f"{key} was {saved.get(key)} and is now {now.get(key)}"
@@ -134,12 +135,14 @@ def require_same(now: dict[str, Any], saved: dict[str, Any], checkpoint: Path, s
     With `same_step_size`, the examples of a step may be divided in another way.
     """
     free = ("batch_size", "gradient_accumulation_steps") if same_step_size else ()
-    unrecorded = {"metric_code", _REWARD_CODE} - saved.keys()  # older checkpoints have no digests of such files
+    rewards = [key for key in now | saved if key.endswith(_REWARD_CODE)]
+    unrecorded = {"metric_code", *rewards} - saved.keys()  # older checkpoints have no digests of such files
     ignored = {*free, *_DATA_NOTES, *unrecorded}
     if "auto" in (now.get(_BASE_METHOD), saved.get(_BASE_METHOD)):  # the checkpoint says what the base is
         ignored.add(_BASE_METHOD)
     changes = {key: _described(key, now, saved) for key in _changes(now, saved) if key not in ignored}
-    allowed = _REMEDIES if "keep_best" in now else (*_REMEDIES, _REWARD_CODE)
+    # A reward may be mended too, unless keep_best would then compare two scales.
+    allowed = _REMEDIES if "keep_best" in now else (*_REMEDIES, *rewards)
     if refused := [text for key, text in changes.items() if key not in allowed]:
         is_older = "dataset" in changes and saved.get("data_version", 1) < _DATA_VERSION
         raise ConfigError(

@@ -7,7 +7,8 @@ import sys
 import threading
 from collections.abc import Iterator
 
-from lowprec.config import Output, command_line
+from lowprec.config.common import command_line
+from lowprec.config.output import Output
 from lowprec.distributed.world import SharedError, World
 from lowprec.notices import is_main_process, notice
 

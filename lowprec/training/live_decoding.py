@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,15 +10,16 @@ from torch import Tensor
 from lowprec.decoding.backends import as_backend, load_for_decoding
 from lowprec.decoding.backends.base import Backend, WeightReader
 from lowprec.decoding.backends.cpu import CpuBackend
-from lowprec.models.assemble import Blueprint, stored_tensors
-from lowprec.models.causal_lm import CausalLM
-from lowprec.models.save import Merge, trained_adapter
+from lowprec.models.stored import StoredWeights
 from lowprec.optim.shards import whole
 from lowprec.quant import Blocks, quantize
+from lowprec.trainable.base import Trainable
+from lowprec.trainable.blueprint import Blueprint, stored_tensors
+from lowprec.trainable.saving import Merge, trained_adapter
 
 
 @dataclasses.dataclass
-class _HeldWeights:
+class _HeldWeights(StoredWeights):
     """A source's weights, where they are in memory and in no file."""
 
     read: WeightReader
@@ -51,10 +51,10 @@ class LiveDecoding:
     def memory_bytes(self, cached_tokens: int) -> int:
         """Beside the trained model: the decoder's weights and its cache."""
         source = self.blueprint.source
-        values = self._decodes_a_copy * source.parameter_count + cached_tokens * source.size.kept_for_decoding
+        values = (source.parameter_count if self._decodes_a_copy else 0) + cached_tokens * source.size.kept_for_decoding
         return self.dtype.itemsize * values
 
-    def _reader(self, model: CausalLM) -> WeightReader:
+    def _reader(self, model: Trainable) -> WeightReader:
         """One tensor at a time, so that no merged or gathered copy of them all exists."""
         blueprint, tensors = self.blueprint, stored_tensors(model.model)
         merge = Merge(model, blueprint, trained_adapter(model, blueprint), self.dtype) if blueprint.lora else None
@@ -70,13 +70,13 @@ class LiveDecoding:
         return read
 
     @torch.no_grad()
-    def backend(self, model: CausalLM, earlier: Backend | None = None) -> Backend:
+    def backend(self, model: Trainable, earlier: Backend | None = None) -> Backend:
         """Every rank must call it. An `earlier` result takes the new weights in place of its own."""
         if not self._decodes_a_copy:
             return as_backend(model.eval().model)
         if earlier:
             earlier.take_weights(self._reader(model))
             return earlier
-        held: Any = _HeldWeights(self._reader(model))
+        held = _HeldWeights(self._reader(model))
         source = dataclasses.replace(self.blueprint.source, stored=held, adapter=None)
-        return as_backend(load_for_decoding(source, self.device, self.dtype))
+        return load_for_decoding(source, self.device, self.dtype)

@@ -5,7 +5,7 @@ import importlib.util
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from lowprec.config import Output
+from lowprec.config.output import Output
 from lowprec.errors import ConfigError
 
 Logger = Callable[[int, dict[str, Any]], None]

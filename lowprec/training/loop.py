@@ -11,18 +11,18 @@ from typing import Any
 
 import torch
 
-from lowprec.config import Output
+from lowprec.config.output import Output
 from lowprec.distributed.ddp import replicate
 from lowprec.distributed.world import SharedError
 from lowprec.kernels.memory import reusing
 from lowprec.kernels.random import make_key
 from lowprec.kernels.threads import following_load
-from lowprec.models.assemble import stored_tensors
-from lowprec.models.causal_lm import CausalLM
 from lowprec.notices import notice
 from lowprec.precision.device import computing_on
 from lowprec.precision.kinds import kind_of
-from lowprec.scoring import Scores
+from lowprec.scoring.scores import Scores
+from lowprec.trainable.base import Trainable
+from lowprec.trainable.blueprint import stored_tensors
 from lowprec.training import samples
 from lowprec.training.checkpoints import save_checkpoint, set_aside_later
 from lowprec.training.interrupts import offer_resume, stop_requests
@@ -48,7 +48,7 @@ class History:
     answers: list[dict[str, Any]] = field(default_factory=list)  # the objective's, over time
 
 
-def train(model: CausalLM, run: Run, output: Output | None, objective: Objective | None = None) -> History:
+def train(model: Trainable, run: Run, output: Output | None, objective: Objective | None = None) -> History:
     """Train to the last step, from the run's checkpoint if it has one.
 
     `objective` replaces the one that the config chose. Ctrl-C or SIGTERM finishes the step, saves, and raises
@@ -71,7 +71,7 @@ def train(model: CausalLM, run: Run, output: Output | None, objective: Objective
             raise
 
 
-def _make_updater(model: CausalLM, run: Run) -> Updater:
+def _make_updater(model: Trainable, run: Run) -> Updater:
     # The order of these numbers the parameters, and their numbers key the random bits of rounding.
     trained = {name: tensor for name, tensor in stored_tensors(model.model).items() if tensor.requires_grad}
     replica = None
@@ -81,7 +81,7 @@ def _make_updater(model: CausalLM, run: Run) -> Updater:
     return Updater(run.cfg, trained, run.dtype, replica, own_embedding(run.cfg, model.model))
 
 
-def _train(model: CausalLM, updater: Updater, run: Run, output: Output | None) -> History:
+def _train(model: Trainable, updater: Updater, run: Run, output: Output | None) -> History:
     cfg, last = run.cfg, run.plan.steps
     if run.objective.kept_together > 1 and not model.packs:
         raise SharedError("This objective needs several examples in one pass, which this model cannot keep apart.")
@@ -137,7 +137,7 @@ def _train(model: CausalLM, updater: Updater, run: Run, output: Output | None) -
     return History(metrics.lines, after, best_step, scores, validation.initial, run.objective.answers_over_time())
 
 
-def train_step(model: CausalLM, updater: Updater, run: Run, step: int) -> dict[str, Any]:
+def train_step(model: Trainable, updater: Updater, run: Run, step: int) -> dict[str, Any]:
     """One update, on the mean loss of the whole step however its examples fall into ranks and passes."""
     began, cfg, objective = time.perf_counter(), run.cfg, run.objective
     # Dropout follows from the step, so it needs no saved state.
@@ -150,7 +150,7 @@ def train_step(model: CausalLM, updater: Updater, run: Run, step: int) -> dict[s
 
 
 def _update(
-    model: CausalLM, updater: Updater, run: Run, selection: Selection, step: int, lr_factor: float
+    model: Trainable, updater: Updater, run: Run, selection: Selection, step: int, lr_factor: float
 ) -> dict[str, Any]:
     objective = run.objective
     weight = objective.weight(selection.examples, selection.indices)
@@ -166,7 +166,7 @@ def _update(
     for number, (indices, counts) in enumerate(passes, 1):
         last = number == len(passes)
         forward = functools.partial(updater.forward, model, last=last)
-        batch = groups.batch(indices, model.device)
+        batch = groups.batch(indices, model)
         logged["computed_tokens"] += batch.input_ids.numel() * counts
         sums = pass_sums(forward, objective, selection.examples, batch)
         shares = {name: value * counts / weight for name, value in sums.items()}
@@ -182,7 +182,7 @@ def _update(
     return logged | {"grad_norm": norm, "tokens": groups.tokens, "computed_tokens": int(logged["computed_tokens"])}
 
 
-def _passes(model: CausalLM, run: Run, groups: Groups) -> list[Pass]:
+def _passes(model: Trainable, run: Run, groups: Groups) -> list[Pass]:
     if not model.packs:
         budget = 1  # which gives each example a pass to itself
     elif run.cfg.optimizer_in_bwd:
@@ -196,7 +196,7 @@ def _passes(model: CausalLM, run: Run, groups: Groups) -> list[Pass]:
 
 
 def _save(
-    model: CausalLM, updater: Updater, run: Run, output: Output, state: dict[str, Any], validation: Validation
+    model: Trainable, updater: Updater, run: Run, output: Output, state: dict[str, Any], validation: Validation
 ) -> None:
     state = state | {"identity": run.identity, "examples_per_step": run.plan.examples_per_step}
     state |= {"initial_scores": validation.initial} if validation.initial else {}

@@ -6,16 +6,15 @@ import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 from tqdm import tqdm
 
-from lowprec.config import Output
+from lowprec.config.output import Output
 from lowprec.notices import is_main_process
+from lowprec.scoring.report import Line
 from lowprec.training.loggers import Logger, open_logger
 from lowprec.training.settings import TrainingConfig
-
-Line = dict[str, Any]
 
 
 def tokens_per_second(lines: list[Line]) -> float | None:

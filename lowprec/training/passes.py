@@ -2,20 +2,17 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from lowprec.data import Examples
 from lowprec.distributed.world import World
-from lowprec.models.predictions import Batch
-from lowprec.models.prefixes import common_opening, depth_first
 from lowprec.precision.kinds import kind_of
+from lowprec.trainable.base import Trainable
+from lowprec.trainable.prefixes import common_opening, depth_first
 from lowprec.training.objectives.base import Selection
 
-_CPU_PASS_TOKENS = 576  # more costs memory, and buys a CPU almost no speed
-_GPU_PASS_TOKENS = 4096
 _WORTH_A_PASS_TOGETHER = 32  # shared tokens; for fewer, passes of even sizes matter more
 _SORTED_AT_ONCE = 4096  # groups of a validation, whose tokens are then in memory
 
@@ -29,7 +26,7 @@ class Pass(NamedTuple):
 
 def token_budget(device: torch.device, asked: int | None = None) -> int:
     """The most tokens that one pass computes."""
-    return asked or (_CPU_PASS_TOKENS if kind_of(device).is_cpu else _GPU_PASS_TOKENS)
+    return asked or kind_of(device).pass_tokens
 
 
 def room_with_prefix(budget: int, prefix: int) -> int:
@@ -96,8 +93,8 @@ class Groups:
         passes = [bundle.groups for part in parts for bundle in _bundled(self._in_order(part), budget, 0)]
         return self._in_lockstep([passes[rank :: world.size] for rank in range(world.size)], world.rank)
 
-    def batch(self, indices: Sequence[int], device: torch.device) -> Batch:
-        return pack(self._examples, indices, device, self._shares)
+    def batch(self, indices: Sequence[int], model: Trainable) -> Any:
+        return model.pack(self._examples, indices, self._shares)
 
     def _evened(self, groups: list[int], budget: int) -> list[list[int]]:
         if not self._shares or len(groups) < 2:
@@ -142,9 +139,3 @@ def _bundled(ordered: list[tuple[_Bundle, int]], budget: int, least_shared: int)
             yield current
             current = following
     yield current
-
-
-def pack(examples: Examples, indices: Sequence[int], device: torch.device, share_prefixes: bool = False) -> Batch:
-    """Those of `examples`, as one row."""
-    chosen = (examples[index] for index in indices)
-    return Batch.pack([(example.input_ids, example.labels) for example in chosen], device, indices, share_prefixes)

@@ -3,13 +3,13 @@
 import torch
 
 from lowprec.architectures import SUPPORTED
-from lowprec.calibration.layers import round_layers
-from lowprec.calibration.windows import CALIBRATION_TOKENS, drawn_windows
+from lowprec.compression.gptq.model import round_layers
+from lowprec.compression.gptq.windows import CALIBRATION_TOKENS, drawn_windows
 from lowprec.data import Examples
 from lowprec.distributed.world import World
 from lowprec.errors import ConfigError
-from lowprec.models.assemble import Blueprint
 from lowprec.notices import notice
+from lowprec.trainable.blueprint import Blueprint
 
 
 def _is_rounded_already(blueprint: Blueprint) -> bool:

@@ -8,17 +8,17 @@ from pathlib import Path
 import psutil
 import torch
 
-from lowprec.calibration.layers import gptq_bytes
-from lowprec.calibration.windows import CALIBRATION_TOKENS
+from lowprec.compression.gptq.model import gptq_bytes
+from lowprec.compression.gptq.windows import CALIBRATION_TOKENS
 from lowprec.distributed.world import World
 from lowprec.errors import ConfigError
 from lowprec.kernels import gpu
-from lowprec.models.assemble import Blueprint, decoder_layers
 from lowprec.models.memory import PROCESS_BYTES
-from lowprec.models.save import shard_bytes
-from lowprec.models.transforms import LoraConfig
 from lowprec.nn.loss import logit_budgets
 from lowprec.precision.kinds import kind_of, runtime_of
+from lowprec.trainable.blueprint import Blueprint, decoder_layers
+from lowprec.trainable.saving import shard_bytes
+from lowprec.trainable.transforms import LoraConfig
 from lowprec.training.optimizers import own_embedding, state_bytes_per_weight
 from lowprec.training.passes import room_with_prefix, token_budget
 from lowprec.training.qlora_base import takes_gptq

@@ -4,21 +4,20 @@ from typing import Any
 
 import torch
 
-from lowprec.config import Output
+from lowprec.config.output import Output
 from lowprec.distributed.world import World
+from lowprec.export.files import write_gguf, write_modelfile
 from lowprec.kernels import kernel_set
-from lowprec.models.causal_lm import CausalLM
-from lowprec.models.gguf import write_gguf, write_modelfile
-from lowprec.models.save import Merge, lend_weights, own_weights, save_adapter, save_folder, trained_adapter
 from lowprec.nn.lora import as_merged
 from lowprec.notices import notice
 from lowprec.precision import dtype_name
+from lowprec.scoring.report import write_page
 from lowprec.storage import publish_into, staging
+from lowprec.trainable.base import Trainable
+from lowprec.trainable.saving import Merge, lend_weights, own_weights, save_adapter, save_folder, trained_adapter
 from lowprec.training.evaluation import means
 from lowprec.training.loop import History
 from lowprec.training.metrics import tokens_per_second
-from lowprec.training.objectives.sft import Sft
-from lowprec.training.page import write_page
 from lowprec.training.run import Run
 
 _MARKER = "config.json"  # a folder that has one is taken for a whole model
@@ -58,7 +57,7 @@ def _summary(run: Run, history: History) -> dict[str, Any]:
     return report
 
 
-def save_results(model: CausalLM, run: Run, history: History, output: Output) -> dict[str, Any]:
+def save_results(model: Trainable, run: Run, history: History, output: Output) -> dict[str, Any]:
     """Write the model, report.html and report.json, and return the report. Every rank calls it; rank 0 writes."""
     dtype, rounding = _lossless_merge(model, run)
     if run.world.is_main:
@@ -74,7 +73,7 @@ def save_results(model: CausalLM, run: Run, history: History, output: Output) ->
 
 
 @torch.no_grad()
-def _lossless_merge(model: CausalLM, run: Run) -> tuple[torch.dtype, str]:
+def _lossless_merge(model: Trainable, run: Run) -> tuple[torch.dtype, str]:
     """The dtype and the rounding in which the merged weights keep what the adapter learned.
 
     Rounding to nearest drops an update that is under half of a weight's last place. Stochastic rounding keeps it on
@@ -82,14 +81,14 @@ def _lossless_merge(model: CausalLM, run: Run) -> tuple[torch.dtype, str]:
     """
     if not run.blueprint.lora or run.cfg.save_adapter_weights_only or run.dtype == torch.float32:
         return run.dtype, "nearest"
-    if run.objective.reads == "prompts":  # there is no answer to measure the loss of
+    if not run.objective.form.trains_answers:  # there is no answer to measure the loss of
         return run.dtype, "stochastic"
     examples = (run.validation or run.examples).firsts()
     examples = examples.subset(range(min(len(examples), _MERGE_EXAMPLES)))
-    adapted = means(model, Sft(), examples, run.budget, World())["loss"]
+    adapted = means(model, run.default_objective, examples, run.budget, World())["loss"]
     for rounding in ("nearest", "stochastic"):
         with as_merged(model, rounding):
-            merged = means(model, Sft(), examples, run.budget, World())["loss"]
+            merged = means(model, run.default_objective, examples, run.budget, World())["loss"]
         is_kept = merged - adapted <= _MERGE_TOLERANCE * max(adapted, 1)
         if not run.world.any(not is_kept)[0]:
             return run.dtype, rounding
@@ -114,12 +113,12 @@ def _retire_earlier_result(output: Output, writes_gguf: bool) -> None:
 
 
 def _write(
-    model: CausalLM, run: Run, history: History, output: Output, dtype: torch.dtype, rounding: str
+    model: Trainable, run: Run, history: History, output: Output, dtype: torch.dtype, rounding: str
 ) -> dict[str, Any]:
     blueprint, report, merge = run.blueprint, _summary(run, history), None
     _retire_earlier_result(output, bool(blueprint.qat_format))
     output.keep_private()
-    run.source.remembered.run.save(output.path)
+    run.source.training_info.run.save(output.path)
     if blueprint.lora:  # first, since it is all that was learned and is quick to write
         adapter = trained_adapter(model, blueprint)
         with staging(output.path, "the adapter") as stage:
@@ -130,7 +129,7 @@ def _write(
         report |= write_gguf(
             output.path / "model.gguf", run.source, own_weights(model, blueprint), blueprint.qat_format
         )
-        write_modelfile(output.path, run.source, run.system)
+        write_modelfile(output.path, run.source)
     if not run.cfg.save_adapter_weights_only:
         with staging(output.path, "the model") as stage:
             save_folder(stage, model, blueprint, merge or own_weights(model, blueprint), dtype)

@@ -10,25 +10,28 @@ from typing import Any
 import numpy as np
 import torch
 
-from lowprec.config import Output, open_output
-from lowprec.data import Examples, Remembered, Seen, new_questions
+from lowprec.config import open_output
+from lowprec.config.output import Output
+from lowprec.data import Examples
+from lowprec.data.questions import Seen
 from lowprec.distributed.fsdp import shard
 from lowprec.distributed.wire import WIRE_DTYPES
 from lowprec.distributed.world import SharedError, World
 from lowprec.errors import ConfigError, RunError, is_out_of_memory
+from lowprec.export.files import check_exportable
 from lowprec.kernels import gpu, kernel_set
-from lowprec.models import ModelSource
-from lowprec.models.assemble import Blueprint, decoder_layers
-from lowprec.models.causal_lm import CausalLM
-from lowprec.models.gguf import check_exportable
-from lowprec.models.prefixes import common_opening
+from lowprec.models.source import ModelSource
 from lowprec.notices import notice
 from lowprec.patching.accelerate import compile_layer
 from lowprec.precision import dtype_name, dtype_support
 from lowprec.precision.kinds import kind_of
-from lowprec.scoring import Scorer
+from lowprec.scoring.scorer import Scorer
+from lowprec.trainable.base import Trainable
+from lowprec.trainable.blueprint import Blueprint, decoder_layers
+from lowprec.trainable.prefixes import common_opening
 from lowprec.training.answering import Answering
 from lowprec.training.checkpoints import find_checkpoint
+from lowprec.training.datasets import TrainingData
 from lowprec.training.identity import (
     GIVEN_OBJECTIVE,
     identify,
@@ -40,13 +43,14 @@ from lowprec.training.identity import (
 from lowprec.training.live_decoding import LiveDecoding
 from lowprec.training.loggers import require_logger
 from lowprec.training.objectives.base import Objective, Setup
-from lowprec.training.objectives.sft import Sft
-from lowprec.training.objectives.table import section_that_is_on
-from lowprec.training.passes import pack, token_budget
+from lowprec.training.objectives.table import DEFAULT_OBJECTIVES, objective_of, section_that_is_on
+from lowprec.training.passes import token_budget
 from lowprec.training.plan import Plan
 from lowprec.training.qlora_base import round_base, wants_gptq
 from lowprec.training.resources import Footprint, Workload, available_memory, require_disk, settings_that_fit
 from lowprec.training.settings import TrainingConfig
+from lowprec.training_info.history import new_questions
+from lowprec.training_info.info import TrainingInfo
 
 _SHARDS_BYTES_FROM = "2.12"  # before it, FSDP makes every parameter require a gradient
 _SAMPLED_STEPS = 10_000  # the estimate of memory looks at no more steps than these
@@ -57,38 +61,37 @@ _SHARE_WORTH_A_NOTICE = 0.01  # of the weights, left unquantized
 class Run:
     """Making one raises ConfigError for anything that would stop the run and can be known without weights.
 
-    `system` is the system prompt for the Modelfile that QAT writes, and `remembered` what the result is to know of
-    its data. An `embedded` run is one stage of another recipe,
-    which has estimated the memory itself: it has one process, and writes nothing.
+    An `embedded` run is one stage of another recipe, which has estimated the memory itself: it has one process, and
+    writes nothing.
     """
 
     def __init__(
         self,
         cfg: TrainingConfig,
         source: ModelSource,
-        examples: Examples,
-        validation: Examples | None,
+        data: TrainingData,
         device: torch.device,
         dtype: torch.dtype,
-        system: str | None = None,
         *,
         embedded: bool = False,
-        remembered: Remembered | None = None,
     ) -> None:
+        examples, validation = data.examples, data.validation
         self.cfg, self.source, self.examples, self.validation = cfg, source, examples, validation
-        self.device, self.dtype, self.system, self._embedded = device, dtype, system, embedded
+        self.device, self.dtype, self._embedded = device, dtype, embedded
+        self.default_objective = DEFAULT_OBJECTIVES[source.kind]()
+        self.objective = objective_of(cfg, source.kind)
         self.world = World() if embedded else World.from_environment()
         self.strategy = cfg.distributed.strategy if self.world.size > 1 else None
         self.budget = token_budget(device, cfg.max_tokens_per_pass)
         kernel_set(device)
         require_logger(cfg.metric_logger)
-        for name, data in (("The training data", examples), ("The validation data", validation or ())):
-            source.check_tokens((example.input_ids for example in data), name)
+        for name, rows in (("The training data", examples), ("The validation data", validation or ())):
+            source.check_tokens((example.input_ids for example in rows), name)
         if cfg.qat:
-            check_exportable(source, system)
+            check_exportable(source, data.info.system)
         self.corrections: Examples | None = None  # rows that the starting model learned with another answer
         self._all_held_out = validation
-        scorer = None if embedded else self._remember(remembered or Remembered(system=system))
+        scorer = None if embedded else self._remember(data.info)
         self.blueprint = Blueprint(source, cfg.lora, cfg.qat.format if cfg.qat else None)
         self.checkpoint = find_checkpoint(cfg.resume_from_checkpoint, cfg.output_dir)
         if self.checkpoint and self._may_leave_fp16 and self.checkpoint.state["identity"]["dtype"] != "fp16":
@@ -104,30 +107,30 @@ class Run:
 
         self._identity: dict[str, Any] | None = None
         section = section_that_is_on(cfg)
-        self._adopt(getattr(cfg, section) if section else Sft(), section)
+        self._adopt(self.objective, section)
         # If the checkpoint's objective was given to `train`, then only `train` can tell whether this run has it.
         if not (self.checkpoint and GIVEN_OBJECTIVE in self.checkpoint.state["identity"] and section is None):
             self._check_checkpoint()
         self.peak_memory = 0 if embedded else self._check_resources()
 
-    def _remember(self, remembered: Remembered) -> Scorer | None:
+    def _remember(self, info: TrainingInfo) -> Scorer | None:
         """Replace what the source remembers of an earlier run, and make the scorer, which reads the new labels."""
         source = self.source
         base = Path(source.name).expanduser()
         base_model = str(base.resolve()) if self.cfg.lora and base.exists() else None
-        record = dataclasses.replace(remembered.run, seen=self._note_rows(), base_model=base_model)
-        source.remembered = dataclasses.replace(remembered, run=record)
+        record = dataclasses.replace(info.run, seen=self._note_rows(), base_model=base_model)
+        source.training_info = dataclasses.replace(info, run=record)
         scorer = self.cfg.scorer(source, self._all_held_out and self._all_held_out.firsts(), self.cfg.seed)
         if scorer:
             built_in = [metric.name for metric in scorer.metrics if metric.is_built_in]
-            source.remembered = dataclasses.replace(source.remembered, metric=built_in)
+            source.training_info = dataclasses.replace(source.training_info, metric=built_in)
         return scorer
 
     def _note_rows(self) -> Seen:
         """What the result will have learned. Finds the corrections, and keeps the validation loss to new questions."""
-        before, rows = self.source.remembered.run.seen or Seen(), self.examples.firsts()
+        before, rows = self.source.training_info.run.seen or Seen(), self.examples.firsts()
         is_corrected = before.is_corrected_by(rows.questions, rows.expected)
-        if self.cfg.data_form == "examples" and is_corrected.any():
+        if self.objective.form.is_supervised and is_corrected.any():
             self.corrections = rows.divide(is_corrected)[1]
             notice(f"{len(self.corrections):,} row(s) are taken as corrections of what the starting model learned.")
         seen = before.after(rows.questions, rows.expected, self.validation.questions if self.validation else None)
@@ -156,7 +159,7 @@ class Run:
     def _steps(self) -> Iterator[np.ndarray]:
         return map(self.plan.indices, range(1, self.plan.steps + 1))
 
-    def _untrained_model(self) -> CausalLM:
+    def _untrained_model(self) -> Trainable:
         model = self.blueprint.build(self.device, self.dtype, self.cfg.seed).requires_grad_(False)
         model.shares_prefixes &= self.cfg.share_prefixes
         return model
@@ -180,7 +183,7 @@ class Run:
         if given is not None and replaces:
             if self._objective_key not in (None, GIVEN_OBJECTIVE):
                 raise ConfigError(f"This recipe has its own objective, so {self._objective_key} cannot be set.")
-            self._adopt(given, None if type(given) is Sft else GIVEN_OBJECTIVE)
+            self._adopt(given, None if type(given) is type(self.default_objective) else GIVEN_OBJECTIVE)
         if self._embedded:
             return
         identity = self.identity  # taken now, before the objective has started or the model's files can change
@@ -311,7 +314,7 @@ class Run:
 
     def _workload(self) -> Workload:
         copies, added = self.objective.growth()
-        unread = self.examples.trained if self.objective.reads == "prompts" else 0  # the reference answers
+        unread = 0 if self.objective.form.trains_answers else self.examples.trained  # the reference answers
         lengths = self.examples.lengths - unread + added
         count = min(self.plan.steps, self.plan.steps_per_epoch, _SAMPLED_STEPS)
         steps = [lengths[self.plan.indices(step)] for step in range(1, count + 1)]
@@ -328,7 +331,7 @@ class Run:
     def _usual_prefix(self) -> int:
         """The tokens that the examples of a step share, going by the first step."""
         first = [self.examples[index].input_ids.numpy() for index in self.plan.indices(1)]
-        shares = self.cfg.share_prefixes and kind_of(self.device).is_cpu and len(first) > 1
+        shares = self.cfg.share_prefixes and kind_of(self.device).tree_attention and len(first) > 1
         return min(len(common_opening(first)), int(self.examples.lengths.min())) if shares else 0
 
     def _check_resources(self) -> int:
@@ -356,7 +359,7 @@ class Run:
     def _instead_of_fp16(self) -> torch.dtype:
         return torch.float32 if dtype_support("bf16", self.device).level == "unsupported" else torch.bfloat16
 
-    def load_model(self) -> CausalLM:
+    def load_model(self) -> Trainable:
         """The model, transformed as the config asks, with the checkpoint's weights when resuming."""
         cfg, checkpoint = self.cfg, self.checkpoint.path if self.checkpoint else None
         used = (token for example in self.examples for token in example.input_ids.tolist())
@@ -384,15 +387,15 @@ class Run:
             self._report_unquantized()
         return model
 
-    def _shard(self, model: CausalLM) -> None:
+    def _shard(self, model: Trainable) -> None:
         shard(model, decoder_layers(model.model), self.device, self.wire_dtype)
 
-    def trial_loss(self, model: CausalLM, index: int) -> torch.Tensor:
-        """The cross-entropy of one example, which shows whether the model runs, whatever the objective."""
-        return model(pack(self.examples, [index], self.device), Sft().loss)
+    def trial_loss(self, model: Trainable, index: int) -> torch.Tensor:
+        """One example's usual loss, which shows whether the model runs, whatever the objective."""
+        return model(model.pack(self.examples, [index]), self.default_objective.loss)
 
     @torch.no_grad()
-    def _overflows(self, model: CausalLM) -> bool:
+    def _overflows(self, model: Trainable) -> bool:
         return not math.isfinite(self.trial_loss(model, int(self.plan.indices(1)[0])))
 
     def _report_unquantized(self) -> None:

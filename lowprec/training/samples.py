@@ -3,8 +3,9 @@
 import itertools
 from collections.abc import Iterator
 
-from lowprec.decoding import Sampling, stream
-from lowprec.models.causal_lm import CausalLM
+from lowprec.decoding.decoder import stream
+from lowprec.decoding.sampling import Sampling
+from lowprec.trainable.base import Trainable
 from lowprec.training.run import Run
 
 _COUNT, _NEW_TOKENS = 3, 48
@@ -26,7 +27,7 @@ def _cases(run: Run) -> Iterator[tuple[list[int], list[int]]]:
         yield ids[:start], ids[start:end]
 
 
-def _answered(model: CausalLM, run: Run) -> Iterator[tuple[Sample, str]]:
+def _answered(model: Trainable, run: Run) -> Iterator[tuple[Sample, str]]:
     tokenizer, sampling = run.source.tokenizer, Sampling(max_new_tokens=_NEW_TOKENS)
     model.eval()
     for prompt, expected in _cases(run):
@@ -37,12 +38,12 @@ def _answered(model: CausalLM, run: Run) -> Iterator[tuple[Sample, str]]:
         yield question, "".join(stream(model.model, tokenizer, prompt, sampling))
 
 
-def before_training(model: CausalLM, run: Run) -> list[Sample]:
+def before_training(model: Trainable, run: Run) -> list[Sample]:
     """Each question's `prompt`, its `expected` answer, and the model's as `before`."""
     return [question | {"before": answer} for question, answer in _answered(model, run)]
 
 
-def after_training(model: CausalLM, run: Run, before: list[Sample]) -> list[Sample]:
+def after_training(model: Trainable, run: Run, before: list[Sample]) -> list[Sample]:
     """The same with `after`. A resumed run may have other held-out data, whose `before` is then empty."""
     earlier = {sample["prompt"]: sample["before"] for sample in before}
     return [

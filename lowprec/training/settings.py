@@ -8,8 +8,8 @@ from lowprec.config import RecipeConfig
 from lowprec.distributed.wire import WIRE_DTYPES
 from lowprec.errors import ConfigError
 from lowprec.formats import FORMATS, parse_format
-from lowprec.models.transforms import LoraConfig
-from lowprec.scoring import ScoringConfig
+from lowprec.scoring.scorer import ScoringConfig
+from lowprec.trainable.transforms import LoraConfig
 from lowprec.training.objectives.table import ObjectiveSections
 
 
@@ -99,7 +99,7 @@ class TrainingConfig(ScoringConfig, ObjectiveSections, RecipeConfig):
     batch_size: int = 4
     gradient_accumulation_steps: int = 1
     max_tokens_per_pass: int | None = None
-    share_prefixes: bool = field(default=True, kw_only=True)
+    share_prefixes: bool = True
     shuffle: bool = True
     clip_grad_norm: float | None = None
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
@@ -119,8 +119,8 @@ class TrainingConfig(ScoringConfig, ObjectiveSections, RecipeConfig):
     log_every_n_steps: int = 1
     metric_logger: str | None = None
     distributed: DistributedConfig = field(default_factory=DistributedConfig)
-    keep_best: bool = field(default=False, kw_only=True)
-    patience: int | None = field(default=None, kw_only=True)
+    keep_best: bool = False
+    patience: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

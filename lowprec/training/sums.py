@@ -9,10 +9,9 @@ from torch import Tensor
 from lowprec.data import Examples
 from lowprec.distributed.world import World
 from lowprec.errors import ConfigError
-from lowprec.models.predictions import Batch, Predictions
+from lowprec.scoring.report import LOGGED_BY_THE_LOOP
+from lowprec.trainable.predictions import Batch, Predictions
 from lowprec.training.objectives.base import Objective
-
-LOGGED_BY_THE_LOOP = ("step", "lr", "grad_norm", "tokens", "computed_tokens", "seconds")
 
 Sums = dict[str, Tensor]
 

@@ -10,13 +10,13 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from lowprec.config import Output
+from lowprec.config.output import Output
 from lowprec.errors import RunError
-from lowprec.models.causal_lm import CausalLM
 from lowprec.notices import notice
 from lowprec.optim.shards import local, shard_like, whole
-from lowprec.scoring import Scores, shown
+from lowprec.scoring.scores import Scores, format_score
 from lowprec.storage import link_or_copy, writing
+from lowprec.trainable.base import Trainable
 from lowprec.training.evaluation import means
 from lowprec.training.metrics import Line, Metrics
 from lowprec.training.run import Run
@@ -33,7 +33,7 @@ class Validation:
     """Which validation is the best follows from the lines of metrics, so a resumed run decides as an unbroken one."""
 
     def __init__(
-        self, model: CausalLM, trained: dict[str, Tensor], run: Run, metrics: Metrics, output: Output | None
+        self, model: Trainable, trained: dict[str, Tensor], run: Run, metrics: Metrics, output: Output | None
     ) -> None:
         self._model, self._trained, self._run, self._metrics, self._output = model, trained, run, metrics, output
         self._metric = f"val_{run.answering.scorer.metrics[0].name}" if run.answering else None
@@ -93,7 +93,7 @@ class Validation:
         if run.answering_corrections:
             corrected = run.answering_corrections.scores(model, run.world).summary()["scores"]
             measured["corrections"] = next(iter(corrected.values()))
-            scored += f"; {shown(measured['corrections'])} on the corrected rows"
+            scored += f"; {format_score(measured['corrections'])} on the corrected rows"
         self._metrics.record(step, **{f"val_{name}": value for name, value in measured.items()})
         self._lines.append(self._metrics.lines[-1])
         notice(f"Validation loss at step {step}: {measured['loss']:z.4f}{scored}")

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from lowprec.calibration import experts
+from lowprec.compression.gptq import experts
 from lowprec.quant import dequantize, quantize
 
 WIDTH = 128

@@ -12,12 +12,14 @@ from hypothesis import strategies as st
 import lowprec
 from lowprec import ConfigError
 from lowprec.cli.runner import prepare
-from lowprec.compression import QuantizerConfig, compare, quantized_weights
 from lowprec.compression.budget import Budget, least_loss, parse_size
-from lowprec.compression.losses import measure_losses
+from lowprec.compression.quality import compare
+from lowprec.compression.quantizer import QuantizerConfig, quantized_weights
+from lowprec.compression.sensitivity import measure_losses
+from lowprec.export.files import write_gguf
 from lowprec.gguf.container import Container
-from lowprec.models import load_model, open_model
-from lowprec.models.gguf import write_gguf
+from lowprec.models import open_model
+from lowprec.models.load import load_model
 from lowprec.models.weights import read_weights
 from lowprec.quant import dequantize, quantize
 from tests import llama_cpp, tiny_models

@@ -1,11 +1,14 @@
 import pytest
 import torch
 
-from lowprec.compression import QuantizerConfig, calibration_windows, compare, measuring_windows, quantized_weights
+from lowprec.compression.quality import compare
+from lowprec.compression.quantizer import QuantizerConfig, quantized_weights
+from lowprec.compression.windows import calibration_windows, measuring_windows
 from lowprec.data import DatasetConfig
+from lowprec.export.files import write_gguf
 from lowprec.formats import FORMATS
-from lowprec.models import load_model, open_model
-from lowprec.models.gguf import write_gguf
+from lowprec.models import open_model
+from lowprec.models.load import load_model
 from lowprec.nn.loss import Head
 from lowprec.nn.matrix import Matrix
 from lowprec.nn.quantized import QuantizedLinear, RescaledLinear

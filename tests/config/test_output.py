@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from lowprec.config import RecipeConfig, check_output, command_line, open_output
+from lowprec.config import RecipeConfig, open_output
+from lowprec.config.common import command_line
+from lowprec.config.output import check_output
 from lowprec.config.parse import parse_config
 from lowprec.config.yaml_text import read_yaml
 from lowprec.errors import ConfigError

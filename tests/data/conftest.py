@@ -1,6 +1,7 @@
 import pytest
 
-from lowprec.data import DatasetConfig, load_examples
+from lowprec.data import DatasetConfig
+from lowprec.data.load import load_examples
 from lowprec.notices import notice_once
 from tests.data.chat_styles import write_jsonl
 

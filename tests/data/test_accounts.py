@@ -6,9 +6,12 @@ import datetime
 import openpyxl
 import pytest
 
-from lowprec.data import DatasetConfig, inherit_settings, load_examples, read_records
-from lowprec.data.spec import Template
+from lowprec.data import DatasetConfig
+from lowprec.data.config import Template
+from lowprec.data.load import load_examples
 from lowprec.errors import ConfigError
+from lowprec.readers.files import read_records
+from lowprec.training_info.inheritance import inherit_settings
 from tests.data.chat_styles import make_tokenizer, trained_texts, write_jsonl
 
 TOKENIZER = make_tokenizer()

@@ -10,9 +10,11 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from lowprec.data import DatasetConfig, load_examples, read_records
-from lowprec.data.sheets import other_sheets, xlsx_sheets
+from lowprec.data import DatasetConfig
+from lowprec.data.load import load_examples
 from lowprec.errors import ConfigError
+from lowprec.readers.files import read_records
+from lowprec.readers.sheets import other_sheets, xlsx_sheets
 from tests.data.chat_styles import CHATML, make_tokenizer, write_jsonl
 
 TOKENIZER = make_tokenizer(CHATML)

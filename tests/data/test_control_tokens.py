@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, normalizers
 from transformers import ByT5Tokenizer
 
-from lowprec.data import prompt_ids
+from lowprec.chat.prompts import prompt_ids
 from tests import tiny_models
 from tests.data import real_templates
 from tests.data.chat_styles import CHATML, call, chat, make_tokenizer, says, tool, trained_texts

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from lowprec.data import json_files, read_records
-from lowprec.data.files import is_hub_name
-from lowprec.data.sources import list_files
-from lowprec.data.text import MAX_RECORD
 from lowprec.errors import ConfigError
+from lowprec.readers import json_files
+from lowprec.readers.files import is_hub_name, read_records
+from lowprec.readers.sources import list_files
+from lowprec.readers.text import MAX_RECORD
 
 ROWS = [
     {"question": 'Say "hi", please; now', "answer": "café\nline\u2028two"},

@@ -7,7 +7,8 @@ import re
 import pytest
 
 from lowprec import ConfigError
-from lowprec.data import DatasetConfig, load_examples
+from lowprec.data import DatasetConfig
+from lowprec.data.load import load_examples
 from tests.data.chat_styles import make_tokenizer, says
 
 TEMPLATE = (

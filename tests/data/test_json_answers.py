@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lowprec import ConfigError
-from lowprec.data import DatasetConfig, load_examples
+from lowprec.data import DatasetConfig
+from lowprec.data.load import load_examples
 from tests.data.chat_styles import make_tokenizer, write_jsonl
 
 TOKENIZER = make_tokenizer()

@@ -3,7 +3,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer, ByT5Tokenizer
 
-from lowprec.data import DatasetConfig, load_examples, prompt_ids
+from lowprec.chat.prompts import prompt_ids
+from lowprec.data import DatasetConfig
+from lowprec.data.load import load_examples
 from lowprec.errors import ConfigError
 from tests.data.chat_styles import CHATML, QWEN3, STYLES, chat, make_tokenizer, trained_texts, write_jsonl
 

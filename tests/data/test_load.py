@@ -3,10 +3,12 @@ import tracemalloc
 
 import pytest
 
-from lowprec.data import DatasetConfig, load_examples, read_records
-from lowprec.data.sources import list_files
-from lowprec.data.spec import Template
+from lowprec.data import DatasetConfig
+from lowprec.data.config import Template
+from lowprec.data.load import load_examples
 from lowprec.errors import ConfigError
+from lowprec.readers.files import read_records
+from lowprec.readers.sources import list_files
 from tests.data.chat_styles import chat, make_tokenizer, trained_texts, write_jsonl
 
 TOKENIZER = make_tokenizer()

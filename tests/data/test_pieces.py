@@ -5,8 +5,10 @@ import json
 import pyarrow.parquet
 import pytest
 
-from lowprec.data import DatasetConfig, load_examples, prompt_ids
-from lowprec.data.spec import Template
+from lowprec.chat.prompts import prompt_ids
+from lowprec.data import DatasetConfig
+from lowprec.data.config import Template
+from lowprec.data.load import load_examples
 from lowprec.errors import ConfigError
 from tests.data.chat_styles import CHATML, MISTRAL, QWEN3, call, chat, make_tokenizer, says, tool, trained_texts
 

@@ -7,9 +7,9 @@ import re
 import pytest
 from transformers import PreTrainedTokenizerFast
 
-from lowprec.data import prompt_ids
-from lowprec.gguf.modelfile import write_modelfile
-from lowprec.models.stops import stop_tokens
+from lowprec.chat.prompts import prompt_ids
+from lowprec.chat.stop_tokens import stop_tokens
+from lowprec.export.modelfile import write_modelfile
 from tests.data.chat_styles import trained_texts
 from tests.data.real_templates import CASES, NAMES, tokenizer_for
 

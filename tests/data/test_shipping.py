@@ -8,8 +8,10 @@ from transformers import AutoTokenizer
 
 import lowprec
 from benchmarks.servers import llama_server, post
-from lowprec.data import DatasetConfig, load_examples, prompt_ids
-from lowprec.data.amendments import STEPS, ChatTemplate
+from lowprec.chat.patches import PATCHES, ChatTemplate
+from lowprec.chat.prompts import prompt_ids
+from lowprec.data import DatasetConfig
+from lowprec.data.load import load_examples
 from lowprec.gguf.container import Container
 from lowprec.models import open_model
 from lowprec.testing import tiny_model
@@ -139,7 +141,7 @@ def test_a_template_is_given_the_day_that_is_asked_for(tmp_path):
     ("own", "steps"),
     [
         (CHATML, {"calls", "reasoning", "tools"}),
-        (GEMMA.replace("loop.cycle('user', 'model')", "m.role"), STEPS.keys() - {"arguments", "parts"}),
+        (GEMMA.replace("loop.cycle('user', 'model')", "m.role"), PATCHES.keys() - {"arguments", "parts"}),
         (QWEN3, {"arguments", "later_system"}),
         (CHATML.replace("m.content", "m.content[0].text"), {"calls", "results", "parts"}),
     ],

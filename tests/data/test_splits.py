@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lowprec.data import DatasetConfig, Seen, load_examples
-from lowprec.data.questions import DIGEST, text_digest
+from lowprec.data import DatasetConfig
+from lowprec.data.load import load_examples
+from lowprec.data.questions import DIGEST, Seen, text_digest
 from lowprec.data.splits import held_out_rows
 from lowprec.errors import ConfigError
 from tests.data.chat_styles import CHATML, make_tokenizer, write_jsonl

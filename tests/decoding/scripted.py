@@ -5,9 +5,10 @@ from types import SimpleNamespace
 
 import torch
 
-from lowprec.decoding import Decoder, Generation
+from lowprec.chat.stop_tokens import stop_tokens
 from lowprec.decoding.backends.base import Backend
-from lowprec.models.stops import stop_tokens
+from lowprec.decoding.decoder import Decoder
+from lowprec.decoding.generation import Generation
 
 
 class Scripted(Backend):
@@ -30,7 +31,7 @@ class Scripted(Backend):
 
 def scripted_answer(tokenizer, prompt, text, grammar=None, **keys):
     """The answer of a model that would write `text`, under those keys. Also checks what a stream of it gives."""
-    source = SimpleNamespace(tokenizer=tokenizer, generation_config=None, remembered=SimpleNamespace(labels=None))
+    source = SimpleNamespace(tokenizer=tokenizer, generation_config=None, training_info=SimpleNamespace(labels=None))
     generation = Generation(**{"max_new_tokens": 4000} | keys)
     form = generation.form(source)
     form = dataclasses.replace(form, grammar=grammar or form.grammar)

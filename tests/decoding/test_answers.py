@@ -1,4 +1,4 @@
-"""Choices, schemas, stop texts, several answers, penalties and likelihoods, against independent references."""
+"""Choices, schemas, stop texts, several answers, penalties and log_probs, against independent references."""
 
 import json
 import math
@@ -11,14 +11,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lowprec import ConfigError
-from lowprec.data import Prompt
-from lowprec.decoding import Decoder, Generation, Sampling
+from lowprec.chat.prompts import Prompt
 from lowprec.decoding.backends import as_backend
+from lowprec.decoding.decoder import Decoder
 from lowprec.decoding.engine import Engine
+from lowprec.decoding.generation import Generation
 from lowprec.decoding.request import Request
-from lowprec.decoding.sampling import penalize, pick, probabilities
+from lowprec.decoding.sampling import Sampling, penalize, pick, probabilities
 from lowprec.decoding.text import AnswerText, Speller
-from lowprec.models import load_model, open_model
+from lowprec.models import open_model
+from lowprec.models.load import load_model
 from tests import tiny_models
 from tests.decoding.test_engine import IDS, finished, load  # noqa: F401
 
@@ -157,12 +159,12 @@ def test_openais_penalties_count_the_answer_only():
 
 
 def test_likelihoods_are_those_of_transformers(source, load):  # noqa: F811
-    request = Request(IDS[:70], Sampling(3, 3, repetition_penalty=2), likeliest=2, rates_prompt=True)
+    request = Request(IDS[:70], Sampling(3, 3, repetition_penalty=2), top_log_probs=2, wants_prompt_log_probs=True)
     finished(Engine(load(source), source.tokenizer), request)
     ids = request.prompt + request.tokens
     expected = load_model(source, "cpu", torch.float32)(torch.tensor([ids])).logits[0].log_softmax(-1).detach()
-    rated = request.prompt_likelihoods + request.likelihoods
+    rated = request.prompt_log_probs + request.log_probs
     assert [each.token for each in rated] == ids[1:]
     for each, row in zip(rated, expected, strict=False):
         assert each.log_prob == pytest.approx(float(row[each.token]), abs=0.03)
-        assert each.likeliest[0][1] == pytest.approx(float(row[: len(source.tokenizer)].max()), abs=0.03)
+        assert each.top_log_probs[0][1] == pytest.approx(float(row[: len(source.tokenizer)].max()), abs=0.03)

@@ -9,18 +9,24 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lowprec import RunError
-from lowprec.decoding import Chat, Decoder, Sampling
+from lowprec.decoding.backends import load_for_decoding
 from lowprec.decoding.backends.cpu import CpuBackend
 from lowprec.decoding.backends.lowering import Lowered
+from lowprec.decoding.backends.transformers import TransformersBackend
+from lowprec.decoding.chat import Chat
+from lowprec.decoding.decoder import Decoder
+from lowprec.decoding.sampling import Sampling
+from lowprec.export.files import write_gguf
 from lowprec.formats import FORMATS, MIXES
 from lowprec.kernels import dispatch
 from lowprec.kernels.panels import Panels
 from lowprec.kernels.program import Cache, Program, Token
-from lowprec.models import load_for_decoding, load_model, open_model
-from lowprec.models.gguf import write_gguf
+from lowprec.models import open_model
+from lowprec.models.load import load_model
 from lowprec.models.weights import WeightsByRole, read_weights, weight_reader
 from lowprec.precision.facts import cpu_features
 from lowprec.quant import dequantize, quantize
+from lowprec.training_info.prompter import Prompter
 from tests import tiny_models
 
 pytestmark = pytest.mark.skipif(not dispatch.available_isas(), reason="needs the compiled kernels")
@@ -209,7 +215,7 @@ def test_batches_and_chats_equal_fresh_runs(tmp_path):
 
     prompts = [IDS[:2], IDS[:40], IDS[7:20]]
     assert list(decoder().complete(prompts, 3)) == ["".join(decoder().stream(ids)) for ids in prompts]
-    chat = Chat(kept := decoder(), system="you are it " * 20)
+    chat = Chat(kept := decoder(), Prompter(source.tokenizer, system="you are it " * 20))
     "".join(chat.reply("what is this"))
     first = kept.report()["prompt_tokens"]
     "".join(chat.reply("and that"))
@@ -228,9 +234,9 @@ def test_an_overflow_is_an_error_and_not_text(format, tmp_path):
 
 
 def test_other_models_and_fp32_run_in_transformers(tmp_path, capsys):
-    assert isinstance(load_for_decoding(source_of("llama", tmp_path / "a"), CPU, torch.float32), torch.nn.Module)
+    assert isinstance(load_for_decoding(source_of("llama", tmp_path / "a"), CPU, torch.float32), TransformersBackend)
     odd = source_of("llama", tmp_path / "b", hidden_act="relu")
-    assert isinstance(load_for_decoding(odd, CPU, torch.bfloat16), torch.nn.Module)
+    assert isinstance(load_for_decoding(odd, CPU, torch.bfloat16), TransformersBackend)
     assert "transformers runs it" in capsys.readouterr().err
 
 

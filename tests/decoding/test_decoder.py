@@ -5,11 +5,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lowprec import ConfigError, RunError
-from lowprec.data import prompt_ids
-from lowprec.decoding import Chat, Decoder, Sampling, stream
-from lowprec.decoding.sampling import pick, probabilities
+from lowprec.chat.prompts import prompt_ids
+from lowprec.decoding.chat import Chat
+from lowprec.decoding.decoder import Decoder, stream
+from lowprec.decoding.sampling import Sampling, pick, probabilities
 from lowprec.decoding.text import whole_characters
-from lowprec.models import load_model, open_model
+from lowprec.models import open_model
+from lowprec.models.load import load_model
+from lowprec.training_info.prompter import Prompter
 from tests import tiny_models
 
 PROMPT = list(range(260, 272))
@@ -82,7 +85,7 @@ def test_a_chat_equals_fresh_runs_and_reuses_its_cache(arch, tmp_path):
     allowed = torch.tensor(tokenizer.convert_tokens_to_ids(list(".,?")))
     model.lm_head.register_forward_hook(lambda _, __, out: out.index_add(-1, allowed, out.new_full((1, 1, 3), 99)))
     sampling = Sampling(6, 6)
-    chat = Chat(decoder := Decoder(model, tokenizer, sampling), system="you are it")
+    chat = Chat(decoder := Decoder(model, tokenizer, sampling), Prompter(tokenizer, system="you are it"))
     for text in ("what is this", "and that", "how"):
         ids = prompt_ids(tokenizer, [*chat.messages, {"role": "user", "content": text}], "you are it")
         before = decoder.report()["prompt_tokens"]

@@ -6,12 +6,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from lowprec.decoding import Decoder, Sampling
 from lowprec.decoding.backends import as_backend, cuda_graph, each_backend
 from lowprec.decoding.backends.cpu import CpuBackend
+from lowprec.decoding.decoder import Decoder
 from lowprec.decoding.engine import Engine
 from lowprec.decoding.request import Request
-from lowprec.models import load_model, open_model
+from lowprec.decoding.sampling import Sampling
+from lowprec.models import open_model
+from lowprec.models.load import load_model
 from lowprec.models.weights import weight_reader
 from tests import tiny_models
 from tests.decoding.test_cpu_backend import CPU, IDS, error, source_of

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from lowprec.decoding import Sampling
 from lowprec.decoding.backends.cpu import CpuBackend
 from lowprec.decoding.engine import Engine
 from lowprec.decoding.request import Request
+from lowprec.decoding.sampling import Sampling
 from tests.decoding.test_cpu_backend import CPU, IDS, LONGROPE, ORIGINAL, source_of
 
 pytestmark = pytest.mark.skipif(not CpuBackend.suits(CPU, torch.float16), reason="needs the compiled kernels")
@@ -37,15 +37,15 @@ def test_the_answer_and_its_likelihoods_are_the_same(arch, changes, temperature,
     backend, passes, results = CpuBackend(source, torch.float16), [], []
     compute = backend._compute
     monkeypatch.setattr(backend, "_compute", lambda work, last: passes[-1].append(work) or compute(work, last))
-    for guesses in (False, True):
+    for speculates in (False, True):
         engine = Engine(backend, source.tokenizer)
-        engine.guesses = guesses
+        engine.speculates = speculates
         passes.append([])
-        for _ in range(2):  # the second finds the first's guesses in the cache
-            request = engine.add(Request(prompt, Sampling(60, 60, temperature), mask=Copying(prompt), likeliest=3))
+        for _ in range(2):  # the second finds the first's speculates in the cache
+            request = engine.add(Request(prompt, Sampling(60, 60, temperature), mask=Copying(prompt), top_log_probs=3))
             while engine.busy:
                 engine.step()
-            results.append((request.tokens, request.likelihoods, request.finish))
+            results.append((request.tokens, request.log_probs, request.finish))
         assert engine.decoding.tokens == 2 * (len(request.tokens) - 1)
     assert all(result == results[0] for result in results)
     assert len(passes[1]) < 0.8 * len(passes[0])

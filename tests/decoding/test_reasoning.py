@@ -2,11 +2,11 @@
 
 import pytest
 
-from lowprec.data import Prompter
-from lowprec.data.chat import ChatFormat
-from lowprec.data.messages import Conversation, spell_reasoning
-from lowprec.data.reasoning import thinks
-from lowprec.models.stops import stop_tokens
+from lowprec.chat.messages import Conversation, spell_reasoning
+from lowprec.chat.reasoning import thinks
+from lowprec.chat.stop_tokens import stop_tokens
+from lowprec.chat.templates import ChatFormat
+from lowprec.training_info.prompter import Prompter
 from tests.data import real_templates
 from tests.data.chat_styles import says
 from tests.decoding.scripted import scripted_answer

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from openai.lib._pydantic import to_strict_json_schema
 
 from lowprec import ConfigError
-from lowprec.data import Prompt
+from lowprec.chat.prompts import Prompt
 from lowprec.decoding.constraints import Grammar
 from tests.data.chat_styles import make_tokenizer
 from tests.decoding.scripted import scripted_answer

@@ -2,12 +2,13 @@
 
 import pytest
 
-from lowprec.data import Prompt
-from lowprec.data.chat import ChatFormat
-from lowprec.data.messages import Conversation
-from lowprec.decoding import AnswerForm, Sampling
-from lowprec.decoding.tool_calls import as_call, call_form
-from lowprec.models.stops import stop_tokens
+from lowprec.chat.messages import Conversation
+from lowprec.chat.prompts import Prompt
+from lowprec.chat.stop_tokens import stop_tokens
+from lowprec.chat.templates import ChatFormat
+from lowprec.chat.tool_calls import as_call, call_form
+from lowprec.decoding.answers import AnswerForm
+from lowprec.decoding.sampling import Sampling
 from tests.data import real_templates
 
 PROPERTIES = {"zip": {"type": "string", "description": "a"}, "days": {"type": "integer", "description": "a"}}

@@ -14,8 +14,8 @@ import lowprec
 from lowprec import ConfigError, RunError
 from lowprec.cli.runner import prepare
 from lowprec.distributed.ddp import replicate
-from lowprec.models import assemble
 from lowprec.optim.shards import local
+from lowprec.trainable import blueprint as assemble
 from lowprec.training import loop
 from lowprec.training.settings import OptimizerConfig, TrainingConfig
 from lowprec.training.updater import Updater

@@ -1,5 +1,6 @@
 """Files as llama.cpp's converter writes them. LLAMA_CPP_SOURCE names a copy of its source, with the converter in it."""
 
+import functools
 import os
 import struct
 import subprocess
@@ -12,7 +13,7 @@ import torch
 from lowprec import ConfigError
 from lowprec.gguf.container import Container
 from lowprec.gguf.write import write_file
-from lowprec.models import open_for_decoding, open_model
+from lowprec.models import open_model
 from lowprec.models.weights import read_weights
 from tests import llama_cpp, tiny_models
 from tests.gguf.test_llama_cpp import AWKWARD, TEXT, our_logits, stock_logits
@@ -39,7 +40,7 @@ def test_its_file_is_the_same_model_with_the_same_keys_as_ours(case, tmp_path):
     folder, theirs = tiny_models.build(arch, tmp_path / "model", **changes), tmp_path / "theirs.gguf"
     if arch == "granitemoehybrid":  # the converter knows only the published config's word
         (folder / "config.json").write_text((folder / "config.json").read_text().replace("full_attention", "attention"))
-    options = ["--no-mtp"] if arch.startswith("qwen3_5") else []  # the tiny ones have no layer that guesses ahead
+    options = ["--no-mtp"] if arch.startswith("qwen3_5") else []  # the tiny ones have no layer that speculates ahead
     command = [sys.executable, "-c", CONVERT, os.environ["LLAMA_CPP_SOURCE"], folder, "--outfile", theirs, *options]
     done = subprocess.run([*command, "--outtype", "f32"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-1500:]
@@ -111,13 +112,13 @@ def test_gemma_4s_marks_stay_visible_and_its_end_tokens_are_known_by_name(tmp_pa
     assert {types[index] for index in ids(marks)} == {gguf.TokenType.USER_DEFINED}
     assert types[ids("<turn|>")] == gguf.TokenType.CONTROL
     theirs = rewritten(ours, as_converted)
-    for source in (open_model(ours), open_model(theirs), open_for_decoding(theirs)):
+    for source in (open_model(ours), open_model(theirs), open_model(theirs, for_decoding=True)):
         stops = ids(["<|endoftext|>", "<|over|>", "<|tool_response>", "<turn|>"])
         assert sorted(source.generation_config.eos_token_id) == sorted(stops)
         assert all(source.tokenizer.added_tokens_decoder[index].special for index in ids(marks))
 
 
-@pytest.mark.parametrize("opener", [open_model, open_for_decoding])
+@pytest.mark.parametrize("opener", [open_model, functools.partial(open_model, for_decoding=True)])
 def test_other_models_in_ollamas_file_are_passed_over_and_sizes_may_be_listed_by_layer(opener, tmp_path, capsys):
     def change(metadata, tensors):
         tensors |= {key: torch.ones(4, 32) for key in ("v.blk.0.attn_k.weight", "mm.0.weight", "a.conv.weight")}
@@ -141,6 +142,6 @@ def with_type(path, matrix, number):
 def test_a_type_that_cannot_be_read_is_named(number, name, tmp_path):
     path = llama_cpp.export(tiny_models.build("llama", tmp_path / "model"), tmp_path / "model.gguf")
     with_type(path, "blk.0.ffn_up.weight", number)
-    for opener in (open_model, open_for_decoding):
+    for opener in (open_model, functools.partial(open_model, for_decoding=True)):
         with pytest.raises(ConfigError, match=f"ggml type {name}, which lowprec cannot read"):
             opener(path)

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import os
 import struct
 
@@ -13,9 +14,10 @@ from hypothesis import strategies as st
 from tokenizers import pre_tokenizers
 
 from lowprec import ConfigError, RunError
+from lowprec.export.files import check_exportable, write_gguf
 from lowprec.gguf.vocabulary import tokenizer_parts
-from lowprec.models import load_model, open_for_decoding, open_model
-from lowprec.models.gguf import check_exportable, write_gguf
+from lowprec.models import open_model
+from lowprec.models.load import load_model
 from lowprec.models.weights import read_weights
 from lowprec.quant import Blocks, quantize
 from tests import llama_cpp, tiny_models
@@ -155,7 +157,7 @@ def test_a_wrong_length_or_offset_is_refused(after, skip, code, value, path, tmp
         open_model(tmp_path / "bad.gguf")
 
 
-@pytest.mark.parametrize("opener", [open_model, open_for_decoding])
+@pytest.mark.parametrize("opener", [open_model, functools.partial(open_model, for_decoding=True)])
 def test_a_missing_key_is_named(opener, path, tmp_path):
     (tmp_path / "bad.gguf").write_bytes(path.read_bytes().replace(b".block_count", b".BLOCK_COUNT"))
     with pytest.raises(ConfigError, match="it lacks 'block_count'"):

@@ -12,7 +12,8 @@ from lowprec.formats import FORMATS
 from lowprec.gguf.container import Container
 from lowprec.gguf.pretokenizers import PRE_TOKENIZERS
 from lowprec.gguf.vocabulary import read_tokenizer
-from lowprec.models import load_model, open_for_decoding, open_model
+from lowprec.models import open_model
+from lowprec.models.load import load_model
 from lowprec.models.weights import read_weights
 from lowprec.quant import dequantize
 from tests import llama_cpp, tiny_models
@@ -193,6 +194,6 @@ def test_a_file_of_rarer_types_stays_in_blocks(tmp_path):
     stored = next(tensor for tensor in gguf.GGUFReader(theirs).tensors if tensor.name == "blk.0.ffn_up.weight")
     expected = torch.from_numpy(gguf.dequantize(stored.data, stored.tensor_type))
     assert torch.equal(dequantize(dict(read_weights(source, blocks=True))[name]), expected)
-    assert torch.equal(dequantize(open_for_decoding(theirs).read(stored.name)), expected)
+    assert torch.equal(dequantize(open_model(theirs, for_decoding=True).read(stored.name)), expected)
     ids, logits = llama_cpp.logits(theirs, TEXT)
     assert divergence(our_logits(theirs, ids), logits) < 0.1 * divergence(stock_logits(folder, ids), logits)

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from benchmarks.importance import write_importance
-from lowprec.models import load_model, open_model
+from lowprec.models import open_model
+from lowprec.models.load import load_model
 from lowprec.models.weights import read_weights
 from tests import llama_cpp, tiny_models
 

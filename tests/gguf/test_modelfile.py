@@ -4,10 +4,12 @@ import pytest
 
 from benchmarks.servers import Ollama, post
 from lowprec import ConfigError
-from lowprec.data import DatasetConfig, load_examples
-from lowprec.gguf import modelfile
+from lowprec.data import DatasetConfig
+from lowprec.data.load import load_examples
+from lowprec.export import modelfile
+from lowprec.export.files import check_exportable, write_modelfile
 from lowprec.models import open_model
-from lowprec.models.gguf import write_modelfile
+from lowprec.training_info.info import TrainingInfo
 from tests import llama_cpp, tiny_models
 from tests.data import real_templates
 from tests.data.chat_styles import call, chat, says, write_jsonl
@@ -19,7 +21,8 @@ def source(tmp_path):
 
 
 def test_it_has_the_turns_the_system_prompt_and_every_stop_token(source, tmp_path):
-    text = write_modelfile(tmp_path, source, 'Say "{{ .Prompt }}"\r\nFROM here').read_text()
+    source.training_info = TrainingInfo(system='Say "{{ .Prompt }}"\r\nFROM here')
+    text = write_modelfile(tmp_path, source).read_text()
     assert text.startswith('FROM ./model.gguf\nTEMPLATE """{{ if .System }}<|turn|>system\n{{ .System }}<|over|>\n')
     assert '{{ if eq $last "user" }}<|over|>\n<|turn|>assistant\n{{ end }}"""\n' in text
     assert 'SYSTEM """Say "{{ .Prompt }}"\nFROM here"""\n' in text
@@ -38,7 +41,7 @@ def test_a_templates_own_text_stays_text(source, tmp_path):
 @pytest.mark.parametrize("system", ['a """ b', "a\0b"])
 def test_a_system_prompt_that_cannot_be_quoted_is_refused(system, source, tmp_path):
     with pytest.raises(ConfigError, match="cannot carry"):
-        write_modelfile(tmp_path, source, system)
+        check_exportable(source, system)
 
 
 SYSTEM_LAST = (

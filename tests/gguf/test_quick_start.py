@@ -10,13 +10,14 @@ from hypothesis import strategies as st
 from jinja2.exceptions import SecurityError
 
 from lowprec import ConfigError
+from lowprec.chat.jinja import render
+from lowprec.chat.stop_tokens import stop_tokens
+from lowprec.decoding.backends import load_for_decoding
 from lowprec.decoding.backends.cpu import CpuBackend
 from lowprec.gguf.container import Container
-from lowprec.gguf.jinja import render
 from lowprec.gguf.tokenizer import GgufTokenizer
-from lowprec.models import load_for_decoding, open_for_decoding
+from lowprec.models import open_model
 from lowprec.models.gguf_source import GgufSource
-from lowprec.models.stops import stop_tokens
 from tests import tiny_models
 from tests.data import real_templates
 from tests.data.chat_styles import make_tokenizer
@@ -37,7 +38,7 @@ def logits(source):
 )
 def test_it_is_the_same_model(arch, changes, tmp_path):
     whole = source_of(arch, tmp_path, "f16", **changes)
-    quick = open_for_decoding(whole.name)
+    quick = open_model(whole.name, for_decoding=True)
     torch.testing.assert_close(logits(quick), logits(whole), atol=2e-3, rtol=2e-3)
     assert isinstance(quick, GgufSource) and "whole" not in vars(quick)
     assert (quick.spec, quick.context_length) == (whole.spec, whole.context_length)
@@ -48,7 +49,7 @@ def test_it_is_the_same_model(arch, changes, tmp_path):
 @pytest.mark.parametrize("arch", ["llama", "gemma2", "phi3", "qwen2"])
 def test_it_has_the_same_tokens(arch, tmp_path):
     theirs = (whole := source_of(arch, tmp_path, "f16")).tokenizer
-    ours = open_for_decoding(whole.name).tokenizer
+    ours = open_model(whole.name, for_decoding=True).tokenizer
     assert (len(ours), ours.get_vocab(), ours.bos_token_id) == (len(theirs), theirs.get_vocab(), theirs.bos_token_id)
     assert ours.added_tokens_decoder == theirs.added_tokens_decoder
 
@@ -95,7 +96,7 @@ def test_a_file_that_lacks_a_tensor_is_refused(lost, tmp_path):
     path.write_bytes(path.read_bytes().replace(f"{lost}.weight".encode(), f"{renamed}.weight".encode()))
     assert f"{renamed}.weight" in Container(path).tensors
     with pytest.raises(ConfigError, match=f"{lost}.weight is missing"):
-        logits(open_for_decoding(str(path)))
+        logits(open_model(str(path), for_decoding=True))
 
 
 @pytest.mark.slow

@@ -6,18 +6,19 @@ import pytest
 import torch
 
 import lowprec
-from lowprec.calibration.layers import round_layers
+from lowprec.chat.prompts import Prompt
 from lowprec.cli import main
-from lowprec.compression import compare
-from lowprec.decoding import Generation
-from lowprec.decoding.backends import as_backend
+from lowprec.compression.gptq.model import round_layers
+from lowprec.compression.quality import compare
+from lowprec.decoding.backends import as_backend, load_for_decoding
 from lowprec.decoding.engine import Engine
+from lowprec.decoding.generation import Generation
 from lowprec.formats import FORMATS
-from lowprec.models import load_for_decoding, open_model
-from lowprec.models.assemble import Blueprint
-from lowprec.models.predictions import Batch
+from lowprec.models import open_model
 from lowprec.quant import dequantize, quantize
 from lowprec.quant.gptq import gptq
+from lowprec.trainable.blueprint import Blueprint
+from lowprec.trainable.predictions import Batch
 from lowprec.training.objectives.sft import Sft
 from tests import tiny_models
 from tests.decoding.test_cpu_backend import CPU, IDS, source_of
@@ -165,13 +166,13 @@ def test_every_way_to_choose_a_token_gives_the_cpus(accelerator, models):
         engine, requests = Engine(as_backend(load_for_decoding(source, device, torch.float32)), source.tokenizer, 5), []
         for seed, keys in enumerate(ways):
             generation = Generation(max_new_tokens=6, **keys)
-            [request] = generation.form(source).requests(lowprec.data.Prompt(IDS[:5]), generation.sampling(seed))
-            request.likeliest = seed or None
+            [request] = generation.form(source).requests(Prompt(IDS[:5]), generation.sampling(seed))
+            request.top_log_probs = seed or None
             requests.append(engine.add(request))
         while engine.busy:
             engine.step()
-        rated = [each for request in requests for each in request.likelihoods]
-        numbers = [value for each in rated for pair in [each[:2], *each.likeliest] for value in pair]
+        rated = [each for request in requests for each in request.log_probs]
+        numbers = [value for each in rated for pair in [each[:2], *each.top_log_probs] for value in pair]
         return [request.tokens for request in requests], numbers
 
     (ours, our_numbers), (cpus, cpus_numbers) = on_both(accelerator, run)

@@ -5,10 +5,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lowprec.decoding import Decoder, Sampling
 from lowprec.decoding.backends import as_backend
 from lowprec.decoding.backends import cuda_graph as replay
-from lowprec.models import load_model
+from lowprec.decoding.decoder import Decoder
+from lowprec.decoding.sampling import Sampling
+from lowprec.models.load import load_model
 from tests import tiny_models
 from tests.decoding.test_cpu_backend import CPU, IDS, LLAMA3, LONGROPE, ORIGINAL, error, source_of
 

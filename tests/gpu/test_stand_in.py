@@ -9,7 +9,7 @@ from lowprec.compression import quality
 from lowprec.decoding.backends.cuda_graph import CudaGraphBackend
 from lowprec.kernels import attention, layers
 from lowprec.models import open_model
-from lowprec.models.assemble import Blueprint
+from lowprec.trainable.blueprint import Blueprint
 from tests.gpu import stand_in
 
 

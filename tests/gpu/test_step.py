@@ -11,9 +11,9 @@ from torch._dynamo.testing import CompileCounter
 from lowprec.kernels import attention, matmul
 from lowprec.kernels.attention import Visibility
 from lowprec.models import open_model
-from lowprec.models.assemble import Blueprint, decoder_layers
-from lowprec.models.predictions import Batch
 from lowprec.patching.accelerate import compile_layer
+from lowprec.trainable.blueprint import Blueprint, decoder_layers
+from lowprec.trainable.predictions import Batch
 from lowprec.training.objectives.sft import Sft
 from tests import tiny_models
 

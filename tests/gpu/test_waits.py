@@ -5,16 +5,16 @@ import torch
 
 from lowprec import ConfigError
 from lowprec.cli.runner import prepare
-from lowprec.decoding import Sampling
 from lowprec.decoding.backends import load_for_decoding
 from lowprec.decoding.engine import Engine
 from lowprec.decoding.request import Request
+from lowprec.decoding.sampling import Sampling
 from lowprec.models import open_model
-from lowprec.models.assemble import Blueprint
-from lowprec.models.predictions import Batch
-from lowprec.models.transforms import LoraConfig
 from lowprec.optim import AdamW
 from lowprec.quant.gptq import gptq
+from lowprec.trainable.blueprint import Blueprint
+from lowprec.trainable.predictions import Batch
+from lowprec.trainable.transforms import LoraConfig
 from lowprec.training import loop
 from tests import tiny_models
 from tests.gpu.stand_in import counting

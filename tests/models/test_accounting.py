@@ -11,7 +11,8 @@ from safetensors.torch import load_file, save_file
 
 import lowprec
 from lowprec import ConfigError, RunError, hub
-from lowprec.data import DatasetConfig, load_examples
+from lowprec.data import DatasetConfig
+from lowprec.data.load import load_examples
 from lowprec.models import open_model
 from lowprec.models.weight_files import WeightFiles
 from lowprec.testing import tiny_model

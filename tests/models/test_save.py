@@ -7,8 +7,8 @@ import pytest
 
 import lowprec
 from lowprec.models import open_model
-from lowprec.models.save import _save_tokenizer
 from lowprec.testing import tiny_model
+from lowprec.trainable.saving import _save_tokenizer
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")

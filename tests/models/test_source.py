@@ -10,8 +10,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from lowprec import ConfigError
-from lowprec.models import load_model, open_model
-from lowprec.models.load import empty_model
+from lowprec.models import open_model
+from lowprec.models.load import empty_model, load_model
 from lowprec.testing import tiny_model
 from tests import llama_cpp, tiny_models
 

@@ -9,7 +9,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import lowprec
-from lowprec.models import load_model, open_model
+from lowprec.models import open_model
+from lowprec.models.load import load_model
 from tests.numbers import error
 from tests.sweep import tiny
 

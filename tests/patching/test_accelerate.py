@@ -9,10 +9,11 @@ import transformers
 from torch import nn
 
 import lowprec
-from lowprec.models import load_model, open_model
-from lowprec.models.assemble import Blueprint
-from lowprec.models.predictions import Batch
+from lowprec.models import open_model
+from lowprec.models.load import load_model
 from lowprec.notices import notice_once
+from lowprec.trainable.blueprint import Blueprint
+from lowprec.trainable.predictions import Batch
 from lowprec.training.objectives.sft import Sft
 from tests import tiny_models
 from tests.numbers import error, randn

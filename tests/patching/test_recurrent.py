@@ -9,9 +9,9 @@ from transformers import AutoModelForCausalLM
 
 from lowprec.kernels import matmul
 from lowprec.models import open_model
-from lowprec.models.assemble import Blueprint
-from lowprec.models.predictions import Batch
 from lowprec.nn.recurrent import causal_convolution
+from lowprec.trainable.blueprint import Blueprint
+from lowprec.trainable.predictions import Batch
 from tests import tiny_models
 
 CPU = torch.device("cpu")

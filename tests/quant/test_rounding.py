@@ -8,7 +8,7 @@ from lowprec import ConfigError, RunError
 from lowprec.formats import FORMATS
 from lowprec.quant import Blocks, dequantize, parse_format, quantize
 from lowprec.quant.gptq import Compensation, gptq
-from lowprec.quant.hessian import Hessian, tamed
+from lowprec.quant.hessian import Hessian, clip_outliers
 
 each_format = pytest.mark.parametrize("format", FORMATS)
 
@@ -108,7 +108,7 @@ def test_the_hessian_of_several_bands_and_batches_equals_float64():
     hessian = Hessian(windows[0])
     for inputs in windows[1:]:
         hessian.add(inputs)
-    rows = torch.cat([tamed(inputs) for inputs in windows]).double()
+    rows = torch.cat([clip_outliers(inputs) for inputs in windows]).double()
     norms = rows.norm(dim=0)
     assert ((hessian.total() - rows.T @ rows) / torch.outer(norms, norms)).abs().max() < 1e-4
 

@@ -9,11 +9,11 @@ from transformers import AutoTokenizer, GenerationConfig
 import lowprec
 from benchmarks.servers import Ollama, llama_server, post
 from lowprec.cli import main
-from lowprec.data import Prompter
-from lowprec.decoding import Generation
+from lowprec.decoding.generation import Generation
 from lowprec.gguf.container import Container
 from lowprec.models import open_model
 from lowprec.testing import tiny_model
+from lowprec.training_info.prompter import Prompter
 from tests import llama_cpp
 from tests.data import real_templates
 from tests.data.chat_styles import write_jsonl
@@ -49,7 +49,7 @@ def root(tmp_path_factory):
 
 def prompt_of(model, text="hi"):
     source = open_model(str(model))
-    return Prompter(source.tokenizer, source.remembered).of(text).ids
+    return Prompter(source.tokenizer, source.training_info).of(text).ids
 
 
 @pytest.mark.parametrize("result", ["run", "file"])
@@ -68,7 +68,7 @@ def test_a_schema_is_remembered_and_a_further_fine_tune_keeps_it_for_json_only(r
     def finetune(model, answer, name, **more):
         source = write_jsonl(tmp_path / "a.jsonl", {"input": name, "output": answer})
         lowprec.run("finetune", None, {"model": model, "dataset.source": source, "output_dir": tmp_path / name} | more)
-        return open_model(str(tmp_path / name)).remembered.generation
+        return open_model(str(tmp_path / name)).training_info.generation
 
     scored = {
         "metric": "json",
@@ -100,7 +100,7 @@ def test_a_further_fine_tune_trains_on_the_same_prompt_and_remembers_it(config, 
     assert prompt_of(tmp_path / "out", "new") == prompt
     model = lowprec.load(tmp_path / "out")
     assert model.labels == LABELS and model.chat("hi") in LABELS
-    assert open_model(str(tmp_path / "out")).remembered.column_map == {"output": "kind"}
+    assert open_model(str(tmp_path / "out")).training_info.column_map == {"output": "kind"}
 
 
 def test_a_thinking_model_gets_its_own_sampling_and_room_unless_told_otherwise(root, tmp_path):

@@ -7,11 +7,14 @@ import pytest
 import torch
 
 import lowprec
+from lowprec.chat.prompts import prompt_ids
 from lowprec.cli import main
-from lowprec.data import prompt_ids
-from lowprec.decoding import Chat, Decoder, Sampling
+from lowprec.decoding.chat import Chat
+from lowprec.decoding.decoder import Decoder
+from lowprec.decoding.sampling import Sampling
 from lowprec.decoding.text import whole_characters
-from lowprec.models import load_model, open_model
+from lowprec.models import open_model
+from lowprec.models.load import load_model
 from tests import tiny_models
 
 

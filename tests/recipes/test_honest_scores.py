@@ -6,7 +6,7 @@ import pytest
 
 import lowprec
 from lowprec import ConfigError
-from lowprec.decoding import Decoder
+from lowprec.decoding.decoder import Decoder
 from lowprec.testing import tiny_model
 
 

@@ -12,8 +12,9 @@ import lowprec
 from lowprec.cli import main
 from lowprec.compression import quantizer
 from lowprec.gguf.container import Container, pack_header
-from lowprec.models import load_model, open_model
+from lowprec.models import open_model
 from lowprec.models.folder_weights import FolderWeights
+from lowprec.models.load import load_model
 from tests import llama_cpp, tiny_models
 
 SHORT = {"generate": ["max_new_tokens=8"], "quantize": []}
@@ -163,7 +164,7 @@ def test_qat_and_quantize_say_what_to_run_next(model, capsys):
     lowprec.run("quantize", overrides=["model=qat", "system=Brief", "output_dir=again"])
     said = capsys.readouterr().err
     assert "quantized already (q4_0, q8_0)" in said and "generate model=again" in said
-    assert open_model("again").remembered.system == "Brief"
+    assert open_model("again").training_info.system == "Brief"
 
 
 @pytest.mark.parametrize(

@@ -13,10 +13,12 @@ import transformers
 
 import lowprec
 from lowprec import ConfigError, cli
-from lowprec.models import ModelSource, open_model, save
+from lowprec.models import open_model
+from lowprec.models.source import ModelSource
 from lowprec.models.weights import read_weights
 from lowprec.nn.lora import LoraLinear
 from lowprec.testing import tiny_model
+from lowprec.trainable import saving as save
 from lowprec.training import loop
 from tests.training.outputs import metrics, report, same_weights
 

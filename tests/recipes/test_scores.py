@@ -9,9 +9,10 @@ import torch
 from safetensors.torch import load_file
 
 import lowprec
-from lowprec.data import prompt_ids
+from lowprec.chat.prompts import prompt_ids
 from lowprec.models import open_model
-from lowprec.training import loop, page
+from lowprec.scoring import report as page
+from lowprec.training import loop
 from tests import tiny_models
 
 LABELS = {"a": "the", "b": "with", "c": "<i>"}

@@ -44,4 +44,4 @@ def test_no_path_and_no_row_is_uploaded(more, tmp_path, monkeypatch, capsys):
     transformers.AutoModelForCausalLM.from_pretrained("run")
     monkeypatch.chdir(tmp_path / "q")
     for folder in folders:
-        assert open_model(tmp_path / folder).remembered.run.seen.questions == digests
+        assert open_model(tmp_path / folder).training_info.run.seen.questions == digests

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from lowprec.cli import main
-from lowprec.decoding import Sampling
+from lowprec.decoding.sampling import Sampling
 
 RELEASED = json.loads((Path(__file__).parent / "keys_and_flags.json").read_bytes())
 

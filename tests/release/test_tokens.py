@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 import lowprec
-from lowprec.data import DatasetConfig, load_examples
+from lowprec.data import DatasetConfig
+from lowprec.data.load import load_examples
 from tests.data.chat_styles import STYLES, chat, make_tokenizer, write_jsonl
 from tests.release import commands
 

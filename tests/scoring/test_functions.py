@@ -5,9 +5,9 @@ import multiprocessing
 import pytest
 
 from lowprec import ConfigError, RunError
-from lowprec.data import Case
-from lowprec.decoding import Answer
-from lowprec.scoring import load_metrics
+from lowprec.data.cases import Case
+from lowprec.decoding.answers import Answer
+from lowprec.scoring.metrics import load_metrics
 
 POOLED = """
 import multiprocessing

@@ -1,9 +1,9 @@
 import pytest
 
-from lowprec.data import Case
-from lowprec.decoding import Answer
-from lowprec.decoding.tool_calls import as_call
-from lowprec.scoring import load_metrics
+from lowprec.chat.tool_calls import as_call
+from lowprec.data.cases import Case
+from lowprec.decoding.answers import Answer
+from lowprec.scoring.metrics import load_metrics
 from lowprec.scoring.scores import interval
 
 

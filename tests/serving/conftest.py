@@ -5,8 +5,9 @@ import openai
 import pytest
 import torch
 
-from lowprec.models import load_for_decoding, open_model
-from lowprec.serving import Server, ServerConfig
+from lowprec.models import open_model
+from lowprec.serving import Server
+from lowprec.serving.settings import ServerConfig
 from tests import tiny_models
 
 
@@ -18,8 +19,9 @@ def source(tmp_path_factory):
 @contextlib.contextmanager
 def serving(source, model=None, **keys):
     """OpenAI's client, for a server on a free port of loopback."""
-    server = Server(ServerConfig(port=0, **{"max_new_tokens": 12} | keys), source, "tiny")
-    model = model or load_for_decoding(source, torch.device("cpu"), torch.float16)
+    cfg = ServerConfig(model="tiny", port=0, **{"max_new_tokens": 12} | keys)
+    server = Server(cfg, source, torch.device("cpu"), torch.float16)
+    model = model or server.load_model()
     with server.listen() as url:
         (thread := threading.Thread(target=server.run, args=[model])).start()
         direct = openai.DefaultHttpxClient(trust_env=False)

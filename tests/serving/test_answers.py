@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import lowprec
-from lowprec.data import prompt_ids
+from lowprec.chat.prompts import prompt_ids
 from lowprec.decoding.backends import as_backend
-from lowprec.models import load_model
+from lowprec.models.load import load_model
 from lowprec.serving.logprobs import LogprobWriter
 from tests import tiny_models
 from tests.decoding.test_answers import CHOICES, SCHEMA

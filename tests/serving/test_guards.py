@@ -18,10 +18,10 @@ from hypothesis import strategies as st
 
 import lowprec
 from lowprec.decoding.backends import as_backend
-from lowprec.models import load_model
-from lowprec.serving import ServerConfig
+from lowprec.models.load import load_model
 from lowprec.serving.access import Access
 from lowprec.serving.refusal import Refusal
+from lowprec.serving.settings import ServerConfig
 from tests.serving.conftest import serving
 from tests.serving.test_answers import TOOLS, asking
 

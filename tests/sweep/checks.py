@@ -10,10 +10,11 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 import lowprec
-from lowprec.data import DatasetConfig, load_examples
+from lowprec.adapters.peft_folder import read_adapter
+from lowprec.chat.stop_tokens import stop_tokens
+from lowprec.data import DatasetConfig
+from lowprec.data.load import load_examples
 from lowprec.models import open_model
-from lowprec.models.adapter import read_adapter
-from lowprec.models.stops import stop_tokens
 from tests.numbers import error
 from tests.sweep import tiny
 from tests.training.outputs import report

@@ -10,13 +10,14 @@ import transformers
 
 import lowprec
 from lowprec import ConfigError
-from lowprec.models import load_model, open_model
-from lowprec.models.assemble import Blueprint
-from lowprec.models.predictions import Batch
-from lowprec.models.transforms import LoraConfig
+from lowprec.models import open_model
+from lowprec.models.load import load_model
 from lowprec.models.weights import read_weights
 from lowprec.nn.quantized import QuantizedLayer
 from lowprec.quant import Blocks, dequantize, quantize
+from lowprec.trainable.blueprint import Blueprint
+from lowprec.trainable.predictions import Batch
+from lowprec.trainable.transforms import LoraConfig
 from lowprec.training.objectives.sft import Sft
 from tests import llama_cpp, tiny_models
 from tests.numbers import error

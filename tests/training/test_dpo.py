@@ -4,7 +4,8 @@ import math
 import pytest
 import torch
 
-from lowprec.data import DatasetConfig, load_examples
+from lowprec.data import DatasetConfig
+from lowprec.data.load import load_examples
 from lowprec.models import open_model
 from lowprec.training.objectives.dpo import Dpo
 from tests.training.outputs import metrics, report, same_weights

@@ -8,11 +8,12 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import lowprec
-from lowprec.models import load_model, open_model
-from lowprec.models.assemble import Blueprint, stored_tensors
-from lowprec.models.transforms import LoraConfig
+from lowprec.models import open_model
+from lowprec.models.load import load_model
 from lowprec.nn.experts import STACKS
 from lowprec.quant import dequantize, quantize
+from lowprec.trainable.blueprint import Blueprint, stored_tensors
+from lowprec.trainable.transforms import LoraConfig
 from tests import tiny_models
 
 peft = pytest.importorskip("peft")

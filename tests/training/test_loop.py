@@ -11,12 +11,14 @@ from hypothesis import strategies as st
 
 import lowprec
 from lowprec import ConfigError, RunError
-from lowprec.data import DatasetConfig, load_examples
-from lowprec.models import open_model, save
-from lowprec.training import TrainingConfig, resources, run
+from lowprec.data import DatasetConfig
+from lowprec.data.load import load_examples
+from lowprec.models import open_model
+from lowprec.trainable import saving as save
+from lowprec.training import resources, run
 from lowprec.training.passes import split_passes
 from lowprec.training.plan import Plan
-from lowprec.training.settings import SchedulerConfig
+from lowprec.training.settings import SchedulerConfig, TrainingConfig
 from lowprec.training.updater import Updater
 from tests import tiny_models
 from tests.numbers import error

@@ -11,16 +11,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lowprec import ConfigError
-from lowprec.data import DatasetConfig, load_examples
+from lowprec.data import DatasetConfig
+from lowprec.data.load import load_examples
 from lowprec.distributed.world import World
 from lowprec.models import open_model
-from lowprec.models.assemble import Blueprint
-from lowprec.models.causal_lm import CausalLM
 from lowprec.recipes import finetune as recipe
-from lowprec.training import Objective, Selection, TrainingConfig, train
+from lowprec.trainable.blueprint import Blueprint
+from lowprec.trainable.causal_lm import CausalLM
+from lowprec.training import Objective, Selection, train
 from lowprec.training.objectives.distillation import Distillation
-from lowprec.training.passes import Groups, pack
+from lowprec.training.passes import Groups
 from lowprec.training.plan import Plan
+from lowprec.training.settings import TrainingConfig
 from tests import llama_cpp, tiny_models
 from tests.training.outputs import metrics, same_weights
 
@@ -101,7 +103,7 @@ def test_without_dropout_activations_are_still_recomputed(models, data):
     model.train_without_dropout()
     calls = []
     model.model.transformer.h[0].ln_1.register_forward_hook(lambda *_: calls.append(1))
-    model.predict(pack(first_examples(data, models("gpt2"), 1), [0], model.device)).log_probs().sum().backward()
+    model.predict(model.pack(first_examples(data, models("gpt2"), 1), [0])).log_probs().sum().backward()
     assert len(calls) == 2
 
 

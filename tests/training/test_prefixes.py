@@ -14,10 +14,10 @@ from lowprec.data.examples import TokenFile
 from lowprec.distributed.world import World
 from lowprec.kernels.attention import Visibility, masked_attention
 from lowprec.models import open_model
-from lowprec.models.assemble import Blueprint
-from lowprec.models.predictions import Batch
-from lowprec.models.prefixes import TokenTree
 from lowprec.nn import fused
+from lowprec.trainable.blueprint import Blueprint
+from lowprec.trainable.predictions import Batch
+from lowprec.trainable.prefixes import TokenTree
 from lowprec.training.objectives.base import Selection
 from lowprec.training.objectives.sft import Sft
 from lowprec.training.passes import Groups, room_with_prefix

@@ -9,15 +9,16 @@ import torch
 import lowprec
 from lowprec import ConfigError
 from lowprec.cli.runner import prepare
-from lowprec.compression import compare
 from lowprec.compression.budget import Budget
-from lowprec.data import DatasetConfig, load_examples
+from lowprec.compression.quality import compare
+from lowprec.data import DatasetConfig
+from lowprec.data.load import load_examples
 from lowprec.models import open_model
-from lowprec.models.assemble import Blueprint
-from lowprec.models.transforms import LoraConfig
 from lowprec.models.weights import read_weights
 from lowprec.quant import dequantize, quantize
 from lowprec.quant.rtn import unbiased
+from lowprec.trainable.blueprint import Blueprint
+from lowprec.trainable.transforms import LoraConfig
 from tests import llama_cpp
 
 GPTQ = "lora.base_method=gptq", "dtype=fp32"

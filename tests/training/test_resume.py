@@ -13,7 +13,7 @@ import torch
 
 import lowprec
 from lowprec import ConfigError, RunError, cli
-from lowprec.models.causal_lm import CausalLM
+from lowprec.trainable.causal_lm import CausalLM
 from lowprec.training import checkpoints, loop
 from tests.training.outputs import metrics, report, same_weights
 

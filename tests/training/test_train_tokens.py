@@ -9,11 +9,12 @@ from safetensors.torch import load_file, save_file
 
 import lowprec
 from lowprec import ConfigError
-from lowprec.models import load_model, open_model
-from lowprec.models.assemble import Blueprint
-from lowprec.models.predictions import Batch
-from lowprec.models.transforms import LoraConfig
+from lowprec.models import open_model
+from lowprec.models.load import load_model
 from lowprec.nn import loss
+from lowprec.trainable.blueprint import Blueprint
+from lowprec.trainable.predictions import Batch
+from lowprec.trainable.transforms import LoraConfig
 from lowprec.training.objectives.sft import Sft
 from tests import tiny_models
 from tests.numbers import error

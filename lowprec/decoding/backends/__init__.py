@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from lowprec.decoding.backends.base import Backend
-from lowprec.models import ModelSource
+from lowprec.models.source import Source
 from lowprec.notices import notice_once
 
 # Fastest first, by file and class. Each is imported only if those before it did not serve.
@@ -18,18 +18,18 @@ def each_backend() -> Iterator[type[Backend]]:
     return (getattr(importlib.import_module(f"{__name__}.{file}"), name) for file, name in BACKENDS.items())
 
 
-def load_for_decoding(source: ModelSource, device: torch.device, dtype: torch.dtype, format: str | None = None) -> Any:
+def load_for_decoding(source: Source, device: torch.device, dtype: torch.dtype, format: str | None = None) -> Backend:
     """The fastest form of the model that a `Decoder` takes. If that reads blocks, `format` rounds it as it loads."""
     for backend in each_backend():
         if backend.suits(device, dtype):
             if backend.covers(source):
-                return backend.load(source if backend.is_native else source.whole, device, dtype, format)
+                return backend.load(source, device, dtype, format)
             notice_once("lowprec's own decoder does not cover this model, so transformers runs it, more slowly.")
     raise AssertionError("The last backend covers every model")
 
 
 def as_backend(model: Any) -> Backend:
-    """What `load_for_decoding` gave, or any transformers model."""
+    """A backend as it is, or any transformers model as one."""
     if isinstance(model, Backend):
         return model
     from lowprec.decoding.backends.transformers import TransformersBackend

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from lowprec.models import ModelSource
+from lowprec.models.source import Source
 from lowprec.precision.device import computing_on
 from lowprec.quant import Blocks
 
@@ -37,13 +37,15 @@ class Backend(abc.ABC):
 
     layer_kinds: ClassVar[frozenset[type]] = frozenset()  # the parts of a ModelSpec that it can run
     device = torch.device("cpu")
-    is_native = False  # whether it runs on our CPU kernels alone, which give a token the same bits in any company
+    is_native = False  # whether it runs on our CPU kernels alone, which are batch-invariant
     can_rewind = True  # whether a sequence can go back to fewer tokens. Recurrent layers cannot.
     continues_with_several = True  # whether a sequence can go on by more than one token at once
 
-    def __init__(self, context: int | None, dtype: torch.dtype, generation_config: Any, switch: int | None) -> None:
+    def __init__(
+        self, context: int | None, dtype: torch.dtype, generation_config: Any, longrope_threshold: int | None
+    ) -> None:
         self.context, self.dtype, self.generation_config = context, dtype, generation_config
-        self.switch = switch  # the length past which every position turns differently, if there is one
+        self.longrope_threshold = longrope_threshold  # the length past which all rotary angles change
         self.computed = 0  # tokens, in all
         self._sequences: set[Sequence] = set()
 
@@ -53,13 +55,13 @@ class Backend(abc.ABC):
         """Whether this is the way to run on that device, for the models that it `covers`."""
 
     @classmethod
-    def covers(cls, source: ModelSource) -> bool:
+    def covers(cls, source: Source) -> bool:
         return source.spec is not None and source.spec.layer_kinds <= cls.layer_kinds
 
     @classmethod
     @abc.abstractmethod
-    def load(cls, source: ModelSource, device: torch.device, dtype: torch.dtype, format: str | None) -> Any:
-        """This backend, or a transformers model. If it reads blocks, `format` rounds the weights as they load."""
+    def load(cls, source: Source, device: torch.device, dtype: torch.dtype, format: str | None) -> "Backend":
+        """This backend, or a slower one. If it reads blocks, `format` rounds the weights as they load."""
 
     @abc.abstractmethod
     def _compute(self, work: list[Work], last: int) -> Tensor:
@@ -95,18 +97,18 @@ class Backend(abc.ABC):
         self._replace_weights(read)
 
     def is_long(self, length: int) -> bool:
-        return self.switch is not None and length > self.switch
+        return self.longrope_threshold is not None and length > self.longrope_threshold
 
     def _can_continue(self, sequence: Sequence, length: int) -> bool:
         """Whether the state can be made that of the first `length` tokens."""
-        same_turning = self.is_long(length) == self.is_long(len(sequence.tokens))
-        return same_turning and (self.can_rewind or length == len(sequence.tokens))
+        same_angles = self.is_long(length) == self.is_long(len(sequence.tokens))
+        return same_angles and (self.can_rewind or length == len(sequence.tokens))
 
     def reusable(self, sequence: Sequence, ids: list[int], last: int = 1) -> int:
         """How many of `ids` need not be computed in `sequence`, if their `last` must be."""
         shared = shared_length(sequence.tokens, ids[: len(ids) - last])
-        same_turning = self.is_long(len(ids)) == self.is_long(len(sequence.tokens))
-        return shared if same_turning and self._can_continue(sequence, shared) else 0
+        same_angles = self.is_long(len(ids)) == self.is_long(len(sequence.tokens))
+        return shared if same_angles and self._can_continue(sequence, shared) else 0
 
     @torch.no_grad()
     def logits(self, texts: Mapping[Sequence, list[int]], last: int = 1) -> Tensor:

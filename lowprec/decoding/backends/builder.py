@@ -12,7 +12,7 @@ from lowprec.architectures.spec import ModelSpec
 from lowprec.kernels.cpu.library import Library
 from lowprec.kernels.panels import Panels
 from lowprec.kernels.program import Program
-from lowprec.models.weights import ByRole
+from lowprec.models.source import ByRole
 from lowprec.quant import Blocks, dequantize
 
 Weight = Tensor | Blocks

@@ -11,9 +11,8 @@ from lowprec.kernels.dispatch import active_library
 from lowprec.kernels.layers import soft_cap
 from lowprec.kernels.memory import give_back
 from lowprec.kernels.program import Cache, Token
-from lowprec.models import ModelSource
-from lowprec.models.gguf_source import GgufSource
-from lowprec.models.weights import ByRole, WeightsByRole, weight_reader
+from lowprec.models.source import ByRole, Source
+from lowprec.models.weights import WeightsByRole, weight_reader
 from lowprec.notices import notice
 from lowprec.precision.kinds import kind_of
 
@@ -22,20 +21,20 @@ _EXPERT_CHUNK = 512  # each expert sees only a few of them
 
 
 class CpuBackend(Backend):
-    """A sequence's state is its `Cache`. A token gets the same bits whatever else is computed with it."""
+    """A sequence's state is its `Cache`. It is batch-invariant: a token's bits do not depend on the batch."""
 
     layer_kinds = frozenset(PARTS)
     is_native = True
 
-    def __init__(self, source: ModelSource, dtype: torch.dtype, format: str | None = None) -> None:
+    def __init__(self, source: Source, dtype: torch.dtype, format: str | None = None) -> None:
         assert source.spec
         self._source, self._spec = source, source.spec
-        super().__init__(self._spec.context, dtype, source.generation_config, self._spec.rotary_switch)
-        self._rounding = only_blocks(source.layout.plan(format)) if format else {}
-        if isinstance(source, GgufSource) and not format:
-            self._lower_file(source)
+        super().__init__(self._spec.context, dtype, source.generation_config, self._spec.longrope_threshold)
+        self._rounding = only_blocks(source.whole.layout.plan(format)) if format else {}
+        if not format and (stored := source.weights_by_role()):
+            self._lower_file(stored)
         else:
-            self._replace_weights(weight_reader(source, blocks=True))
+            self._replace_weights(weight_reader(source.whole, blocks=True))
         give_back()  # what reading the weights left between the panels
         self.can_rewind = not self._spec.is_recurrent
         chunk = _EXPERT_CHUNK if self._spec.has_experts else _CHUNK
@@ -47,7 +46,7 @@ class CpuBackend(Backend):
         return kind_of(device).is_cpu and dtype.itemsize == 2 and active_library() is not None
 
     @classmethod
-    def load(cls, source: ModelSource, device: torch.device, dtype: torch.dtype, format: str | None) -> "CpuBackend":
+    def load(cls, source: Source, device: torch.device, dtype: torch.dtype, format: str | None) -> "CpuBackend":
         return cls(source, dtype, format)
 
     def _lower(self, weights: ByRole) -> None:
@@ -56,15 +55,16 @@ class CpuBackend(Backend):
         vars(self).pop("_code", None)  # so that the old weights are gone before the new ones are read
         self._code = Lowered(self._spec, weights, library, self.dtype)
 
-    def _lower_file(self, source: GgufSource) -> None:
+    def _lower_file(self, stored: ByRole) -> None:
+        source = self._source
         try:
-            self._lower(source)
+            self._lower(stored)
         except (ValueError, KeyError, RuntimeError, IndexError) as error:
             self._replace_weights(weight_reader(source.whole, blocks=True))  # its check names a tensor that is wrong
             notice(f"{source.name} was read the slow way, since the quick one failed: {error!r:.200}")
 
     def _replace_weights(self, read: WeightReader) -> None:
-        self._lower(WeightsByRole(self._source, read, self._rounding))
+        self._lower(WeightsByRole(self._source.whole, read, self._rounding))
 
     def _copy(self, sequence: Sequence, length: int) -> Cache | None:
         return sequence.state and sequence.state.copy(grown_capacity(self._spec.context, length), length)
@@ -74,7 +74,7 @@ class CpuBackend(Backend):
         nothing = torch.empty(positions, 0, dtype=torch.float32, device="cpu")
         tables = [
             torch.cat([nothing, *(rotary.angles(positions, long) for rotary in self._spec.rotaries)], dim=1)
-            for long in ([False, True] if self.switch else [False])
+            for long in ([False, True] if self.longrope_threshold else [False])
         ]
         return torch.stack(tables)
 

@@ -9,14 +9,15 @@ from torch import Tensor
 
 from lowprec.architectures.spec import Attention, FeedForward
 from lowprec.decoding.backends.base import Backend, Sequence, WeightReader, Work, grown_capacity
+from lowprec.decoding.backends.transformers import TransformersBackend
 from lowprec.kernels import gpu
-from lowprec.models import ModelSource
-from lowprec.models.assemble import Blueprint
 from lowprec.models.load import replace_weights
+from lowprec.models.source import ModelSource, Source
 from lowprec.notices import notice_once
 from lowprec.patching import attention
 from lowprec.patching.accelerate import accelerate
 from lowprec.precision.kinds import kind_of, runtime_of
+from lowprec.trainable.blueprint import Blueprint
 
 _CHUNK = 1024  # tokens of a prompt at a time, which bounds the mask and the activations
 Step = Callable[[Tensor], Tensor]
@@ -78,24 +79,24 @@ class CudaGraphBackend(Backend):
         return kind_of(device).graphs
 
     @classmethod
-    def covers(cls, source: ModelSource) -> bool:
+    def covers(cls, source: Source) -> bool:
         if not (source.spec and super().covers(source)):
             return False
         caches = {(mixer.key_heads, mixer.head_width, mixer.keys_from) for mixer in source.spec.attentions}
         return len(caches) == 1
 
     @classmethod
-    def load(cls, source: ModelSource, device: torch.device, dtype: torch.dtype, format: str | None = None) -> Any:
+    def load(cls, source: Source, device: torch.device, dtype: torch.dtype, format: str | None = None) -> Backend:
         assert source.spec
-        blueprint = Blueprint(source)
+        blueprint = Blueprint(source.whole)
         if dtype.itemsize == 2 and gpu.installed():  # the reference would decode every matrix for every token
             blueprint.keep_blocks(format)
         model = blueprint.fill(accelerate(blueprint.empty(dtype)), device).requires_grad_(False)
         # longrope reads the positions back to choose its angles, which a recording cannot do.
-        if source.spec.rotary_switch or model.config._attn_implementation != attention.NAME:
+        if source.spec.longrope_threshold or model.config._attn_implementation != attention.NAME:
             notice_once("This model's step cannot be recorded as a CUDA graph, so transformers runs it, more slowly.")
-            return model
-        return cls(model, source, dtype)
+            return TransformersBackend(model)
+        return cls(model, source.whole, dtype)
 
     def _replace_weights(self, read: WeightReader) -> None:
         replace_weights(self._model, self._layout, read)  # in place, so the recording still holds

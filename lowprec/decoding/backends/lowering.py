@@ -7,7 +7,7 @@ from lowprec.decoding.backends.builder import Builder
 from lowprec.decoding.backends.parts import PARTS
 from lowprec.kernels.cpu.library import Library
 from lowprec.kernels.program import Program
-from lowprec.models.weights import ByRole
+from lowprec.models.source import ByRole
 
 
 class Lowered:

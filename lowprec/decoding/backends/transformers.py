@@ -10,12 +10,11 @@ from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 from transformers.generation.utils import ALL_CACHE_NAMES
 
-from lowprec.architectures.rotary import longrope_switch
+from lowprec.architectures.rotary import longrope_threshold
 from lowprec.decoding.backends.base import Backend, Sequence, WeightReader, Work
-from lowprec.models import ModelSource, load_model
-from lowprec.models.load import replace_weights
+from lowprec.models.load import load_model, replace_weights
 from lowprec.models.skeleton import Layout
-from lowprec.models.source import context_length
+from lowprec.models.source import Source, context_length
 from lowprec.notices import notice_once
 from lowprec.patching.accelerate import accelerate
 from lowprec.patching.trial import keep_what_works, way_to_continue
@@ -30,14 +29,14 @@ class TransformersBackend(Backend):
     stay so for as long as the same ones go on.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, way: str | None = "plain") -> None:
+        """`way` is how the model continues from its cache, as `way_to_continue` finds it."""
         context = context_length(model.config)
-        switch = longrope_switch(getattr(model.config, "rope_parameters", None) or {}, context or 0)
-        super().__init__(context, model.dtype, getattr(model, "generation_config", None), switch)
+        threshold = longrope_threshold(getattr(model.config, "rope_parameters", None) or {}, context or 0)
+        super().__init__(context, model.dtype, getattr(model, "generation_config", None), threshold)
         self._model, self.device = model, model.device
         self._arguments = inspect.signature(type(model).forward).parameters
         self._cache_argument = next((name for name in ALL_CACHE_NAMES if name in self._arguments), None)
-        way = getattr(model, "way_to_continue", "plain")  # as `load` found it
         self._cache_argument, self._needs_positions = way and self._cache_argument, way == "positions"
         # Until the model has shown what kind of cache it makes.
         self.can_rewind = self.continues_with_several = self._only_attention = False
@@ -49,17 +48,17 @@ class TransformersBackend(Backend):
         return True
 
     @classmethod
-    def covers(cls, source: ModelSource) -> bool:
+    def covers(cls, source: Source) -> bool:
         return True
 
     @classmethod
-    def load(cls, source: ModelSource, device: torch.device, dtype: torch.dtype, format: str | None) -> Any:
-        model = keep_what_works(accelerate(load_model(source, device, dtype)))
-        if argument := cls(model)._cache_argument:
-            model.way_to_continue = way_to_continue(model, argument)
-            if model.way_to_continue is None:
-                notice_once(f"{type(model).__name__}'s cache gives other results, so it decodes slowly, without one.")
-        return model
+    def load(cls, source: Source, device: torch.device, dtype: torch.dtype, format: str | None) -> Backend:
+        model = keep_what_works(accelerate(load_model(source.whole, device, dtype)))
+        argument = cls(model)._cache_argument
+        way = way_to_continue(model, argument) if argument else None
+        if argument and way is None:
+            notice_once(f"{type(model).__name__}'s cache gives other results, so it decodes slowly, without one.")
+        return cls(model, way)
 
     def _replace_weights(self, read: WeightReader) -> None:
         replace_weights(self._model, Layout(self._model), read)
@@ -75,7 +74,7 @@ class TransformersBackend(Backend):
 
     def _compute(self, work: list[Work], last: int) -> Tensor:
         steps = all(0 < start == len(ids) - 1 for _, ids, start in work)
-        takes_padding = self._only_attention and "position_ids" in self._arguments and self.switch is None
+        takes_padding = self._only_attention and "position_ids" in self._arguments and self.longrope_threshold is None
         if len(work) > 1 and steps and takes_padding:
             return self._together(work)
         self._separate()

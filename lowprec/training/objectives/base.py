@@ -11,11 +11,12 @@ from torch import Tensor
 
 from lowprec.config.schema import to_tree
 from lowprec.data import Examples
-from lowprec.data.forms import Form
+from lowprec.data.forms.base import Form
+from lowprec.data.forms.table import FORMS
 from lowprec.distributed.world import World
-from lowprec.models import ModelSource
-from lowprec.models.causal_lm import CausalLM
-from lowprec.models.predictions import Predictions
+from lowprec.models.source import ModelSource
+from lowprec.trainable.base import Trainable
+from lowprec.trainable.predictions import Predictions
 from lowprec.training.live_decoding import LiveDecoding
 
 
@@ -32,7 +33,7 @@ class Setup:
     world: World
     max_tokens_per_pass: int
     steps: Callable[[], Iterator[np.ndarray]]  # the examples that each step draws; known from `start` on
-    untrained: Callable[[], CausalLM]  # builds a second model, as the run's was before its first step
+    untrained: Callable[[], Trainable]  # builds a second model, as the run's was before its first step
     decoding: LiveDecoding  # with the trained model's weights
     is_resumed: bool
 
@@ -58,10 +59,14 @@ class Objective:
     kept_together = 1
     # Whether dropout is on in training. A loss that compares with a fixed model does better without that noise.
     dropout = True
-    # How the recipe reads its data: as "examples", as "pairs" of a chosen and a rejected answer, or as "prompts".
-    reads: ClassVar[Form] = "examples"
+    # How the recipe reads its data: as "examples", as "pairs" or as "prompts". data/forms/table.py has the forms.
+    reads: ClassVar[str] = "examples"
     # The name of a logged number that says more than the loss, to be shown beside it.
     headline: ClassVar[str | None] = None
+
+    @property
+    def form(self) -> Form:
+        return FORMS[self.reads]
 
     def loss(self, predictions: Predictions) -> Tensor | dict[str, Tensor]:
         """The sum of one pass's losses. To log more, give sums by name, with this one as "loss".
@@ -74,7 +79,7 @@ class Objective:
         """How many things the loss of these examples is a sum over: by default, their trained tokens."""
         return int(examples.trained[indices].sum())
 
-    def select(self, model: CausalLM, examples: Examples, indices: np.ndarray) -> Selection:
+    def select(self, model: Trainable, examples: Examples, indices: np.ndarray) -> Selection:
         """What to run for the examples that a step or a validation has drawn: by default, those.
 
         An objective may make new ones here, such as the model's own answers. Every rank must return the same.
@@ -104,7 +109,7 @@ class Objective:
         """For that estimate: how many examples `select` makes of each one, and the most tokens that it adds to it."""
         return 1, 0
 
-    def start(self, model: CausalLM, setup: Setup, saved: dict[str, Tensor]) -> None:
+    def start(self, model: Trainable, setup: Setup, saved: dict[str, Tensor]) -> None:
         """Load or compute what `loss` needs, before the first step. When resuming, `saved` is the earlier `state`."""
 
     def state(self) -> dict[str, Tensor]:

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from lowprec.errors import ConfigError
-from lowprec.models import ModelSource, open_model
-from lowprec.models.assemble import Blueprint
-from lowprec.models.causal_lm import CausalLM
+from lowprec.models import open_model
 from lowprec.models.memory import PROCESS_BYTES
-from lowprec.models.predictions import Predictions
+from lowprec.models.source import ModelSource
+from lowprec.trainable.base import Trainable
+from lowprec.trainable.blueprint import Blueprint
+from lowprec.trainable.predictions import Predictions
 from lowprec.training.objectives.base import Objective, Setup
 
 
@@ -57,7 +58,7 @@ class Distillation(Objective):
     def extra_memory(self, setup: Setup) -> int:
         return self._source.inference_bytes(setup.dtype, 0) - PROCESS_BYTES
 
-    def start(self, model: CausalLM, setup: Setup, saved: dict[str, Tensor]) -> None:
+    def start(self, model: Trainable, setup: Setup, saved: dict[str, Tensor]) -> None:
         self._vocabulary = setup.source.embedding_rows
         blueprint = Blueprint(self._source)
         blueprint.keep_blocks()

@@ -13,12 +13,11 @@ from torch import Tensor
 from tqdm import tqdm
 
 from lowprec.data import Examples
-from lowprec.data.forms import Form
 from lowprec.errors import ConfigError
-from lowprec.models.causal_lm import CausalLM
-from lowprec.models.predictions import Predictions
 from lowprec.notices import is_main_process, notice
-from lowprec.scoring.scores import share_interval, shown_with
+from lowprec.scoring.scores import format_interval, share_interval
+from lowprec.trainable.base import Trainable
+from lowprec.trainable.predictions import Predictions
 from lowprec.training.objectives.base import Objective, Selection, Setup
 from lowprec.training.passes import Groups
 
@@ -36,7 +35,7 @@ class Dpo(Objective):
 
     kept_together = 2
     dropout = False
-    reads: ClassVar[Form] = "pairs"
+    reads: ClassVar[str] = "pairs"
     headline: ClassVar[str | None] = "reward_accuracy"
 
     def __post_init__(self) -> None:
@@ -49,9 +48,9 @@ class Dpo(Objective):
         if setup.examples.per_row != 2:
             raise ConfigError('dpo needs pairs. This recipe must call load_examples with form="pairs".')
 
-    def start(self, model: CausalLM, setup: Setup, saved: dict[str, Tensor]) -> None:
+    def start(self, model: Trainable, setup: Setup, saved: dict[str, Tensor]) -> None:
         @functools.cache
-        def reference() -> CausalLM:
+        def reference() -> Trainable:
             if not setup.is_resumed:
                 return model.eval()
             notice("The checkpoint has no reference for some pairs, so the untrained model is loaded for a moment.")
@@ -71,13 +70,13 @@ class Dpo(Objective):
                 table[indices] = torch.where(table[indices].isnan(), found, table[indices])
 
     @torch.no_grad()
-    def _computed(self, model: CausalLM, examples: Examples, indices: np.ndarray) -> Tensor:
+    def _computed(self, model: Trainable, examples: Examples, indices: np.ndarray) -> Tensor:
         setup = self._setup
         own: dict[int, float] = {}
         groups = Groups(Selection(examples, indices), 2, model.shares_prefixes)
         divide = groups.training_passes if examples is setup.examples else groups.evaluation_passes
         for chosen, counts in divide(setup.max_tokens_per_pass, setup.world):
-            values = model(groups.batch(chosen, model.device), _answer_log_probs).tolist()
+            values = model(groups.batch(chosen, model), _answer_log_probs).tolist()
             own |= dict(zip(chosen, values, strict=True)) if counts else {}
         found = {index: value for share in setup.world.gather(own) for index, value in share.items()}
         return torch.tensor([found[index] for index in indices.tolist()])
@@ -88,7 +87,7 @@ class Dpo(Objective):
     def weight(self, examples: Examples, indices: np.ndarray) -> float:
         return len(indices) // 2
 
-    def select(self, model: CausalLM, examples: Examples, indices: np.ndarray) -> Selection:
+    def select(self, model: Trainable, examples: Examples, indices: np.ndarray) -> Selection:
         self._reference = self._references[examples.fingerprint]
         self._chosen_length = float(examples.trained[indices[::2]].mean())
         return Selection(examples, indices)
@@ -97,7 +96,9 @@ class Dpo(Objective):
         if not measured["reward_margin"]:  # the model is still its reference, so every pair is a tie
             return ""
         accuracy = measured["reward_accuracy"]
-        return f"reward_accuracy {shown_with(accuracy, share_interval(accuracy, len(examples) // 2))}; chance is 50%"
+        return (
+            f"reward_accuracy {format_interval(accuracy, share_interval(accuracy, len(examples) // 2))}; chance is 50%"
+        )
 
     def loss(self, predictions: Predictions) -> dict[str, Tensor]:
         log_probs = _answer_log_probs(predictions)

@@ -11,18 +11,18 @@ import torch
 from torch import Tensor
 
 from lowprec.config.schema import to_tree
-from lowprec.data import Case, Examples
-from lowprec.data.answer_defaults import USUAL_NEW_TOKENS
+from lowprec.data import Examples
+from lowprec.data.cases import Case
 from lowprec.data.examples import TokenFile
-from lowprec.data.forms import Form
 from lowprec.decoding.generation import MAX_ANSWERS
 from lowprec.errors import ConfigError
-from lowprec.models.causal_lm import CausalLM
-from lowprec.models.predictions import Predictions
 from lowprec.notices import notice
-from lowprec.scoring import Metric, load_metrics
+from lowprec.scoring.metrics import Metric, load_metrics
+from lowprec.trainable.base import Trainable
+from lowprec.trainable.predictions import Predictions
 from lowprec.training.objectives.base import Objective, Selection, Setup
 from lowprec.training.objectives.rollouts import Rollout, SampledGeneration, Sampler
+from lowprec.training_info.answer_defaults import USUAL_NEW_TOKENS
 
 _SPREAD_FLOOR = 1e-4  # added to a group's standard deviation, as in TRL
 _LARGEST_CORRECTION = 2.0  # of a token's weight, where the decoder found it less likely than the trainer does
@@ -40,7 +40,7 @@ class Grpo(Objective):
     generation: SampledGeneration = field(default_factory=SampledGeneration)
 
     dropout = False
-    reads: ClassVar[Form] = "prompts"
+    reads: ClassVar[str] = "prompts"
     headline: ClassVar[str | None] = "reward"
 
     def __post_init__(self) -> None:
@@ -77,7 +77,7 @@ class Grpo(Objective):
     def growth(self) -> tuple[int, int]:
         return self.group_size, self._sampler.sampling.max_new_tokens
 
-    def start(self, model: CausalLM, setup: Setup, saved: dict[str, Tensor]) -> None:
+    def start(self, model: Trainable, setup: Setup, saved: dict[str, Tensor]) -> None:
         self._setup = setup
         self._sampler.trainer_state.max_steps = sum(1 for _ in setup.steps())
         self._reference = setup.untrained() if self.beta else None
@@ -87,7 +87,7 @@ class Grpo(Objective):
     def state(self) -> dict[str, Tensor]:
         return {"history": torch.frombuffer(bytearray(json.dumps(self._history).encode()), dtype=torch.uint8)}
 
-    def select(self, model: CausalLM, examples: Examples, indices: np.ndarray) -> Selection:
+    def select(self, model: Trainable, examples: Examples, indices: np.ndarray) -> Selection:
         setup, cases = self._setup, self._sampler.cases(examples, indices)
         self._sampler.trainer_state.global_step = self._history["step"]
         if examples is setup.validation:  # the loss of a step says nothing of how good the model is, and this does

@@ -9,16 +9,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lowprec.data import Case, Examples, Prompt
-from lowprec.decoding import Answer, Generation, Sampling
+from lowprec.chat.prompts import Prompt
+from lowprec.data import Examples
+from lowprec.data.cases import Case
+from lowprec.decoding.answers import Answer
 from lowprec.decoding.backends.base import Backend
 from lowprec.decoding.engine import Engine
-from lowprec.decoding.sampling import random_stream
+from lowprec.decoding.generation import Generation
+from lowprec.decoding.sampling import Sampling, random_stream
 from lowprec.distributed.world import SharedError
 from lowprec.errors import ConfigError, RunError
-from lowprec.models.causal_lm import CausalLM
-from lowprec.scoring import Metric
+from lowprec.scoring.metrics import Metric
 from lowprec.scoring.scorer import case_prompt
+from lowprec.trainable.base import Trainable
 from lowprec.training.objectives.base import Setup
 
 _AT_ONCE = 32  # answers in the decoder's batch
@@ -83,7 +86,7 @@ class Sampler:
         """The most that the decoder holds at once, in a step of that many answers."""
         return min(answers, _AT_ONCE) * (self.longest_prompt + self.sampling.max_new_tokens)
 
-    def sample(self, model: CausalLM, examples: Examples, cases: list[Case], count: int, seed: int) -> list[Rollout]:
+    def sample(self, model: Trainable, examples: Examples, cases: list[Case], count: int, seed: int) -> list[Rollout]:
         """`count` rewarded answers to each case, one group after another. Each rank samples some, and gets all."""
         world = self._setup.world
         self._backend = self._setup.decoding.backend(model, self._backend)
@@ -93,8 +96,8 @@ class Sampler:
         for place in range(total * world.rank // world.size, total * (world.rank + 1) // world.size):
             prompt = prompts[place // count]
             [request] = self._form.requests(prompt, self.sampling)
-            request.generator, request.likeliest = random_stream(seed, place), 0
-            request.rating_temperature = self.sampling.temperature
+            request.generator, request.top_log_probs = random_stream(seed, place), 0
+            request.log_prob_temperature = self.sampling.temperature
             asked[engine.add(request)] = prompt
         while engine.busy:
             engine.step()
@@ -102,8 +105,8 @@ class Sampler:
         own = [
             Rollout(
                 prompt.ids,
-                [each.token for each in request.likelihoods],
-                [each.log_prob for each in request.likelihoods],
+                [each.token for each in request.log_probs],
+                [each.log_prob for each in request.log_probs],
                 self._form.answer(prompt, request),
             )
             for request, prompt in asked.items()

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from lowprec.models.predictions import Predictions
+from lowprec.trainable.predictions import Predictions
 from lowprec.training.objectives.base import Objective
 
 

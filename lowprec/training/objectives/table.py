@@ -4,12 +4,14 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-from lowprec.data.forms import Form
 from lowprec.errors import ConfigError
 from lowprec.training.objectives.base import Objective
 from lowprec.training.objectives.distillation import Distillation
 from lowprec.training.objectives.dpo import Dpo
 from lowprec.training.objectives.grpo import Grpo
+from lowprec.training.objectives.sft import Sft
+
+DEFAULT_OBJECTIVES: dict[str, type[Objective]] = {"causal_lm": Sft}  # by `ModelSource.kind`, where no section is on
 
 
 @dataclass(kw_only=True)
@@ -20,12 +22,6 @@ class ObjectiveSections:
     dpo: Dpo | None = None
     grpo: Grpo | None = None
 
-    @property
-    def data_form(self) -> Form:
-        """How the data is to be read, for the objective that is on."""
-        section = section_that_is_on(self)
-        return getattr(self, section).reads if section else "examples"
-
 
 def section_that_is_on(cfg: Any) -> str | None:
     """The key of `cfg` that holds an objective, whether a built-in one or a recipe's own."""
@@ -33,3 +29,9 @@ def section_that_is_on(cfg: Any) -> str | None:
     if len(keys) > 1:
         raise ConfigError(f"{' and '.join(keys)} are each an objective, and a run has one. Remove all but one.")
     return keys[0] if keys else None
+
+
+def objective_of(cfg: Any, kind: str) -> Objective:
+    """That of the section that is on, or else the usual one for that kind of model."""
+    section = section_that_is_on(cfg)
+    return getattr(cfg, section) if section else DEFAULT_OBJECTIVES[kind]()

@@ -39,12 +39,12 @@ def test_a_checkpoint_resumes_to_the_released_loss(name):
 
 @pytest.mark.parametrize("model", ["run", "task.gguf", "checkpoints/task", "checkpoints/task-dataset-val"])
 def test_a_model_remembers_its_training(model):
-    remembered = open_model(model).remembered
-    assert remembered.system == commands.SYSTEM
-    assert remembered.template == {"input": "Ticket: {text}"}
-    assert remembered.column_map == {"output": "team"}
-    assert sorted(remembered.labels) == commands.LABELS
-    assert remembered.metric == ["exact_match"]
+    info = open_model(model).training_info
+    assert info.system == commands.SYSTEM
+    assert info.template == {"input": "Ticket: {text}"}
+    assert info.column_map == {"output": "team"}
+    assert sorted(info.labels) == commands.LABELS
+    assert info.metric == ["exact_match"]
 
 
 def test_a_finished_run_is_scored_on_the_rows_that_it_held_out():

@@ -1,0 +1,95 @@
+"""From a text or a conversation to the token ids that ask for its answer."""
+
+import functools
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from lowprec.chat.control_tokens import control_tokens
+from lowprec.chat.messages import Conversation, read_messages, read_tools, with_system
+from lowprec.chat.probing import PROBES
+from lowprec.chat.reasoning import Reasoning
+from lowprec.chat.templates import ChatFormat, check_template_args, check_text, leading_ids, with_bos
+from lowprec.errors import ConfigError
+from lowprec.notices import notice_once
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A tokenized question."""
+
+    ids: list[int]
+    tools: list[dict] = field(default_factory=list)
+    may_call: bool = False  # whether its answer is searched for tool calls
+    columns: dict[str, Any] = field(default_factory=dict)  # of the row that it came from, as they were spelled
+    reasoning: Reasoning | None = None  # None where no chat template is used
+
+
+@functools.lru_cache(maxsize=16)
+def _cached_format(tokenizer: Any, templates: str, arguments: str, probes_met: tuple[str, ...]) -> ChatFormat:
+    """Probing takes several renderings, which a file of prompts should pay for once.
+
+    Only prompts with the same `probes_met` share a format, so none renders differently for what was asked before it.
+    """
+    return ChatFormat(tokenizer, json.loads(arguments))
+
+
+def chat_prompt(tokenizer: Any, conversation: Conversation, template_args: dict[str, Any] | None) -> str | None:
+    """The text that asks for the next answer; None for a base model that is offered no tools."""
+    if not (tokenizer.chat_template or _uses_tools(conversation)):
+        return None
+    probes_met = tuple(label for label, probe in PROBES.items() if probe.arises(conversation))
+    chat_format = _cached_format(tokenizer, str(tokenizer.chat_template), json.dumps(template_args), probes_met)
+    text = chat_format.prompt(conversation)
+    for line in chat_format.notices():
+        notice_once(line)
+    return text
+
+
+def _uses_tools(conversation: Conversation) -> bool:
+    return bool(conversation.tools) or any("tool_calls" in message for message in conversation.messages)
+
+
+def encode_prompt(
+    tokenizer: Any, conversation: Conversation, chat: bool, template_args: dict[str, Any] | None
+) -> tuple[list[int], str | None]:
+    """The ids that ask for the next answer, and the chat template's text if there is one."""
+    check_template_args(template_args)
+    rendered = chat_prompt(tokenizer, conversation, template_args) if chat else None
+    if rendered is not None:
+        ids = control_tokens(tokenizer).encode(check_text(rendered, "The prompt"))
+    else:
+        if _uses_tools(conversation) or template_args:
+            notice_once("The prompt goes through no chat template, so tools and template_args are not used.")
+        text = "\n\n".join(message["content"] for message in conversation.messages)
+        ids = tokenizer(check_text(text, "The prompt"), add_special_tokens=False, verbose=False)["input_ids"]
+    return with_bos(list(ids), leading_ids(tokenizer)), rendered
+
+
+def read_prompt(prompt: Any, system: str | None = None, tools: Any = None, where: str = "The prompt") -> Conversation:
+    """A text or a list of messages, with the JSON schemas of any tools."""
+    unread: list[str] = []
+    turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    messages = with_system(read_messages(turns, where, unread=unread), system)
+    if unread:
+        notice_once(f"Not using these keys of the prompt's messages: {', '.join(sorted(set(unread)))!r:.200}.")
+    if (schemas := read_tools(tools, where)) is None:
+        raise ConfigError(f"The prompt's tools must be a list of JSON schemas, not {tools!r:.60}.")
+    return Conversation(messages, schemas)
+
+
+def prompt_ids(
+    tokenizer: Any,
+    prompt: str | list[dict],
+    system: str | None = None,
+    chat: bool = True,
+    *,
+    tools: list[dict] | None = None,
+    template_args: dict[str, Any] | None = None,
+) -> list[int]:
+    """The ids that ask for an answer to a text or a conversation, as training presents them.
+
+    `tools` are JSON schemas, and `template_args` set the chat template's variables. Without `chat`, or for a base
+    model that is offered no tools, the texts are joined as they are.
+    """
+    return encode_prompt(tokenizer, read_prompt(prompt, system, tools), chat, template_args)[0]

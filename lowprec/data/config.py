@@ -1,0 +1,73 @@
+"""A config's dataset section."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from lowprec.chat.templates import check_template_args
+from lowprec.errors import ConfigError
+
+ROLES = ("system", "input", "output", "messages", "text", "chosen", "rejected")
+QUESTION_FIELD = "{_question}"  # in template.input: each of the user's messages, however the record holds them
+
+
+@dataclass
+class Template:
+    """Texts with `{column}` fields, from which a record's input and output are built."""
+
+    # Verbatim, so that "${price}" is a dollar sign and a column.
+    input: str | None = field(default=None, metadata={"verbatim": True})
+    output: str | None = field(default=None, metadata={"verbatim": True})
+
+
+@dataclass
+class DatasetConfig:
+    """Where a dataset is and how to read it. docs/data.md describes each key."""
+
+    source: str = "sample"
+    name: str | None = None
+    split: str | None = None
+    revision: str | None = None
+    column_map: dict[str, str] | None = None
+    template: Template | None = None
+    system: str | None = field(default=None, metadata={"verbatim": True})
+    max_seq_len: int | None = None
+    max_examples: int | None = None
+    train_on_input: bool = False
+    template_args: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        if not self.source.strip():
+            raise ConfigError("A dataset's source is empty. Give a file, a folder, a glob or a hub name.")
+        if self.max_seq_len is not None and self.max_seq_len < 2:
+            raise ConfigError(f"max_seq_len must be at least 2, not {self.max_seq_len}.")
+        if self.max_examples is not None and self.max_examples < 1:
+            raise ConfigError(f"max_examples must be at least 1, not {self.max_examples}.")
+        check_template_args(self.template_args)
+        for role in self.column_map or {}:
+            if role not in ROLES:
+                raise ConfigError(
+                    f"column_map has no role {role!r}. It maps a role ({', '.join(ROLES)}) to one of the file's "
+                    f"columns, as in column_map.input={role}."
+                )
+        chosen = {*(self.column_map or {}), *self.templates} - {"system", "chosen", "rejected"}
+        if len(chosen) > 1 and not chosen <= {"input", "output"}:
+            raise ConfigError(
+                f"column_map and template name {' and '.join(sorted(chosen))} together. "
+                "Use input with output, or messages alone, or text alone."
+            )
+
+    @property
+    def all_templates(self) -> dict[str, str]:
+        """The templates that are set, by role."""
+        return {role: text for role, text in vars(self.template or Template()).items() if text is not None}
+
+    @property
+    def templates(self) -> dict[str, str]:
+        """Those that build a text from columns."""
+        return {role: text for role, text in self.all_templates.items() if QUESTION_FIELD not in text}
+
+    @property
+    def frame(self) -> tuple[str, str] | None:
+        """The text to put before and after each of the user's messages, if the input template only does that."""
+        before, found, after = self.all_templates.get("input", "").partition(QUESTION_FIELD)
+        return (before, after) if found else None

@@ -1,0 +1,29 @@
+"""The data forms, by the names that an objective `reads`."""
+
+from lowprec.data.forms.base import SIDES, Form
+from lowprec.data.forms.conversations import encode_conversations
+from lowprec.data.forms.pairs import PairReader
+from lowprec.data.forms.prompts import PromptReader
+from lowprec.data.records import RecordReader
+
+FORMS = {
+    form.name: form
+    for form in (
+        Form("examples", RecordReader, encode_conversations, is_supervised=True, takes_documents=True),
+        Form(
+            "pairs",
+            PairReader,
+            encode_conversations,
+            per_row=2,
+            own_roles=SIDES,
+            advice="Train on that preference data with --config dpo.",
+        ),
+        Form(
+            "prompts",
+            PromptReader,
+            encode_conversations,
+            trains_answers=False,
+            unread_columns="only a reward function sees",
+        ),
+    )
+}

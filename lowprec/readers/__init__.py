@@ -1,0 +1,1 @@
+"""Users' files as records: text, JSON, tables and workbooks."""

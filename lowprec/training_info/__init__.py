@@ -1,0 +1,1 @@
+"""What a model remembers of its training, and how it is therefore asked."""
