@@ -39,6 +39,13 @@ class PackedTexts:
     def __len__(self) -> int:
         return len(self.lengths)
 
+    def __getitem__(self, span: slice) -> "PackedTexts":
+        """Some consecutive texts."""
+        first, end, step = span.indices(len(self))
+        require(step == 1, "Take consecutive texts")
+        tokens = slice(int(self.lengths[:first].sum()), int(self.lengths[:end].sum()))
+        return PackedTexts(self.ids[tokens], self.types[tokens], self.lengths[span], self.prompt_lengths[span])
+
     @property
     def starts(self) -> Tensor:
         return self.lengths.cumsum(0) - self.lengths

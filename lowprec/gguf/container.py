@@ -39,6 +39,7 @@ _WRITTEN_AS = {
     int: GGUFValueType.UINT32,
     float: GGUFValueType.FLOAT32,
     list: GGUFValueType.ARRAY,
+    bytes: GGUFValueType.ARRAY,
 }
 
 
@@ -58,6 +59,8 @@ def _pack(value: Any, kind: GGUFValueType) -> bytes:
     if kind == GGUFValueType.STRING:
         data = value.encode()
         return struct.pack("<Q", len(data)) + data
+    if isinstance(value, bytes):
+        return struct.pack("<IQ", GGUFValueType.UINT8, len(value)) + value
     if kind == GGUFValueType.ARRAY:
         inner = GGUFValueType.INT32 if type(value[0]) is int else _WRITTEN_AS[type(value[0])]
         return struct.pack("<IQ", inner, len(value)) + b"".join(_pack(item, inner) for item in value)

@@ -12,6 +12,7 @@ from torch import Tensor
 from lowprec.formats import block_format
 from lowprec.kernels.cpu.library import DTYPE_CODES, Library
 from lowprec.kernels.dispatch import require
+from lowprec.kernels.memory import empty
 
 _CHUNK_BYTES = 1 << 20  # reordered at a time, which stays in cache
 
@@ -49,6 +50,15 @@ class Panels:
             _interleave(halves[..., first:end], height, torch.int16),
         )
         return cls(cells, factors, traits.ggml_type, rows, traits.width(length), count)
+
+    def project(self, library: Library, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        """`x @ matrix.T + bias` in fp32, on the library that packed it. It is batch-invariant."""
+        require(self.count == 1 and x.shape[1:] == (self.depth,), "The input must have the matrix's depth")
+        require(bias is None or (bias.shape == (self.rows,) and bias.is_contiguous()), "The bias must match the matrix")
+        require(all(each.is_cpu and each.dtype == torch.float32 for each in (x, bias) if each is not None), "Use fp32")
+        out, matrix = empty(x, (len(x), self.rows)), (self.codes, self.factors, self.type, self.rows, self.depth)
+        library.call("project", *matrix, x.contiguous(), len(x), bias, out)
+        return out
 
 
 def _interleave(stack: Tensor, height: int, cell: torch.dtype) -> Tensor:

@@ -37,7 +37,7 @@ class DropoutRates:
 class EncoderFamily:
     model_type: ClassVar[str]
     title: ClassVar[str]
-    gguf_architecture: ClassVar[str]  # llama.cpp's name, or one of ours where it has none
+    gguf_architecture: ClassVar[str | None]  # llama.cpp's name, if it has the family
     layer_list: ClassVar[str]  # in an AutoModel
     modules: ClassVar[dict[str, str]]  # each part's path in an AutoModel
     layer_modules: ClassVar[dict[str, str]]  # and in one of its layers
@@ -56,6 +56,20 @@ class EncoderFamily:
             for name, path in self.layer_modules.items():
                 found[f"blk.{index}.{name}"] = f"{self.layer_list}.{index}.{path}"
         return found
+
+    def shapes(self, spec: EncoderSpec) -> dict[str, tuple[int, ...]]:
+        """The shape of each part's weight, by its whole name. A bias has a value for each row."""
+        width = spec.width
+        matrices = dict.fromkeys(("attn_q", "attn_k", "attn_v", "attn_output"), (width, width)) | {
+            "token_embd": (spec.vocabulary, width),
+            "position_embd": (spec.first_position + spec.max_tokens, width),
+            "token_types": (spec.token_types, width),
+            "attn_rel_b": (spec.relative_buckets, spec.heads),
+            "attn_qkv": (3 * width, width),
+            "ffn_up": (2 * spec.inner if spec.gated else spec.inner, width),
+            "ffn_down": (width, spec.inner),
+        }
+        return {name: matrices.get(name.rpartition(".")[2], (width,)) for name in self.paths(spec.layers)}
 
     def expect(self, config: Any, **settings: object) -> None:
         """Refuse a config that gives any of these keys another value."""

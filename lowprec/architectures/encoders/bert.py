@@ -6,7 +6,8 @@ from lowprec.architectures.encoders.base import DropoutRates, EncoderFamily, Enc
 
 
 class Bert(EncoderFamily):
-    model_type, title, gguf_architecture = "bert", "BERT", "bert"
+    model_type, title = "bert", "BERT"
+    gguf_architecture: ClassVar[str | None] = "bert"
     layer_list = "encoder.layer"
     modules: ClassVar = {
         "token_embd": "embeddings.word_embeddings",

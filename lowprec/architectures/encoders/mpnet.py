@@ -10,7 +10,7 @@ _BUCKETS, _PADDING = 32, 1  # transformers uses these, whatever the config says
 
 
 class MPNet(Bert):
-    model_type, title, gguf_architecture = "mpnet", "MPNet", "mpnet"
+    model_type, title, gguf_architecture = "mpnet", "MPNet", None
     modules: ClassVar = {name: path for name, path in Bert.modules.items() if name != "token_types"} | {
         "attn_rel_b": "encoder.relative_attention_bias"
     }
