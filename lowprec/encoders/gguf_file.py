@@ -109,9 +109,10 @@ def _read(file: Container) -> EncoderWeights:
     own = json.loads(file.metadata[_OWN_KEY])
     if own["version"] != _VERSION:
         raise ConfigError(f"{file.path} was written by a newer lowprec. Upgrade it.")
-    spec = EncoderSpec(
-        **{key: tuple(value) if isinstance(value, list) else value for key, value in own["spec"].items()}
-    )
+    sizes: dict[str, Any] = {
+        key: tuple(value) if isinstance(value, list) else value for key, value in own["spec"].items()
+    }
+    spec = EncoderSpec(**sizes)
     if not 0 < spec.layers <= len(file.tensors):
         raise ValueError(f"it claims {spec.layers} layers")
     types = {name: info.type.name for name, info in file.tensors.items()} | file.unknown

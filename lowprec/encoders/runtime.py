@@ -20,7 +20,7 @@ from lowprec.kernels.panels import Panels
 from lowprec.nn.matrix import Matrix
 from lowprec.quant import Blocks
 
-_PASS_TOKENS = 1024  # enough to hide Python's share of a pass, and few enough to stay in cache
+_PASS_TOKENS = 2048  # enough to hide Python's share of a pass, and few enough to stay in cache
 
 
 class _Norm(NamedTuple):

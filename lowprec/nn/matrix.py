@@ -72,7 +72,7 @@ class _Project(torch.autograd.Function):
         if ctx.needs_input_grad[1]:  # in the weight's own layout, which spares autograd a transposing copy
             for_weight = _product(x.T, grad.T).T if ctx.flipped else _product(grad.T, x.T)
         if ctx.needs_input_grad[2]:
-            for_bias = grad if ctx.whole_bias else wide(grad).sum(0).to(grad.dtype)
+            for_bias = grad if ctx.whole_bias else grad.sum(0)  # which torch accumulates in fp32
         return for_x, for_weight, for_bias, None, None
 
 

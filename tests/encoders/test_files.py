@@ -98,7 +98,7 @@ def test_each_format_computes_the_values_that_the_gguf_package_reads(format, tmp
 @pytest.mark.parametrize("family", ["bert", "mpnet", "modernbert"])
 def test_embedding_is_batch_invariant(family, format):
     embedder = Embedder(dataclasses.replace(tiny_weights(family).quantized(format), pooling=Pooling(normalize=True)))
-    texts = random_texts((3, 190, 1, 33, 17, *[150] * 6, 5))
+    texts = random_texts((3, 190, 1, 33, 17, *[150] * 13, 5))
     with threads(3):
         together = embedder.embed(texts)
     assert np.array_equal(together, np.concatenate([embedder.embed([text]) for text in texts]))
@@ -111,7 +111,7 @@ def test_every_kernel_set_embeds(kernels):
 
 def test_a_prompt_is_left_out_in_every_pass():
     weights = dataclasses.replace(tiny_weights("bert"), pooling=Pooling(include_prompt=False))
-    texts, prompts = random_texts([150] * 9), range(9)
+    texts, prompts = random_texts([150] * 15), range(15)
     expected = [
         states[skip:].mean(0) for states, skip in zip(stock_states(tiny_encoder("bert"), texts), prompts, strict=True)
     ]

@@ -13,6 +13,7 @@ from lowprec.encoders.batch import PackedTexts
 from lowprec.encoders.packed import PackedEncoder, activation_bytes
 from lowprec.encoders.pooling import MODES, Pooling
 from lowprec.errors import ConfigError
+from lowprec.nn.functional import linear
 from lowprec.nn.lora import LoraLinear
 from lowprec.patching.kinds import matrix_of
 from tests.encoders.tiny import random_texts, stock_means, tiny_encoder
@@ -69,6 +70,12 @@ def test_a_seed_fixes_dropout_even_when_activations_are_recomputed(family):
     assert torch.equal(first, again) and not torch.equal(first, encoder(texts, 2))
     torch.testing.assert_close(gradients(encoder, again), kept, rtol=0, atol=0)
     assert len(calls) == 3
+
+
+def test_a_bias_sums_the_gradients_of_many_tokens_in_fp32():
+    bias = torch.zeros(8, dtype=torch.bfloat16, requires_grad=True)
+    linear(torch.ones(20_000, 4).bfloat16(), torch.ones(8, 4).bfloat16(), bias).sum().backward()
+    assert bias.grad.tolist() == [19_968] * 8  # the nearest bf16
 
 
 def test_lora_layers_are_used():

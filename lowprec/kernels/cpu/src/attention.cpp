@@ -63,7 +63,10 @@ struct Problem {
     with_type(type, [&](auto t) {
       for (i64 token = begin; token < end; token++, out += padded) {
         auto* row = (const decltype(t)*)tensor + (token * all_heads + head) * width;
-        for_vectors(0, width, VECTOR_BODY(i, count) { store(out + i, load(row + i, count)); });
+        for_vectors(0, width, VECTOR_BODY(i, count) {
+          __builtin_prefetch(row + width + i, 0, 2);  // the next head's, as no prefetcher follows this stride
+          store(out + i, load(row + i, count));
+        });
       }
     });
   }

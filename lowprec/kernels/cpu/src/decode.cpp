@@ -1,4 +1,5 @@
 // Runs a decoder's layers on a few tokens in one call.
+#include "byte_matmul.h"
 #include "decode/attend.h"
 #include "decode/experts.h"
 #include "decode/recurrent.h"
@@ -35,6 +36,9 @@ EXPORT int lowprec_run(const Instruction* program, i64 length, const char* const
 // out = x @ matrix.T + bias, for contiguous fp32 rows.
 EXPORT int lowprec_project(const char* codes, const fp16* factors, i64 type, i64 rows, i64 depth, const float* x,
                            i64 tokens, const float* bias, float* out) {
+  if (tokens == 0) return OK;
+  const ByteProduct in_bytes{codes, factors, type, rows, depth, x, tokens, bias, out};
+  if (in_bytes.applies()) return in_bytes.run();
   const Share all{0, 0, tokens};
   return PanelMatrix{codes, factors, type, rows, depth}.project({x, out, depth, &all, 1, bias, 1.0f, false, rows});
 }

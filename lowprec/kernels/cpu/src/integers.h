@@ -49,7 +49,7 @@ INLINE U lookup_bytes(const int8_t* table, U index) {
 
 // Instructions that multiply and add into 32 bits at once: VNNI on x86, and the dot product on Arm. Only some CPUs of
 // a kernel set have them, so they are written in assembly, and callers ask `runtime.vnni` first. The sums are the same.
-// add_byte_dots: adds the products of each lane's four bytes, which are below 128 in a and signed in b.
+// add_byte_dots: adds the products of each lane's four bytes, unsigned in a (on Arm, below 128) and signed in b.
 // add_pair_dots: adds pair_products.
 #if defined(LOWPREC_AVX512) && !defined(LOWPREC_SIMDE)
 #define VNNI(name) name " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b)
