@@ -24,6 +24,7 @@ class Prerendered:
         self._ends = [renderer.tokenizer.eos_token] if renderer.tokenizer.eos_token else []
         self._prompt: re.Pattern | None = None
         self._turn: re.Pattern | None = None
+        self._answer_header = ""
         with contextlib.suppress(Exception):  # a template may reject a probe in any way
             self._ends += renderer.end_tokens
             self._learn()
@@ -43,6 +44,7 @@ class Prerendered:
         opening, to_answer, to_user, asking = self._around("user assistant user")
         closing = commonprefix([to_user, self._around("user assistant", asks=False)[-1]])
         closing = closing if any(end in closing for end in self._ends) else to_user
+        self._answer_header = to_answer.removeprefix(closing).strip()
         # People who write the template by hand leave out its default system prompt.
         openings = [self._pattern(text) for text in (opening, to_user.removeprefix(closing))]
         openings = [pattern for pattern in openings if pattern]
@@ -75,15 +77,21 @@ class Prerendered:
         is_whole = not any(token in message["content"] for message in messages for token in self._control)
         return messages if is_whole else None
 
-    def _without_end(self, message: Message) -> Message:
+    def _bare_answer(self, message: Message) -> Message:
         text = message["content"]
-        while end := next((token for token in self._ends if text.rstrip().endswith(token)), None):
-            text = text.rstrip().removesuffix(end)
+        header = self._answer_header
+        if any(token in header for token in self._control) and text.lstrip().startswith(header):
+            text = text.lstrip().removeprefix(header).lstrip()
+        rest = text
+        while token := next((each for each in (*self._ends, *self._control) if rest.rstrip().endswith(each)), None):
+            rest = rest.rstrip().removesuffix(token)
+            if token in self._ends:  # the padding that follows it goes too
+                text = rest
         return message | {"content": text}
 
     def unwrap(self, conversation: Conversation) -> Conversation:
-        """Without the template around its one question, or the end token after an answer."""
-        messages = [self._without_end(each) if each["role"] == "assistant" else each for each in conversation.messages]
+        """Without the template around its one question, or around an answer."""
+        messages = [self._bare_answer(each) if each["role"] == "assistant" else each for each in conversation.messages]
         questions = [index for index, message in enumerate(messages) if message["role"] == "user"]
         if len(questions) == 1 and (inner := self._messages(messages[questions[0]]["content"])):
             before, after = messages[: questions[0]], messages[questions[0] + 1 :]

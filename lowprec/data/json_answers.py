@@ -6,6 +6,7 @@ A model learns the content sooner when the form never varies, and a schema's gra
 import collections
 import itertools
 import json
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -18,6 +19,7 @@ from lowprec.readers.json_files import parse_json
 SAMPLED_ANSWERS = 1000  # from which it is decided whether the answers are JSON, and how their keys are ordered
 _USUAL = 0.9  # of the answers: so many being JSON, or having one key before another, makes that the rule
 _MOST_ORDERED_KEYS = 100  # an object with more is a mapping, whose keys are data
+_JSON_START = re.compile(r'\s*[{\[]+\s*["{]')
 
 Path = tuple[str, ...]  # the keys that lead to an object
 
@@ -29,10 +31,14 @@ class _Number(float):
         self.spelled = spelled
 
 
-def _split(answer: str) -> tuple[str, str]:
-    """Any reasoning in tags, and the rest."""
-    said = answer.rpartition("</think>")[2].lstrip()
-    return answer[: len(answer) - len(said)] if "</think>" in answer else "", said.rstrip()
+def split_reasoning(answer: str) -> tuple[str, str]:
+    """Any reasoning in tags, and the rest. In an answer that opens as JSON, a tag is part of a string."""
+    if "</think>" not in answer or _JSON_START.match(answer):
+        return "", answer.strip()
+    said = answer[answer.index("</think>") :].removeprefix("</think>").lstrip()
+    if not _JSON_START.match(said):
+        said = answer.rpartition("</think>")[2].lstrip()
+    return answer[: len(answer) - len(said)], said.rstrip()
 
 
 def _value(said: str) -> Any:
@@ -42,12 +48,12 @@ def _value(said: str) -> Any:
 
 
 def may_be_json(answer: str) -> bool:
-    return _split(answer)[1].startswith(("{", "["))
+    return split_reasoning(answer)[1].startswith(("{", "["))
 
 
 def _structure(answer: str) -> dict | list | None:
     try:
-        return _value(_split(answer)[1]) if may_be_json(answer) else None
+        return _value(split_reasoning(answer)[1]) if may_be_json(answer) else None
     except ConfigError:
         return None
 
@@ -132,7 +138,7 @@ class CanonicalJson:
         return value
 
     def _respelled(self, message: Message, where: str, must_fit: bool) -> Message:
-        reasoning, said = _split(message["content"])
+        reasoning, said = split_reasoning(message["content"])
         value = self._checked(self._schema, said, where) if self._schema and must_fit else _structure(said)
         if not isinstance(value, dict | list):
             return message

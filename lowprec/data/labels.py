@@ -16,6 +16,9 @@ _ENOUGH_QUESTIONS = 3  # an answer that is given to so many different questions 
 _FEW_ANSWERS, _FEW_NAMED_LABELS = 4, 8  # among so few, two questions are enough; the second is for a label column
 _MOST_RATINGS = 11  # more numbers than 0 to 10 are quantities, unless a label column holds them
 _FEW_CHOICES = 32
+_MOST_SINGLETONS = 0.1  # of the distinct answers: with more that occur once, new rows will bring new answers
+_SAMPLED_QUESTIONS, _MOSTLY_COPIED = 100, 0.8
+_CODE = re.compile(r"\d{4}")  # a PIN, a postcode or a year
 _CONTACT = re.compile(r"(\d[ ()./-]{0,2}){7}|\w@\w+[\w.-]*\.\w|://")  # a phone or account number, or an address
 _NUMBER = re.compile(r"[-+\d\s.,%$]+")
 _FREE_TEXT = re.compile(r"^[{\[]|(\S+ ){7}|\S \S+ .*[.!?]$|.{6}[。！？]$")
@@ -51,6 +54,7 @@ class AnswerTally:
         self._are_short = True  # once it is False, nothing more is counted
         self._spellings: dict[str, Counter[str]] = defaultdict(Counter)  # both are by label_key
         self._questions: dict[str, set[int]] = defaultdict(set)
+        self._sample: list[tuple[str, str]] = []  # questions with their answers, both as label_key spells them
 
     def add(self, case: Case | None, question: int) -> None:
         self._count += 1
@@ -69,6 +73,8 @@ class AnswerTally:
         self._spellings[key][case.expected] += 1
         if len(self._questions[key]) < _ENOUGH_QUESTIONS:
             self._questions[key].add(question)
+        if len(self._sample) < _SAMPLED_QUESTIONS and case.messages:
+            self._sample.append((label_key(case.messages[-1]["content"]), key))
 
     def _commonest(self, key: str) -> str:
         counts: Counter[str] = Counter()
@@ -77,11 +83,26 @@ class AnswerTally:
         return max(counts, key=lambda spelling: (counts[spelling], spelling))
 
     def _look_like_names(self) -> bool:
-        """Not quantities, JSON or stock sentences, which may recur and still be a few of many right answers."""
+        """Not quantities, codes, JSON or stock sentences, which may recur and still be a few of many right answers."""
         keys = self._spellings.keys()
         if len(keys) > _MOST_RATINGS and all(map(_NUMBER.fullmatch, keys)):
             return False
+        if any(map(_CODE.search, keys)):
+            return False
         return 2 * sum(bool(_FREE_TEXT.search(key)) for key in keys) < len(keys)
+
+    def _are_copied(self) -> bool:
+        """Whether each question holds its own answer and no other, as in extraction. A list of options holds all."""
+        answers = {answer for _, answer in self._sample}
+        copied = 0
+        for question, answer in self._sample:
+            if answer in question and not any(other in question for other in answers if other not in answer):
+                copied += 1
+        return copied >= _MOSTLY_COPIED * len(self._sample) > 0
+
+    def _are_an_open_set(self) -> bool:
+        singletons = sum(len(questions) == 1 for questions in self._questions.values())
+        return singletons > _MOST_SINGLETONS * len(self._questions) or self._are_copied()
 
     def _most_answers_recur(self) -> bool:
         few = _FEW_NAMED_LABELS if self._has_label_column else _FEW_ANSWERS
@@ -89,14 +110,15 @@ class AnswerTally:
         recurring = sum(len(self._questions[key]) >= needed for key in self._spellings)
         return 2 * recurring >= len(self._spellings) > 0
 
+    def _could_be_labels(self) -> bool:
+        if not self._most_answers_recur() or has_contact_details(self._spellings):
+            return False
+        return self._has_label_column or (self._look_like_names() and not self._are_an_open_set())
+
     @property
     def labels(self) -> list[str] | None:
         """The distinct answers, if they are classes. Other answers are the user's data, and are never stored."""
-        if not self._most_answers_recur() or has_contact_details(self._spellings):
-            return None
-        if not self._has_label_column and not self._look_like_names():
-            return None
-        return self.choices
+        return self.choices if len(self._spellings) > 1 and self._could_be_labels() else None
 
     @property
     def choices(self) -> list[str] | None:
@@ -116,8 +138,10 @@ class AnswerTally:
 
     def labels_after(self, earlier: Collection[str] | None) -> list[str] | None:
         """The labels of a model that knew the `earlier` ones, once it has also learned these answers."""
-        if not earlier or not self.are_mostly_among(earlier) or has_contact_details(self._spellings):
+        if not earlier or has_contact_details(self._spellings):
             return self.labels
+        if not (self.are_mostly_among(earlier) or self.are_classes or self._could_be_labels()):
+            return None
         kept = [label for label in earlier if label_key(label) not in self._spellings]
         return sorted([*kept, *map(self._commonest, self._spellings)])
 

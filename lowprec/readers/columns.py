@@ -12,7 +12,8 @@ NAMES = {
     "system": ("system", "system_prompt"),
     "text": ("text", "content"),
 }
-LABELS = ("label", "category", "intent", "class", "sentiment", "topic")  # beside a text, what it is classified as
+# Beside a text, what it is classified as.
+LABELS = ("label", "labels", "category", "intent", "class", "sentiment", "topic", "target")
 KNOWN = frozenset(name for names in NAMES.values() for name in names)
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import regex
 
 from lowprec.data.cases import Case
-from lowprec.data.json_answers import may_be_json
+from lowprec.data.json_answers import may_be_json, split_reasoning
 from lowprec.decoding.answers import Answer
 from lowprec.errors import ConfigError, RunError
 from lowprec.paths import user_path
@@ -24,9 +24,11 @@ from lowprec.scoring.numbers import Number, final_number
 from lowprec.storage import file_digest
 
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Yi}\p{Line_Break=Complex_Context}]"  # the last is Thai and its kin
-# A character of a script that puts no space between words, or an emoji, with its marks; a number; or a word.
+# A character of a script that puts no space between words, or an emoji, with its marks; a number; a letter with a
+# sign, as in A- and C++; or a word.
 _WORD = regex.compile(
-    rf"(?={_UNSPACED}|\p{{Extended_Pictographic}})\X|(?:(?<!\S)-)?\d+(?:[.,]\d+)+|(?<!\S)-\d+|(?:(?!{_UNSPACED})\w)+"
+    rf"(?={_UNSPACED}|\p{{Extended_Pictographic}})\X|(?:(?<!\S)-)?\d+(?:[.,]\d+)+|(?<!\S)-\d+|"
+    rf"\b[a-z][-+#]\+?(?![\w+])|(?:(?!{_UNSPACED})\w)+"
 )
 _LARGEST_SCORE = 3e38  # what is finite in fp32, and can be squared in float64
 _TAKEN_NAMES = ("loss", "prompt", "expected", "completion", "cut_short", "tool_calls", "expected_tool_calls")
@@ -34,7 +36,7 @@ _TAKEN_NAMES = ("loss", "prompt", "expected", "completion", "cut_short", "tool_c
 
 def said(text: str) -> str:
     """An answer without the reasoning before it, or the space around it."""
-    return text.rpartition("</think>")[2].strip()
+    return split_reasoning(text)[1]
 
 
 def _comparable(value: Any) -> Any:

@@ -5,6 +5,7 @@ rounds to six places, so that 1e-7 equals 2e-7, and limits its time by a signal,
 """
 
 import functools
+import itertools
 import threading
 import unicodedata
 from dataclasses import dataclass
@@ -16,8 +17,18 @@ import regex
 _LONGEST_NUMBER, _LONGEST_FORMULA = 1000, 80
 _MOST_POWERS, _MOST_BRACES, _MOST_PARENTHESES = 2, 8, 3
 _DIGITS = 30  # to which an irrational value is compared
-_SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
-_SCALES |= {"k": 10**3, "lakh": 10**5, "crore": 10**7, "千": 10**3, "万": 10**4, "萬": 10**4, "亿": 10**8, "億": 10**8}
+_SCALE_WORDS = {
+    10**2: "hundred 百",
+    10**3: "thousand k mil mille tausend 千 천 тыс тысяч",
+    10**4: "万 萬 만",
+    10**5: "lakh 十万",
+    10**6: "million millions millones millionen mn mio 百万 백만 млн",
+    10**7: "crore 千万 천만",
+    10**8: "亿 億 억",
+    10**9: "billion bn milliard milliards milliarden mrd 十亿 млрд",
+    10**12: "trillion tn 万亿 兆 трлн",
+}
+_SCALES = {word: scale for scale, words in _SCALE_WORDS.items() for word in words.split()}
 _SIGNS = str.maketrans({"−": "-", "–": "-", "⁄": "/", "÷": "/", "٫": ".", "٬": ",", "٪": "%", "’": "'", "⋅": "·"})
 _FRAC = "⌿"  # stands for \frac, so that a number is a run of single characters
 _OPERAND_END, _OPERAND_START = r"[\dπ})]", rf"[\dπ√{_FRAC}{{(]"
@@ -26,6 +37,10 @@ _OPERAND_END, _OPERAND_START = r"[\dπ})]", rf"[\dπ√{_FRAC}{{(]"
 _SPELLINGS = [
     (regex.compile(pattern), replacement)
     for pattern, replacement in (
+        (r"(?<=\p{Sc} ?[\d.,]+) ?[mM]\b|(?<=\d)M\b", " million"),
+        (r"(?<=\p{Sc} ?[\d.,]+) ?[bB]\b|(?<=\d)B\b", " billion"),
+        (r"(?i)(?:\bminus |\bnegative |[负負]|\A\s*- )(?=\d)", " -"),
+        (r"(\d{1,9})\.(\d{0,9})\\(?:overline|bar)\{(\d{1,9})\}", lambda found: _recurring(*found.groups())),
         (r"\\(?:left|right|displaystyle)\b|\\[!()\[\]]|\\?\p{Sc}", ""),
         (r"\\[,;: ]|[^\S\n]+", " "),
         (r"\\(?:text|mathrm|mathbf|mbox)\w{0,2}\{([^{}]*)\}", r" \1"),
@@ -45,6 +60,7 @@ _SPELLINGS = [
         (rf"(?<={_OPERAND_END} ?)[*·](?= ?{_OPERAND_START})", "×"),
         (r"\^(?:\((-?\d+)\)|([-+]?\d+(?:\.\d+)?))", r"^{\1\2}"),
         (r"(?<=[a-z]{2}|[\d /][ms])\^\{-?[123]\}", ""),  # of a unit
+        (r"(?<=\d ?(?:[a-z]{1,2} )?(?:[ck]?m|ft|in|[A-Z]{2}))[234]\b", ""),  # as in m2 and CO2
         (rf"(?<={_OPERAND_END}) ?([-+×/^±]) ?(?=-?{_OPERAND_START})", r"\1"),
         (rf"(?<=[{{(]) | (?=[}})])|(?<=\}}) (?=\{{)|(?<=[\d}}-]) (?=[π√{_FRAC}])", ""),
         (r"(?<![\d.,])\d{1,3}(?:[ ']\d{3})+(?![\d/])", lambda found: regex.sub("[ ']", "", found[0])),
@@ -56,7 +72,9 @@ _SPELLINGS = [
 _RUN = regex.compile(
     rf"(?:[-+±×/^%.,:;(){{}}\[\]\dπ√{_FRAC}]|(?<=[\d.])[eE](?=[-+]?\d)|(?<=\d)[千万萬亿億](?=\d))+",
 )
-_SCALE = regex.compile(r"(?i) ?([千万萬亿億]|[a-z]+)")
+_SCALE = regex.compile(r" ?([十百千万萬亿億兆]+|[백천만억]+|\p{Cased}+)")
+_BETWEEN_PARTS = regex.compile(r" ?(?:\p{L}{1,8}\.?,?|[°'])? ?(?:and )?")  # of 3 hours 20 minutes, or of a list
+_VARIABLE = regex.compile(r"[abnxyz]\b")
 _FUNCTION = regex.compile(r"(?:\b(?:ln|log|exp|sin|cos|tan) ?|_)$")
 _BOXED = regex.compile(r"\\boxed ?(?P<group>\{(?:[^{}]++|(?&group))*+\})")
 
@@ -81,8 +99,11 @@ class Number:
     value: Fraction | None
     is_percentage: bool = False
     ends_a_series: bool = False  # as in 3-5 or 1,2,3
+    earlier_parts: tuple[str, ...] = ()  # the 3 of 3 hours 20 minutes
 
     def is_right_for(self, expected: "Number") -> bool:
+        if expected.earlier_parts and self.earlier_parts[-len(expected.earlier_parts) :] != expected.earlier_parts:
+            return False
         if self.value is None or expected.value is None or expected.ends_a_series:
             return self.written == expected.written
         if self.is_percentage == expected.is_percentage:
@@ -95,13 +116,20 @@ class Number:
 def final_number(text: str) -> Number | None:
     """The number in the last `\\boxed{}`, or else the last in the text."""
     boxed = _BOXED.match(text, max(0, text.rfind("\\boxed")))
-    text = _respelled(boxed["group"][1:-1].rpartition("=")[2] if boxed else text)
+    if boxed:
+        text = boxed["group"][1:-1]
+        if not regex.search(r"=.*[,;].*=|[<>]=", text):  # several equations are one answer
+            text = text.rpartition("=")[2]
+    text = _respelled(text)
     runs = [run for run in _RUN.finditer(text) if regex.search(r"[\dπ]", run[0])]
     if not runs:
         return None
     before, after = text[: runs[-1].start()], text[runs[-1].end() :]
-    if boxed and (len(runs) > 1 or regex.search(r"[-+\\]", before + after) or regex.search(r"\b[a-z]$", before)):
+    has_variable = regex.search(r"\b[a-z]$", before) or _VARIABLE.match(after)
+    if boxed and (len(runs) > 1 or has_variable or regex.search(r"[-+\\<>≤≥≠]", before + after)):
         return Number(text.replace(" ", ""), None)
+    if runs[-1][0].startswith("^") and before[-1:].isalpha():  # a power of a variable
+        return Number(before.split()[-1] + runs[-1][0].rstrip(".,"), None)
     written = _trimmed(runs[-1][0], follows_a_word=before[-1:].isalpha())
     if function := _FUNCTION.search(before[-8:]):
         return Number(function[0].strip() + written, None)
@@ -112,7 +140,23 @@ def final_number(text: str) -> Number | None:
         return Number(written, Fraction(series["last"]), ends_a_series=True)
     if value is not None and runs[-1][0].endswith(written) and (word := _SCALE.match(after)):
         value *= 1 if word[0] in (" k", " K") else _SCALES.get(word[1].lower(), 1)  # that K is kelvin
-    return Number(written, value, is_percentage=written.endswith("%"))
+    return Number(written, value, is_percentage=written.endswith("%"), earlier_parts=_earlier_parts(text, runs))
+
+
+def _earlier_parts(text: str, runs: list[regex.Match]) -> tuple[str, ...]:
+    """The numbers that only a unit or a comma sets apart from the last one, in a text that holds nothing else."""
+    line = text.rstrip().rfind("\n") + 1
+    runs = [run for run in runs if run.start() >= line]
+    gaps = (text[one.end() : following.start()] for one, following in itertools.pairwise(runs))
+    if not all(map(_BETWEEN_PARTS.fullmatch, gaps)):
+        return ()
+    return tuple(_trimmed(run[0], follows_a_word=False) for run in runs[:-1])
+
+
+def _recurring(whole: str, fixed: str, repeated: str) -> str:
+    """A recurring decimal as a fraction."""
+    value = (int(whole + fixed) + Fraction(int(repeated), 10 ** len(repeated) - 1)) / 10 ** len(fixed)
+    return str(value)
 
 
 def _respelled(text: str) -> str:

@@ -53,6 +53,9 @@ def test_a_test_file_takes_the_trained_spellings(tmp_path):
         [f"{name}@example.com" for name in "ab"] * 5,
         [f"{name} Smith" for name in "ABCDEFGHIJ"] * 2,
         ["none"] * 100 + [f"{name} Smith" for name in "ABCDEFGHIJ"],
+        ["I am Bob"] * 3,
+        [f"{name} Smith" for name in "ABCDE"] * 3 + [f"{name} Smith" for name in "FGHIJ"],
+        ["PIN 4821", "pw hunter2", "Door code 90210#"] * 2,
         [str(a + b) for a in range(10) for b in range(10)],
     ],
 )
@@ -71,7 +74,23 @@ def test_a_small_set_of_classes_is_labels(tmp_path, answers, column):
 
 def test_a_few_more_rows_leave_a_model_its_other_labels(tmp_path):
     assert loaded(tmp_path, ["a", "d"]).answers.labels_after(["a", "b", "c"]) == ["a", "b", "c", "d"]
-    assert loaded(tmp_path, ["x", "y"] * 2).answers.labels_after(["a", "b", "c"]) == ["x", "y"]
+    assert loaded(tmp_path, ["x", "y"] * 2).answers.labels_after(["a", "b", "c"]) == ["a", "b", "c", "x", "y"]
+    assert loaded(tmp_path, ["refund"] * 12).answers.labels_after(["a", "b"]) == ["a", "b", "refund"]
+    assert loaded(tmp_path, [f"It is on page {n}." for n in range(9)]).answers.labels_after(["a", "b"]) is None
+
+
+@pytest.mark.parametrize(("question", "are_labels"), [("I fly to {}.", False), ("Oslo or Rome? I like {}.", True)])
+def test_answers_that_are_copied_from_their_question_are_an_open_set(tmp_path, question, are_labels):
+    rows = [
+        {"question": f"{n}. {question.format(city)}", "answer": city} for n in range(4) for city in ("Oslo", "Rome")
+    ]
+    examples = load_examples(DatasetConfig(write_jsonl(tmp_path / "a.jsonl", *rows)), TOKENIZER, keep_cases=True)
+    assert (examples.answers.labels is not None) == are_labels
+
+
+def test_the_templates_text_around_an_answer_is_not_trained_twice(tmp_path):
+    wrapped = loaded(tmp_path, ["<|im_start|>assistant\nyo<|im_end|>\n<|im_start|>", "yo<|im_end|>"])
+    assert [case.expected for case in wrapped.cases()] == ["yo", "yo"]
 
 
 @seeded

@@ -31,10 +31,22 @@ ROWS = [
     [r"5\sqrt{3}"],
     [r"\frac{\pi}{2}", "π/2", "pi/2"],
     [r"\frac{3\pi}{2}"],
-    ["5 million", "5,000,000", "500万", "5000k"],
+    ["5 million", "5,000,000", "500万", "5000k", "$5M", "£5m", "5百万", "5 млн", "500만"],
+    ["$5B", "5bn", "50亿"],
+    ["50 m2", "50 g CO2"],
+    ["70 m2"],
+    ["-5", "- 5", "minus 5", "负5"],
+    ["5"],
+    ["3x^2"],
+    ["5x^2"],
+    [r"\boxed{x<5}"],
+    [r"\boxed{x>5}"],
+    [r"\boxed{2x}"],
+    [r"\boxed{x=1, y=2}"],
+    [r"\boxed{x=7, y=2}"],
     ["5 thousand"],
     ["0.333333333333"],
-    ["1/3"],
+    ["1/3", r"0.\overline{3}"],
     ["3:45", "at 3:45."],
     ["2:45"],
     ["45"],
@@ -69,6 +81,18 @@ def test_a_number_equals_its_other_spellings_and_nothing_else(row):
 )
 def test_percentages_and_ranges(answer, expected, right):
     assert is_right(answer, expected) == right
+
+
+@pytest.mark.parametrize(
+    ("expected", "right", "wrong"),
+    [
+        ("3 hours 20 minutes", "It takes 3 h and 20 min.", "7 hours 20 minutes"),
+        ("1h30", "1 h 30", "2h30"),
+        ("1, 2, 3", "So: 1, 2, 3.", "9, 9, 3"),
+    ],
+)
+def test_every_part_of_a_compound_value_counts(expected, right, wrong):
+    assert is_right(right, expected) and not is_right(wrong, expected)
 
 
 def test_it_works_off_the_main_thread():
