@@ -5,7 +5,7 @@ BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
-.PHONY: install demo test test-slow lint versions gpu gpu-check gpu-test-sparse
+.PHONY: install demo test test-slow lint keys versions gpu gpu-check gpu-test-sparse
 
 install: .venv/installed
 
@@ -53,3 +53,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# After a built-in recipe's keys change: the table that `tune run RECIPE --help` prints.
+keys: install
+	$(BIN)/python -c "from lowprec.cli.keys import write_built_in_keys; write_built_in_keys()"

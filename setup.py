@@ -43,6 +43,7 @@ setup(
     package_dir={"lowprec": "lowprec", "lowprec.recipes": "recipes", "lowprec.configs": "configs"},
     package_data={
         "lowprec": ["py.typed"],
+        "lowprec.cli": ["keys.tsv"],
         "lowprec.scoring": ["report.html"],
         "lowprec.configs": ["*.yaml", "*.jsonl"],
     },

@@ -3,7 +3,7 @@
 import collections
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from lowprec.compression.gptq.windows import CALIBRATION_TOKENS, WINDOW
 from lowprec.compression.sensitivity import FITTING_TOKENS, JUDGING_TOKENS, measure_losses
 from lowprec.compression.updates import check_update, keeping_update, stochastic_weights
 from lowprec.compression.windows import written_windows
+from lowprec.config.schema import setting
 from lowprec.errors import ConfigError
 from lowprec.formats import FLOATS, FORMATS, MIXES
 from lowprec.models.memory import PROCESS_BYTES
@@ -31,10 +32,10 @@ Weights = Iterator[tuple[str, Tensor | Blocks]]
 class QuantizerConfig:
     """The `quantizer` section: the format to write or the size to fill, and the method of rounding."""
 
-    format: str = field(default="q8_0", metadata={"instead_of": "max_size"})
-    method: str | None = None
-    distill_tokens: int = 128 * WINDOW
-    max_size: str | None = None
+    format: str = setting("q8_0", "q8_0, q6_k, q5_k_m, q4_k_m, q4_0, ...", common=True, instead_of="max_size")
+    method: str | None = setting(None, "rtn, gptq or distill; by default gptq below 8 bits")
+    distill_tokens: int = setting(128 * WINDOW, "How many tokens distill trains on")
+    max_size: str | None = setting(None, "In place of a format, the largest file, such as 92MB", common=True)
 
     def __post_init__(self) -> None:
         self.format = parse_format(self.format)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from lowprec.config.interpolation import escape
+from lowprec.config.schema import setting
 from lowprec.errors import ConfigError
 from lowprec.notices import notice
 from lowprec.paths import at_revision
@@ -22,16 +23,20 @@ class RecipeConfig:
     """The keys that every recipe has. docs/config.md describes them."""
 
     recipe: str | None = None
-    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    adapter: str | None = None
-    device: str = "auto"
-    dtype: str = "auto"
-    seed: int = 0
-    output_dir: str | None = None
-    overwrite: bool = False
-    trust_remote_code: bool = False
-    threads: int | None = None
-    revision: str | None = None
+    model: str = setting(
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "A hub name, a model's or adapter's folder, an earlier run or a .gguf file",
+        common=True,
+    )
+    adapter: str | None = setting(None, "A LoRA adapter to apply to the model")
+    device: str = setting("auto", "cpu, cuda, cuda:1, rocm or mps; auto takes an accelerator")
+    dtype: str = setting("auto", "bf16, fp16 or fp32; auto takes what the device has")
+    seed: int = setting(0, "Seeds everything random")
+    output_dir: str | None = setting(None, "Where results go; by default a new folder in runs/", common=True)
+    overwrite: bool = setting(False, "Replace an earlier run in output_dir")
+    trust_remote_code: bool = setting(False, "Let a model's folder run its own Python code")
+    threads: int | None = setting(None, "CPU threads; by default they follow the machine")
+    revision: str | None = setting(None, "A branch, tag or commit of a model on the hub")
 
     def __post_init__(self) -> None:
         self.model = at_revision(self.model, self.revision)  # so that every recipe follows it, a user's own too

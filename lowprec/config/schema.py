@@ -16,6 +16,12 @@ from lowprec.errors import ConfigError
 Tree = dict[str, Any]
 
 
+def setting(default: Any, meaning: str, *, common: bool = False, secret: bool = False, **metadata: Any) -> Any:
+    """A config's field, with its line in `--help`. Those that are `common` are listed first."""
+    metadata |= {"meaning": meaning, "common": common}
+    return dataclasses.field(default=default, repr=not secret, metadata=metadata)
+
+
 @dataclasses.dataclass(frozen=True)
 class Key:
     kind: Any

@@ -1,18 +1,19 @@
-"""Convert a value, as a user typed it, to the type that its field declares."""
+"""Check a value against the type that its field declares, with pydantic, be it typed or from a program."""
 
 import contextlib
 import enum
+import functools
+import json
 import math
 import types
 import typing
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from lowprec.config.yaml_text import Unquoted
 from lowprec.errors import ConfigError
 
-_FLAGS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _NOUNS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
 NULLS = ("null", "Null", "NULL", "None", "none", "~", "")
 
@@ -31,20 +32,37 @@ def accepted(kind: Any) -> str:
     return " or ".join(_describe(option) for option in alternatives(kind) if option is not types.NoneType)
 
 
+@functools.cache
+def _validator(kind: Any) -> Any:
+    from pydantic import TypeAdapter  # only now, so that commands that check nothing start sooner
+
+    return TypeAdapter(kind)
+
+
 def convert(value: Any, kind: Any, key: str) -> Any:
-    """`value` as a `kind`. Text is a union's last resort, so `bool | str` reads `true` as a flag."""
-    options = [option for option in alternatives(kind) if option is not types.NoneType]
-    optional = types.NoneType in alternatives(kind)
-    if optional and (value is None or (isinstance(value, Unquoted) and value in NULLS and not is_text(kind))):
+    """`value`, from YAML or the command line, as a `kind`."""
+    is_null = isinstance(value, Unquoted) and value in NULLS and not is_text(kind)
+    if types.NoneType in alternatives(kind) and (value is None or is_null):
         return None
-    for option in sorted(options, key=lambda option: (option in (str, Path), option is bool, option is float)):
-        with contextlib.suppress(ValueError, OverflowError):
-            return _convert(value, option, key)
-    wanted = accepted(kind)
+    with contextlib.suppress(ValueError, OverflowError):
+        return _validator(_as_typed(kind)).validate_python(value)
     if value is None or value == "":
-        raise ConfigError(f"{key} has no value. Give it {wanted}, or leave it out (~{key}) for its default.")
+        raise ConfigError(f"{key} has no value. Give it {accepted(kind)}, or leave it out (~{key}) for its default.")
     advice = " In YAML, put text that holds a colon or brackets in quotes." if is_text(kind) else ""
-    raise ConfigError(f"{key} must be {wanted}, not {value!r:.80}.{advice}")
+    raise ConfigError(f"{key} must be {accepted(kind)}, not {value!r:.80}.{advice}")
+
+
+def check_type(value: Any, kind: Any, key: str) -> None:
+    """Refuse a program's value that is not a `kind` already."""
+    try:
+        _validator(kind).validate_python(value, strict=True)
+    except ValueError:
+        raise ConfigError(f"{key} must be {accepted(kind)}, not {value!r:.40}.") from None
+
+
+def from_json(kind: Any, value: Any) -> Any:
+    """A stored JSON value as the dataclass `kind`, or a ValueError. Keys that have no field are passed over."""
+    return _validator(kind).validate_json(json.dumps(value), strict=True)
 
 
 def guess(value: Any) -> Any:
@@ -77,36 +95,47 @@ def _describe(kind: Any) -> str:
     return _NOUNS.get(origin, "a mapping of `key: value`" if origin is dict else str(kind))
 
 
-def _convert(value: Any, kind: Any, key: str) -> Any:
+@functools.cache
+def _as_typed(kind: Any) -> Any:
+    """`kind`, annotated to take values as people type them: `a,b` for a list, `1e3`, a choice in any letter case."""
+    from pydantic import BeforeValidator, Field
+
     origin, arguments = typing.get_origin(kind) or kind, typing.get_args(kind)
+    if kind in (types.NoneType, ...):
+        return kind
+    if len(options := alternatives(kind)) > 1:
+        # Text is a union's last resort, so that `bool | str` reads `true` as a flag.
+        ordered = sorted(options, key=lambda option: (option in (str, Path), option is bool, option is float))
+        union = typing.Union[tuple(map(_as_typed, ordered))]  # type: ignore[valid-type]  # noqa: UP007
+        is_optional = len(options) == 2 and types.NoneType in options
+        return union if is_optional else Annotated[union, Field(union_mode="left_to_right")]
     if kind is Any:
-        return guess(value)
-    if origin is Sequence:  # a list, or one item that is taken whole, commas and all
-        return _convert([value] if isinstance(value, str) else value, list[arguments[0]], key)  # type: ignore[valid-type]
+        return Annotated[Any, BeforeValidator(guess)]
+    if origin is dict:
+        return origin[tuple(map(_as_typed, arguments or (str, Any)))]
+    if origin is Sequence:  # one text is taken whole, commas and all
+        whole = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+        return Annotated[_as_typed(list[arguments[0]]), whole]  # type: ignore[valid-type]
     if origin in (list, tuple):
-        if isinstance(value, str):
-            value = [Unquoted(item.strip()) for item in value.strip("()").split(",") if item.strip()]
-        if not isinstance(value, list | tuple):
-            raise ValueError
-        fixed = origin is tuple and arguments and ... not in arguments
-        kinds = arguments if fixed else (arguments or (Any,))[:1] * len(value)
-        return origin(convert(item, of, key) for item, of in zip(value, kinds, strict=True))
-    if origin is dict and isinstance(value, dict):
-        key_kind, of = arguments or (str, Any)
-        return {convert(name, key_kind, key): convert(item, of, key) for name, item in value.items()}
+        items = arguments or {list: (Any,), tuple: (Any, ...)}[origin]
+        return Annotated[origin[tuple(map(_as_typed, items))], BeforeValidator(_split_at_commas)]
+    return Annotated[kind, BeforeValidator(lambda value: _scalar(value, kind))]
+
+
+def _split_at_commas(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    return [Unquoted(item.strip()) for item in value.strip("()").split(",") if item.strip()]
+
+
+def _scalar(value: Any, kind: Any) -> Any:
     if value is None or isinstance(value, list | tuple | dict):
-        raise ValueError
+        raise ValueError("it is not one value")
     if kind in (str, Path):
-        return kind(str(value))
+        return str(value)
     text = str(value).strip().lower()
-    if kind is float and not math.isnan(number := float(text.replace(".inf", "inf"))):
+    if kind is float or (kind is int and not text.lstrip("+-").isdigit()):
+        if math.isnan(number := float(text.replace(".inf", "inf"))):
+            raise ValueError("it is not a number")
         return number
-    if kind is int:
-        with contextlib.suppress(ValueError):
-            return int(text)
-        if float(text).is_integer():
-            return int(float(text))
-    choices = _FLAGS if kind is bool else {name.lower(): choice for name, choice in _choices(kind).items()}
-    if text in choices:
-        return choices[text]
-    raise ValueError
+    return {name.lower(): choice for name, choice in _choices(kind).items()}.get(text, text)

@@ -1,9 +1,10 @@
 """A config's dataset section."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from lowprec.chat.templates import check_template_args
+from lowprec.config.schema import setting
 from lowprec.errors import ConfigError
 
 ROLES = ("system", "input", "output", "messages", "text", "chosen", "rejected")
@@ -15,25 +16,27 @@ class Template:
     """Texts with `{column}` fields, from which a record's input and output are built."""
 
     # Verbatim, so that "${price}" is a dollar sign and a column.
-    input: str | None = field(default=None, metadata={"verbatim": True})
-    output: str | None = field(default=None, metadata={"verbatim": True})
+    input: str | None = setting(None, "The question, with {column} fields", verbatim=True)
+    output: str | None = setting(None, "The answer, with {column} fields", verbatim=True)
 
 
 @dataclass
 class DatasetConfig:
     """Where a dataset is and how to read it. docs/data.md describes each key."""
 
-    source: str = "sample"
-    name: str | None = None
-    split: str | None = None
-    revision: str | None = None
-    column_map: dict[str, str] | None = None
-    template: Template | None = None
-    system: str | None = field(default=None, metadata={"verbatim": True})
-    max_seq_len: int | None = None
-    max_examples: int | None = None
-    train_on_input: bool = False
-    template_args: dict[str, Any] | None = None
+    source: str = setting("sample", "A file, a folder, a glob or a hub dataset", common=True)
+    name: str | None = setting(None, "A workbook's sheet, or a hub dataset's configuration")
+    split: str | None = setting(None, "A hub dataset's split, or a word in the files' paths")
+    revision: str | None = setting(None, "A hub dataset's branch, tag or commit")
+    column_map: dict[str, str] | None = setting(
+        None, "Which column is what, as in column_map.input=Message", common=True
+    )
+    template: Template | None = setting(None, "Texts built from several columns")
+    system: str | None = setting(None, "A system prompt for every example", verbatim=True)
+    max_seq_len: int | None = setting(None, "Longer examples are truncated")
+    max_examples: int | None = setting(None, "Use only the first so many")
+    train_on_input: bool = setting(False, "Train on the prompts too")
+    template_args: dict[str, Any] | None = setting(None, "Variables for the chat template")
 
     def __post_init__(self) -> None:
         if not self.source.strip():

@@ -2,11 +2,14 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from typing import Any
 
 from lowprec.chat.stop_tokens import stop_tokens
 from lowprec.chat.templates import check_template_args, check_text
+from lowprec.config.schema import keys as schema_keys
+from lowprec.config.schema import setting
+from lowprec.config.values import check_type
 from lowprec.data.labels import MAX_LABELS
 from lowprec.decoding.answers import AnswerForm
 from lowprec.decoding.constraints import Grammar
@@ -23,9 +26,6 @@ from lowprec.training_info.info import TrainingInfo
 
 MAX_ANSWERS = 128  # to one prompt
 MAX_STOPS, MAX_STOP_LENGTH = 16, 256
-_WHOLE_NUMBERS = ("max_new_tokens", "min_new_tokens", "top_k", "n")
-_NUMBERS = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
-_VERBATIM = {"verbatim": True}
 _ENDINGS = ("stop", "min_new_tokens")
 _ANY = ["any"]  # as `choices`, it lifts a constraint
 
@@ -45,20 +45,24 @@ def _texts(key: str, value: Any) -> list[str]:
 class Generation:
     """docs/generate.md describes each key. One that is None is left to `for_model`, and then to `Sampling`."""
 
-    max_new_tokens: int | None = None
-    min_new_tokens: int | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    stop: Sequence[str] | None = field(default=None, metadata=_VERBATIM)
-    n: int = 1
-    choices: list[str] | None = field(default=None, metadata=_VERBATIM)
-    json_schema: dict[str, Any] | str | None = field(default=None, metadata=_VERBATIM)
-    template_args: dict[str, Any] | None = None
+    max_new_tokens: int | None = setting(None, "The longest answer", common=True)
+    min_new_tokens: int | None = setting(None, "The shortest answer")
+    temperature: float | None = setting(None, "0 takes the likeliest token; higher is more varied", common=True)
+    top_k: int | None = setting(None, "Sample among so many likeliest tokens")
+    top_p: float | None = setting(None, "Sample among the likeliest tokens with this much probability")
+    min_p: float | None = setting(None, "Drop tokens below this share of the likeliest one's probability")
+    repetition_penalty: float | None = setting(None, "Above 1, discourages tokens of the prompt and the answer")
+    presence_penalty: float | None = setting(None, "Discourages tokens that the answer has")
+    frequency_penalty: float | None = setting(None, "Discourages them by how often it has them")
+    stop: Sequence[str] | None = setting(None, "Texts before which the answer ends", verbatim=True)
+    n: int = setting(1, "Answers to each prompt")
+    choices: list[str] | None = setting(
+        None, "The allowed answers; labels for the training data's; any for no limit", verbatim=True
+    )
+    json_schema: dict[str, Any] | str | None = setting(
+        None, "A JSON schema that the answer follows: a file, or inline", verbatim=True
+    )
+    template_args: dict[str, Any] | None = setting(None, "Variables for the chat template")
 
     @classmethod
     def names(cls) -> list[str]:
@@ -109,15 +113,11 @@ class Generation:
 
     def sampling(self, seed: int) -> Sampling:
         # A config has converted its values already. Those of a script or a request are as they were given.
-        for key in (*_WHOLE_NUMBERS, *_NUMBERS):
-            value, kinds = getattr(self, key), (int,) if key in _WHOLE_NUMBERS else (int, float)
-            if (isinstance(value, bool) or not isinstance(value, kinds)) and (value is not None or key == "n"):
-                noun = "a whole number" if key in _WHOLE_NUMBERS else "a number"
-                raise ConfigError(f"{key} must be {noun}, not {value!r:.40}.")
+        for key, value in self.given().items():
+            if key not in ("stop", *CONSTRAINTS):
+                check_type(value, schema_keys(Generation)[key].kind, key)
         if not 1 <= self.n <= MAX_ANSWERS:
             raise ConfigError(f"n must be from 1 to {MAX_ANSWERS}, not {self.n}.")
-        if not isinstance(self.template_args, dict | None):
-            raise ConfigError(f"template_args must be a mapping of names to values, not {self.template_args!r:.40}.")
         check_template_args(self.template_args)
         keys = {key.name: getattr(self, key.name) for key in fields(Sampling) if key.name != "seed"}
         keys["max_new_tokens"] = (

@@ -9,6 +9,7 @@ from typing import Any
 from tqdm import tqdm
 
 from lowprec.chat.prompts import Prompt
+from lowprec.config.schema import setting
 from lowprec.data import Examples
 from lowprec.data.cases import Case
 from lowprec.data.questions import Seen
@@ -34,8 +35,10 @@ _COMPARED_WHOLE = ("exact_match", "json", "tool_call")  # by these, an answer fa
 class ScoringConfig:
     """The keys `metric` and `generation`, for a recipe's `Config` to inherit. docs/scoring.md describes them."""
 
-    metric: list[str] | None = None
-    generation: Generation | None = None
+    metric: list[str] | None = setting(
+        None, "How answers are scored: exact_match, json, number, f1, ... or FILE.py:FUNCTION", common=True
+    )
+    generation: Generation | None = setting(None, "How the answers to score are written")
 
     def with_trained_metric(self, info: TrainingInfo) -> "ScoringConfig":
         """With the metric of the run that trained the model, unless one is set. `metric=[]` sets none."""

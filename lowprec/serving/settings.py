@@ -1,8 +1,9 @@
 """The keys of a server."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from lowprec.config.common import RecipeConfig
+from lowprec.config.schema import setting
 from lowprec.decoding.generation import Generation
 from lowprec.errors import ConfigError
 
@@ -14,16 +15,16 @@ _USUAL_CONTEXT = 8192
 class ServerConfig(Generation, RecipeConfig):
     """The keys of `serve`. Those of `Generation` are the requests' defaults."""
 
-    host: str = "127.0.0.1"
-    port: int = 8000
-    api_key: str | None = field(default=None, repr=False)
-    allowed_hosts: list[str] | None = None
-    batch_size: int = 16
-    max_queue: int = 256
-    max_context: int | None = None
-    max_body_bytes: int = 2_000_000
-    system: str | None = field(default=None, metadata={"verbatim": True})
-    as_trained: bool = True
+    host: str = setting("127.0.0.1", "The address to listen on", common=True)
+    port: int = setting(8000, "The port; 0 picks a free one", common=True)
+    api_key: str | None = setting(None, "The key that clients must send; none for no key", common=True, secret=True)
+    allowed_hosts: list[str] | None = setting(None, "More names by which the server may be called")
+    batch_size: int = setting(16, "Answers written at once")
+    max_queue: int = setting(256, "Answers that may wait beyond those")
+    max_context: int | None = setting(None, "The most tokens of a prompt and its answer")
+    max_body_bytes: int = setting(2_000_000, "The largest request")
+    system: str | None = setting(None, "A system prompt for chats that have none", verbatim=True)
+    as_trained: bool = setting(True, "Ask a fine-tune as it was trained")
 
     def check(self) -> None:
         if not self.host.strip():

@@ -7,6 +7,7 @@ import torch
 
 from lowprec.config.common import RecipeConfig, command_line
 from lowprec.config.output import Output, check_output
+from lowprec.config.schema import setting
 from lowprec.data import DatasetConfig, Examples
 from lowprec.data.load import load_examples
 from lowprec.data.questions import Seen
@@ -32,9 +33,9 @@ class EvaluateConfig(ScoringConfig, RecipeConfig):
     """The keys of `evaluate`."""
 
     dataset: DatasetConfig = field(default_factory=lambda: DatasetConfig(BUNDLED_DATA))
-    reference: str | None = None
-    as_trained: bool = True
-    share_prefixes: bool = True
+    reference: str | None = setting(None, "A model to compare with", common=True)
+    as_trained: bool = setting(True, "Ask a fine-tune as it was trained")
+    share_prefixes: bool = setting(True, "Compute once the tokens with which several examples begin")
 
 
 class Evaluation:

@@ -3,7 +3,7 @@
 import io
 import json
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
@@ -11,6 +11,7 @@ import torch
 from lowprec.chat.prompts import Prompt
 from lowprec.config.common import RecipeConfig, command_line
 from lowprec.config.output import check_output
+from lowprec.config.schema import setting
 from lowprec.decoding.answers import Answer
 from lowprec.decoding.backends import load_for_decoding
 from lowprec.decoding.chat import Chat
@@ -28,13 +29,13 @@ from lowprec.training_info.prompter import Prompter
 class GenerateConfig(Generation, RecipeConfig):
     """The keys of `generate`."""
 
-    prompt: str = field(default="Why is the sky blue?", metadata={"verbatim": True})
-    system: str | None = field(default=None, metadata={"verbatim": True})
-    chat: bool = True
-    prompts_file: str | None = None
-    batch_size: int = 1
-    interactive: bool = False
-    as_trained: bool = True
+    prompt: str = setting("Why is the sky blue?", "What to ask", common=True, verbatim=True)
+    system: str | None = setting(None, "A system prompt", verbatim=True)
+    chat: bool = setting(True, "false continues the prompt as plain text")
+    prompts_file: str | None = setting(None, "A file of prompts, in place of prompt", common=True)
+    batch_size: int = setting(1, "Prompts of that file decoded together")
+    interactive: bool = setting(False, "Chat in the terminal", common=True)
+    as_trained: bool = setting(True, "Ask a fine-tune as it was trained")
 
     def __post_init__(self) -> None:
         super().__post_init__()

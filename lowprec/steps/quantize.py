@@ -14,6 +14,7 @@ from lowprec.compression.quantizer import QuantizerConfig, peak_memory, quantize
 from lowprec.compression.windows import calibration_windows, measuring_windows, overlap
 from lowprec.config.common import RecipeConfig, command_line
 from lowprec.config.output import Output, check_output
+from lowprec.config.schema import setting
 from lowprec.data import DatasetConfig, Examples
 from lowprec.data.load import load_examples
 from lowprec.decoding.backends import load_for_decoding
@@ -35,10 +36,10 @@ class QuantizeConfig(ScoringConfig, RecipeConfig):
     """The keys of `quantize`."""
 
     quantizer: QuantizerConfig = field(default_factory=QuantizerConfig)
-    calibration: DatasetConfig | None = None
-    dataset_val: DatasetConfig | None = None
-    system: str | None = field(default=None, metadata={"verbatim": True})
-    as_trained: bool = True
+    calibration: DatasetConfig | None = setting(None, "Data on which GPTQ is fitted")
+    dataset_val: DatasetConfig | None = setting(None, "Data on which the result is measured")
+    system: str | None = setting(None, "A system prompt for the Modelfile", verbatim=True)
+    as_trained: bool = setting(True, "Ask a fine-tune as it was trained")
 
 
 class Quantization:

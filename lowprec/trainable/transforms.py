@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lowprec.config.schema import setting
 from lowprec.errors import ConfigError
 from lowprec.formats import FORMATS, block_format, parse_format
 from lowprec.nn.experts import STACKS, LoraStack
@@ -29,13 +30,15 @@ _JOINED_IN_EXPERTS = dict.fromkeys(("gate_proj", "up_proj", "w1", "w3"), "gate_u
 
 @dataclass
 class LoraConfig:
-    rank: int = 8
-    alpha: float | None = None  # twice the rank
-    dropout: float = 0.0
-    targets: list[str] | None = None  # all experts, and all linear layers but the head
-    base_format: str | None = None
-    train_tokens: list[str] | str | None = "auto"  # or the tokens themselves, or none
-    base_method: str | None = "auto"  # gptq where it can be; None, like rtn, rounds the base to nearest
+    rank: int = setting(8, "The adapter's rank")
+    alpha: float | None = setting(None, "Its scale times its rank; by default twice the rank")
+    dropout: float = setting(0.0, "Dropout on its input")
+    targets: list[str] | None = setting(None, "Module names; by default all linear layers but the head")
+    base_format: str | None = setting(None, "QLoRA: the format of the frozen base")
+    train_tokens: list[str] | str | None = setting(
+        "auto", "Tokens whose embeddings are trained too: auto, none or a list"
+    )
+    base_method: str | None = setting("auto", "How the base is rounded: gptq or rtn; auto is gptq where it can be")
 
     def __post_init__(self) -> None:
         if self.rank < 1:

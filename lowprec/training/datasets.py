@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lowprec.config.output import check_output
+from lowprec.config.schema import setting
 from lowprec.data import DatasetConfig, Examples
 from lowprec.data.column_templates import input_frame
 from lowprec.data.forms.base import Form
@@ -30,9 +31,11 @@ class FinetuneConfig(TrainingConfig):
     """The keys of `finetune`."""
 
     dataset: DatasetConfig = field(default_factory=DatasetConfig)
-    dataset_val: DatasetConfig | None = None
-    val_fraction: float | None = 0.0  # None: a tenth, unless there is a dataset_val
-    as_trained: bool = True
+    dataset_val: DatasetConfig | None = setting(None, "Held-out data")
+    val_fraction: float | None = setting(
+        0.0, "The share to hold out; null is a tenth, unless dataset_val is set", common=True
+    )
+    as_trained: bool = setting(True, "Read the data as the starting model's was read")
 
 
 @dataclass(frozen=True)

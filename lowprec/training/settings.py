@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lowprec.config import RecipeConfig
+from lowprec.config.schema import setting
 from lowprec.distributed.wire import WIRE_DTYPES
 from lowprec.errors import ConfigError
 from lowprec.formats import FORMATS, parse_format
@@ -24,13 +25,13 @@ def choose(key: str, value: str, choices: tuple[str, ...]) -> str:
 class OptimizerConfig:
     """A key left at None takes the optimizer's own default."""
 
-    lr: float = 5e-5
-    betas: list[float] | None = None
-    eps: float | None = None
-    weight_decay: float | None = None
-    rounding: str | None = None
-    state_bits: int | None = None
-    _component_: str | None = None
+    lr: float = setting(5e-5, "The learning rate", common=True)
+    betas: list[float] | None = setting(None, "AdamW's decay rates")
+    eps: float | None = setting(None, "AdamW's epsilon")
+    weight_decay: float | None = setting(None, "Decoupled weight decay")
+    rounding: str | None = setting(None, "How 16-bit weights are updated: stochastic, kahan or nearest")
+    state_bits: int | None = setting(None, "8, 16 or 32 bits for the optimizer's state")
+    _component_: str | None = setting(None, "Any torch optimizer, which gets the keys beside it")
     options: dict[str, Any] = field(default_factory=dict, metadata={"open": True})
 
     def __post_init__(self) -> None:
@@ -41,8 +42,8 @@ class OptimizerConfig:
 class EmbeddingOptimizerConfig:
     """Trains the token embedding, and a head that is tied to it, in place of `optimizer`."""
 
-    name: str = "rowwise_adagrad"
-    lr: float = 1e-3
+    name: str = setting("rowwise_adagrad", "The sparse optimizer")
+    lr: float = setting(1e-3, "Its learning rate")
 
     def __post_init__(self) -> None:
         self.name = choose("embedding_optimizer.name", self.name, ("rowwise_adagrad",))
@@ -52,8 +53,8 @@ class EmbeddingOptimizerConfig:
 
 @dataclass
 class SchedulerConfig:
-    name: str = "cosine"
-    num_warmup_steps: int = 0
+    name: str = setting("cosine", "cosine, linear or constant")
+    num_warmup_steps: int = setting(0, "Steps over which the learning rate rises")
 
     def __post_init__(self) -> None:
         self.name = choose("lr_scheduler.name", self.name, ("cosine", "linear", "constant"))
@@ -70,7 +71,7 @@ class SchedulerConfig:
 
 @dataclass
 class QatConfig:
-    format: str = "q4_0"
+    format: str = setting("q4_0", "The format whose rounding is trained through")
 
     def __post_init__(self) -> None:
         self.format = parse_format(self.format, FORMATS)
@@ -80,8 +81,8 @@ class QatConfig:
 class DistributedConfig:
     """Has no effect on one process."""
 
-    strategy: str = "ddp"
-    wire_dtype: str | None = None  # the run's dtype
+    strategy: str = setting("ddp", "ddp copies the model to each rank; fsdp shards it")
+    wire_dtype: str | None = setting(None, "How gradients are sent; by default in the run's dtype")
 
     def __post_init__(self) -> None:
         self.strategy = choose("distributed.strategy", self.strategy, ("ddp", "fsdp"))
@@ -93,34 +94,36 @@ class DistributedConfig:
 class TrainingConfig(ScoringConfig, ObjectiveSections, RecipeConfig):
     """The keys of a training run, but for its data. docs/finetune.md describes them."""
 
-    epochs: int | None = None  # 1, or with max_steps as many as that takes
-    max_steps: int | None = None
-    max_steps_per_epoch: int | None = None
-    batch_size: int = 4
-    gradient_accumulation_steps: int = 1
-    max_tokens_per_pass: int | None = None
-    share_prefixes: bool = True
-    shuffle: bool = True
-    clip_grad_norm: float | None = None
+    epochs: int | None = setting(None, "Passes over the data: 1, or as many as max_steps takes", common=True)
+    max_steps: int | None = setting(None, "Stop after so many steps", common=True)
+    max_steps_per_epoch: int | None = setting(None, "End each epoch after so many steps")
+    batch_size: int = setting(4, "Examples in a step, on each rank", common=True)
+    gradient_accumulation_steps: int = setting(1, "Multiplies batch_size")
+    max_tokens_per_pass: int | None = setting(None, "Tokens in one forward pass, which bounds memory")
+    share_prefixes: bool = setting(True, "Compute once the tokens with which several examples begin")
+    shuffle: bool = setting(True, "Take a new order each epoch")
+    clip_grad_norm: float | None = setting(None, "The largest gradient norm")
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
-    embedding_optimizer: EmbeddingOptimizerConfig | None = None
+    embedding_optimizer: EmbeddingOptimizerConfig | None = setting(None, "A sparse optimizer for the token embedding")
     lr_scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
-    lora: LoraConfig | None = None
-    save_adapter_weights_only: bool = False
-    qat: QatConfig | None = None
-    enable_activation_checkpointing: bool = False
-    optimizer_in_bwd: bool = False
-    compile: bool = False
-    save_every_n_steps: int | None = None
-    save_every_n_minutes: float | None = 15.0
-    keep_last_n_checkpoints: int = 2
-    resume_from_checkpoint: bool | str = False
-    run_val_every_n_steps: int | None = None
-    log_every_n_steps: int = 1
-    metric_logger: str | None = None
+    lora: LoraConfig | None = setting(None, "Train an adapter, and freeze the model")
+    save_adapter_weights_only: bool = setting(False, "Do not write the merged model")
+    qat: QatConfig | None = setting(None, "Quantization-aware training")
+    enable_activation_checkpointing: bool = setting(False, "Recompute activations, to save memory")
+    optimizer_in_bwd: bool = setting(False, "Update during the backward pass, to save memory")
+    compile: bool = setting(False, "Run torch.compile on each block")
+    save_every_n_steps: int | None = setting(None, "Steps between checkpoints")
+    save_every_n_minutes: float | None = setting(15.0, "Minutes between checkpoints")
+    keep_last_n_checkpoints: int = setting(2, "How many checkpoints to keep")
+    resume_from_checkpoint: bool | str = setting(
+        False, "true continues the run in output_dir; or a checkpoint's path", common=True
+    )
+    run_val_every_n_steps: int | None = setting(None, "Steps between validations")
+    log_every_n_steps: int = setting(1, "Steps between lines to metric_logger")
+    metric_logger: str | None = setting(None, "tensorboard or wandb")
     distributed: DistributedConfig = field(default_factory=DistributedConfig)
-    keep_best: bool = False
-    patience: int | None = None
+    keep_best: bool = setting(False, "Save the model of the best validation")
+    patience: int | None = setting(None, "Stop after so many validations with no gain")
 
     def __post_init__(self) -> None:
         super().__post_init__()

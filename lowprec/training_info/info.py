@@ -8,12 +8,11 @@ the size and the hash that the record gives.
 
 import dataclasses
 import json
-import types
-import typing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from lowprec.config.values import from_json
 from lowprec.data.config import DatasetConfig, Template
 from lowprec.data.labels import has_contact_details
 from lowprec.data.questions import Seen
@@ -125,7 +124,7 @@ class RunRecord:
         try:
             if path.stat().st_size > _MAX_RUN_BYTES:
                 raise ValueError(f"it is over {_MAX_RUN_BYTES:,} bytes")
-            return _as(cls, _parsed(path.read_bytes(), _RUN_FORMAT_VERSION))
+            return from_json(cls, _parsed(path.read_bytes(), _RUN_FORMAT_VERSION))
         except _UNREADABLE as error:
             notice(f"Not using {path}: {str(error)!r:.200}.")
             return None
@@ -207,7 +206,7 @@ class TrainingInfo(Reading):
             if len(text) > _MAX_BYTES:
                 raise ValueError(f"it is over {_MAX_BYTES:,} bytes")
             stored = _parsed(text, FORMAT_VERSION)
-            info = _as(cls, _from_format_1(stored) if stored["format_version"] == 1 else stored | {"run": {}})
+            info = from_json(cls, _from_format_1(stored) if stored["format_version"] == 1 else stored | {"run": {}})
             info.section()  # a dataset section makes its own checks
             if not isinstance(info.generation.get("json_schema"), dict | None):
                 raise ValueError("its json_schema names a file")
@@ -226,23 +225,6 @@ def _parsed(text: str | bytes, newest_version: int) -> dict[str, Any]:
 def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
     """It held the run's record too, and took any few short answers for labels."""
     run = {key: stored[key] for key in ("training_data", "validation_data", "val_fraction", "seed") if key in stored}
-    were_chosen = _as(dict[str, Any], stored.get("generation", {})).get("choices") is not None
+    were_chosen = from_json(dict[str, Any], stored.get("generation", {})).get("choices") is not None
     are_contacts = not were_chosen and has_contact_details(stored.get("labels") or ())
     return stored | {"run": run} | ({"labels": None} if are_contacts else {})
-
-
-def _as(kind: Any, value: Any) -> Any:
-    """A JSON value as the type that its field declares, or a TypeError. Keys that have no field are passed over."""
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin is types.UnionType:  # each is `X | None`
-        return None if value is None else _as(arguments[0], value)
-    if dataclasses.is_dataclass(kind) and isinstance(value, dict):
-        fields = typing.get_type_hints(kind)
-        return kind(**{name: _as(fields[name], item) for name, item in value.items() if name in fields})  # type: ignore[operator]
-    if origin is list and isinstance(value, list):
-        return [_as(arguments[0], item) for item in value]
-    if origin is dict and isinstance(value, dict):
-        return {name: _as(arguments[1], item) for name, item in value.items()}
-    if kind is Any or type(value) is kind or (kind is float and type(value) is int):
-        return value
-    raise TypeError(f"{value!r:.40} is of the wrong type")

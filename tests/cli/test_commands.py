@@ -11,7 +11,8 @@ import pytest
 import lowprec
 from lowprec.cli import launch, main
 from lowprec.cli.catalog import CONFIGS, RECIPES
-from lowprec.cli.runner import prepare
+from lowprec.cli.keys import BUILT_IN_KEYS, built_in_table
+from lowprec.cli.runner import load_recipe, prepare
 from lowprec.config.schema import Key, find_key, paths
 from lowprec.testing import tiny_model
 
@@ -84,6 +85,19 @@ def test_help_lists_each_key_of_a_recipe_with_its_value(config, capsys):
     if job.name == "finetune":
         assert float(listed["optimizer.lr"]) == job.cfg.optimizer.lr
         assert ("lora" in listed) == (job.cfg.lora is None)
+
+
+def test_the_built_in_keys_are_current_and_each_has_a_meaning():
+    table = built_in_table()
+    assert BUILT_IN_KEYS.read_text().splitlines() == ["\t".join(row) for row in table], "Run `make keys`."
+    for recipe, _, path, _, _ in table:
+        assert find_key(Key(load_recipe(recipe)[1].Config), path).field.metadata.get("meaning"), path
+
+
+def test_help_puts_the_common_keys_first_and_imports_no_torch():
+    code = "import sys, lowprec.cli as cli; cli.main(['run', 'finetune', '-h']); assert 'torch' not in sys.modules"
+    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert printed.index("dataset.source=") < printed.index("optimizer.eps=")
 
 
 def test_help_lists_the_keys_of_your_own_recipe(tmp_path, capsys):

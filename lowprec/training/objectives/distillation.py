@@ -2,12 +2,13 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from lowprec.config.schema import setting
 from lowprec.errors import ConfigError
 from lowprec.models import open_model
 from lowprec.models.memory import PROCESS_BYTES
@@ -22,9 +23,9 @@ from lowprec.training.objectives.base import Objective, Setup
 class Distillation(Objective):
     """KL(teacher ‖ model) at each trained token, mixed with that token's cross-entropy."""
 
-    teacher: str  # anything that `model=` takes
-    ratio: float = 0.5  # the divergence's share of the loss
-    temperature: float = 1.0
+    teacher: str = field(metadata={"meaning": "The teacher: anything that model= takes"})
+    ratio: float = setting(0.5, "The KL divergence's share of the loss")
+    temperature: float = setting(1.0, "Softens both models' probabilities")
 
     dropout = False  # it would be noise that the teacher does not share
 

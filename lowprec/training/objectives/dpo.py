@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
+from lowprec.config.schema import setting
 from lowprec.data import Examples
 from lowprec.errors import ConfigError
 from lowprec.notices import is_main_process, notice
@@ -30,8 +31,8 @@ def _answer_log_probs(predictions: Predictions) -> Tensor:
 class Dpo(Objective):
     """The reference is the model before its first step. Its log-probabilities are kept, and the model is not."""
 
-    beta: float = 0.1  # the higher, the closer the model stays to the reference
-    sft_weight: float = 0.0  # of the chosen answers' mean cross-entropy
+    beta: float = setting(0.1, "The higher, the closer the model stays to its start")
+    sft_weight: float = setting(0.0, "The weight of the chosen answers' cross-entropy")
 
     kept_together = 2
     dropout = False

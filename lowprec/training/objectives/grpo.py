@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lowprec.config.schema import to_tree
+from lowprec.config.schema import setting, to_tree
 from lowprec.data import Examples
 from lowprec.data.cases import Case
 from lowprec.data.examples import TokenFile
@@ -34,9 +34,9 @@ _SHOWN_ANSWERS, _SHOWN_CHARACTERS = 16, 1000  # in the report
 class Grpo(Objective):
     """Each step samples afresh and updates once, so nothing needs clipping. Every token of a step counts alike."""
 
-    reward: list[str]  # as `metric`; several are added up
-    group_size: int = 8  # answers to each prompt
-    beta: float = 0.0  # of the divergence from the untrained model, which is then held in memory
+    reward: list[str] = field(metadata={"meaning": "As metric; several are added up"})
+    group_size: int = setting(8, "Answers to each prompt")
+    beta: float = setting(0.0, "The weight of the KL divergence from the untrained model")
     generation: SampledGeneration = field(default_factory=SampledGeneration)
 
     dropout = False

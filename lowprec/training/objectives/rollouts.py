@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lowprec.chat.prompts import Prompt
+from lowprec.config.schema import setting
 from lowprec.data import Examples
 from lowprec.data.cases import Case
 from lowprec.decoding.answers import Answer
@@ -31,7 +32,7 @@ _AT_ONCE = 32  # answers in the decoder's batch
 class SampledGeneration(Generation):
     """An objective's own sampling, which owes nothing to how the model was scored."""
 
-    temperature: float | None = 1.0
+    temperature: float | None = setting(1.0, "The higher, the more varied the answers")
 
     def __post_init__(self) -> None:
         for key in dataclasses.fields(Sampling):

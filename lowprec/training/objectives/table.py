@@ -4,6 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
+from lowprec.config.schema import setting
 from lowprec.errors import ConfigError
 from lowprec.training.objectives.base import Objective
 from lowprec.training.objectives.distillation import Distillation
@@ -18,9 +19,9 @@ DEFAULT_OBJECTIVES: dict[str, type[Objective]] = {"causal_lm": Sft}  # by `Model
 class ObjectiveSections:
     """A row for each built-in objective: a section of the config, which is off until one of its keys is set."""
 
-    distillation: Distillation | None = None
-    dpo: Dpo | None = None
-    grpo: Grpo | None = None
+    distillation: Distillation | None = setting(None, "Learn from a teacher's probabilities")
+    dpo: Dpo | None = setting(None, "Learn from chosen and rejected answers")
+    grpo: Grpo | None = setting(None, "Learn from a reward")
 
 
 def section_that_is_on(cfg: Any) -> str | None:
