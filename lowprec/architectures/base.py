@@ -105,12 +105,12 @@ class Architecture:
 
     def rotary_from(self, rope: Values, values: Values) -> Rotary:
         share = 1.0 if rope["rope_type"] == "proportional" else rope.get("partial_rotary_factor", 1.0)
-        turned = int(values["head_dim"] * share)
+        rotary_dim = int(values["head_dim"] * share)
         if rope["rope_type"] not in SCALINGS:
             raise Inexpressible(f"{rope['rope_type']} rope scaling")
-        if turned != values["head_dim"] and not self.partial_rotary:
+        if rotary_dim != values["head_dim"] and not self.partial_rotary:
             raise Inexpressible("a partial_rotary_factor")
-        return SCALINGS[rope["rope_type"]](rope, turned, values["max_position_embeddings"])
+        return SCALINGS[rope["rope_type"]](rope, rotary_dim, values["max_position_embeddings"])
 
     def feed_forward(self, values: Values, index: int) -> FeedForwardPart:
         return FeedForward(values["intermediate_size"], activation(values, "hidden_act"))

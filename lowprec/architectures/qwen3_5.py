@@ -58,7 +58,7 @@ class Qwen35(Architecture):
         if rule.value_heads != rule.key_heads and rule.value_width % Format.block:  # they move as whole blocks
             raise Inexpressible(f"linear_value_head_dim={rule.value_width}")
         # Pairs take turns to follow time, height and width, which in a text are all its position.
-        pairs = self.rotary_from(values["rope_parameters"], values).turned // 2
+        pairs = self.rotary_from(values["rope_parameters"], values).rotary_dim // 2
         sections = [len(range(axis, pairs, 3)) for axis in range(3)]
         inner = rule.value_heads * rule.value_width
         return {_INTERVAL: interval, "ssm.inner_size": inner, "rope.dimension_sections": [*sections, 0]}

@@ -27,13 +27,13 @@ class Rotary:
     period: int = 0
 
     @property
-    def turned(self) -> int:
-        """How many of a head's values turn. The rest stay as they are."""
+    def rotary_dim(self) -> int:
+        """How many of a head's values are rotated. The rest stay as they are."""
         return 2 * len(self.speeds)
 
     @property
     def columns(self) -> int:
-        return self.turned + bool(self.growth)
+        return self.rotary_dim + 1 if self.growth else self.rotary_dim
 
     def angles(self, positions: int, long: bool = False) -> Tensor:
         """fp32 [positions, columns]: the cosines, then the sines, then the queries' factor if there is one."""
@@ -47,9 +47,9 @@ class Rotary:
 Parameters = Mapping[str, Any]  # a config's `rope_parameters`
 
 
-def _periods(rope: Parameters, turned: int) -> Tensor:
+def _periods(rope: Parameters, rotary_dim: int) -> Tensor:
     """Positions for each radian, before any scaling."""
-    return rope["rope_theta"] ** (torch.arange(0, turned, 2, dtype=torch.float32, device="cpu") / turned)
+    return rope["rope_theta"] ** (torch.arange(0, rotary_dim, 2, dtype=torch.float32, device="cpu") / rotary_dim)
 
 
 def _floats(speeds: Tensor) -> tuple[float, ...]:
@@ -61,24 +61,24 @@ def stretch(rope: Parameters, context: int) -> float:
     return rope.get("factor") or context / rope[ORIGINAL_CONTEXT]
 
 
-def _plain(rope: Parameters, turned: int, context: int) -> Rotary:
-    return Rotary(_floats(1.0 / _periods(rope, turned)))
+def _plain(rope: Parameters, rotary_dim: int, context: int) -> Rotary:
+    return Rotary(_floats(1.0 / _periods(rope, rotary_dim)))
 
 
-def _linear(rope: Parameters, turned: int, context: int) -> Rotary:
-    return Rotary(_floats(1.0 / _periods(rope, turned) / rope["factor"]))
+def _linear(rope: Parameters, rotary_dim: int, context: int) -> Rotary:
+    return Rotary(_floats(1.0 / _periods(rope, rotary_dim) / rope["factor"]))
 
 
-def _proportional(rope: Parameters, turned: int, context: int) -> Rotary:
+def _proportional(rope: Parameters, rotary_dim: int, context: int) -> Rotary:
     """The slow pairs stand still."""
-    speeds = 1.0 / _periods(rope, turned) / rope.get("factor", 1.0)
-    speeds[int(rope.get("partial_rotary_factor", 1.0) * turned // 2) :] = 0
+    speeds = 1.0 / _periods(rope, rotary_dim) / rope.get("factor", 1.0)
+    speeds[int(rope.get("partial_rotary_factor", 1.0) * rotary_dim // 2) :] = 0
     return Rotary(_floats(speeds))
 
 
-def _llama3(rope: Parameters, turned: int, context: int) -> Rotary:
+def _llama3(rope: Parameters, rotary_dim: int, context: int) -> Rotary:
     """Slow pairs are stretched, fast ones are kept, and those between are blended."""
-    speeds, factor, original = 1.0 / _periods(rope, turned), rope["factor"], rope[ORIGINAL_CONTEXT]
+    speeds, factor, original = 1.0 / _periods(rope, rotary_dim), rope["factor"], rope[ORIGINAL_CONTEXT]
     few_turns, many_turns = rope["low_freq_factor"], rope["high_freq_factor"]  # within the original context
     wavelengths = 2 * math.pi / speeds
     kept = (original / wavelengths - few_turns) / (many_turns - few_turns)
@@ -94,12 +94,14 @@ def stretched_context(rope: Parameters, context: int) -> int:
     return max(context, int(rope["factor"] * rope.get(ORIGINAL_CONTEXT, context)))
 
 
-def _yarn(rope: Parameters, turned: int, context: int) -> Rotary:
+def _yarn(rope: Parameters, rotary_dim: int, context: int) -> Rotary:
     """As Llama 3's, but blended by the pair's index, and with longer vectors (Peng et al., 2023)."""
-    periods, factor = _periods(rope, turned), stretch(rope, context)
+    periods, factor = _periods(rope, rotary_dim), stretch(rope, context)
 
     def pair_with(turns: float) -> float:
-        return turned * math.log(rope[ORIGINAL_CONTEXT] / (turns * 2 * math.pi)) / (2 * math.log(rope["rope_theta"]))
+        return (
+            rotary_dim * math.log(rope[ORIGINAL_CONTEXT] / (turns * 2 * math.pi)) / (2 * math.log(rope["rope_theta"]))
+        )
 
     def growth(weight: float) -> float:
         return 0.1 * weight * math.log(factor) + 1 if factor > 1 else 1.0
@@ -107,8 +109,8 @@ def _yarn(rope: Parameters, turned: int, context: int) -> Rotary:
     first, last = pair_with(rope.get("beta_fast") or 32), pair_with(rope.get("beta_slow") or 1)
     if rope.get("truncate", True):
         first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, turned - 1)
-    pairs = torch.arange(turned // 2, dtype=torch.float32, device="cpu")
+    first, last = max(first, 0), min(last, rotary_dim - 1)
+    pairs = torch.arange(rotary_dim // 2, dtype=torch.float32, device="cpu")
     kept = 1 - ((pairs - first) / (last - first or 0.001)).clamp(0, 1)
     speeds = 1.0 / (factor * periods) * (1 - kept) + 1.0 / periods * kept
     magnitude = growth(1)
@@ -117,9 +119,9 @@ def _yarn(rope: Parameters, turned: int, context: int) -> Rotary:
     return Rotary(_floats(speeds), rope.get("attention_factor") or magnitude)
 
 
-def _longrope(rope: Parameters, turned: int, context: int) -> Rotary:
+def _longrope(rope: Parameters, rotary_dim: int, context: int) -> Rotary:
     """Each pair has a factor of its own, and another for long texts."""
-    periods, factor, original = _periods(rope, turned), stretch(rope, context), rope[ORIGINAL_CONTEXT]
+    periods, factor, original = _periods(rope, rotary_dim), stretch(rope, context), rope[ORIGINAL_CONTEXT]
     short, long = (_floats(1.0 / (periods.new_tensor(rope[key]) * periods)) for key in ("short_factor", "long_factor"))
     magnitude = math.sqrt(1 + math.log(factor) / math.log(original)) if factor > 1 else 1.0
     return Rotary(short, rope.get("attention_factor") or magnitude, longrope_threshold(rope, context), long)

@@ -201,7 +201,8 @@ def with_system(messages: list[Message], system: str | None) -> list[Message]:
     """`system`, if there is one, in place of the conversation's own system prompt."""
     if not system:
         return messages
-    return [{"role": "system", "content": system}, *messages[own_system(messages) is not None :]]
+    others = messages if own_system(messages) is None else messages[1:]
+    return [{"role": "system", "content": system}, *others]
 
 
 def is_answer(message: Message) -> bool:

@@ -125,7 +125,8 @@ class ChatFormat:
         return "default"
 
     def _adopt(self, name: str, renderer: Renderer) -> None:
-        self.revision += renderer is not self._renderers[name]
+        if renderer is not self._renderers[name]:
+            self.revision += 1
         self._renderers[name] = renderer
 
     def _probe(self, name: str, conversation: Conversation, may_switch: bool) -> None:

@@ -48,7 +48,8 @@ def check_device(device: torch.device) -> None:
                 began = time.perf_counter()
                 verdict = _verdict(probe, Bench(device, dtype, dtype, Path(folder)))
                 print(f"{verdict}  ({math.ceil(time.perf_counter() - began)} s)", flush=True)
-                failures += verdict.startswith("FAILED")
+                if verdict.startswith("FAILED"):
+                    failures += 1
     if failures:
         raise RunError(f"{failures} check(s) failed on {device}. Use another device, and report the lines above.")
     print(f"\nEvery check passed on {device}.")

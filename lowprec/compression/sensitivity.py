@@ -54,8 +54,8 @@ class Sample:
         squares = gradients.square().sum(0)
         for errors in (values - self.weight for values in rounded.values()):
             measured.append((gradients * errors).sum(-1).square().sum(0) @ self._stands_for / 2)
-            bent = errors * squares if hessian is None else errors @ hessian * squares.sum(1, keepdim=True)
-            smooth.append((bent * errors).sum(1) @ self._stands_for)
+            hessian_products = errors * squares if hessian is None else errors @ hessian * squares.sum(1, keepdim=True)
+            smooth.append((hessian_products * errors).sum(1) @ self._stands_for)
         noisy, even = torch.stack([*measured, *smooth]).cpu().double().chunk(2)
         level = (noisy / even).nanmean().nan_to_num(0, 0)
         return dict(zip(rounded, (level * even).tolist(), strict=True))

@@ -79,7 +79,8 @@ class TextTokenizer:
             elif both[0][0] == both[1][0]:
                 self.tally["alike"] += 1
             else:
-                self.tally["truncated"] += single.tally["truncated"] > 0
+                if single.tally["truncated"]:
+                    self.tally["truncated"] += 1
                 yield from ((ids, trained, both[0][2]) for ids, trained, _ in both)
 
     def _token_range(self, text: str, span: Span, ids: list[int], offsets: list[Span] | None) -> Span:
@@ -124,7 +125,8 @@ class TextTokenizer:
         if not trained[: self.max_length].any():
             self.tally["cut off"] += 1
             return
-        self.tally["truncated"] += self.max_length is not None and len(whole) > self.max_length
+        if self.max_length is not None and len(whole) > self.max_length:
+            self.tally["truncated"] += 1
         yield whole[: self.max_length], trained[: self.max_length], item.case
 
     def _windows(self, ids: list[int], last: bool) -> Iterator[Labelled]:

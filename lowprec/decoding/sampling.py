@@ -74,9 +74,7 @@ def _weights(logits: np.ndarray, temperature: float) -> np.ndarray:
     return _below_best(logits, temperature, np.float64).exp_().numpy()
 
 
-def _nucleus(
-    tokens: np.ndarray, logits: np.ndarray, sampling: Sampling, vocabulary: int
-) -> tuple[np.ndarray, np.ndarray]:
+def _nucleus(tokens: np.ndarray, logits: np.ndarray, sampling: Sampling) -> tuple[np.ndarray, np.ndarray]:
     """The fewest of `tokens` that hold `top_p` of their weight, in rising order, and their weights."""
     # One pass in fp32 is enough to find the total, and the few tokens that need sorting.
     rough = _below_best(logits, sampling.temperature, np.float32).softmax(0).numpy()
@@ -86,24 +84,19 @@ def _nucleus(
     likely = np.exp(_below_best(logits[places], sampling.temperature, np.float64).numpy())
     ranked = np.sort(likely)[::-1]
     count = min(len(ranked), int(np.searchsorted(ranked.cumsum(), sampling.top_p * total)) + 1)
-    if count == len(ranked) or ranked[count] < ranked[count - 1]:
-        kept = likely >= ranked[count - 1]
-        return tokens[places[kept]], likely[kept]
-    # The cut falls among equals, as it can with 16-bit logits. A seed keeps those that torch's full sort puts first.
-    spread = np.zeros(vocabulary)
-    spread[tokens] = _weights(logits, sampling.temperature)
-    chosen = np.sort(torch.from_numpy(spread).sort(descending=True).indices[:count].numpy())
-    return chosen, spread[chosen]
+    kept = likely > ranked[count - 1]
+    kept[np.flatnonzero(likely == ranked[count - 1])[: count - kept.sum()]] = True  # of equals, the first tokens
+    return tokens[places[kept]], likely[kept]
 
 
 def _candidates(logits: Tensor, sampling: Sampling) -> tuple[np.ndarray, np.ndarray]:
     """The tokens that pass the filters, in rising order, and their weights, of which the largest is 1."""
-    tokens = _every_token(vocabulary := len(logits))
+    tokens = _every_token(len(logits))
     if sampling.top_k and sampling.top_k < len(logits):
         tokens = np.sort(logits.topk(sampling.top_k).indices.numpy())
         logits = logits[tokens]
     if sampling.top_p < 1:
-        tokens, weights = _nucleus(tokens, logits.numpy(), sampling, vocabulary)
+        tokens, weights = _nucleus(tokens, logits.numpy(), sampling)
     else:
         weights = _weights(logits.numpy(), sampling.temperature)
     if sampling.min_p:

@@ -21,7 +21,7 @@ def describe_rope(family: Architecture, values: Values) -> tuple[Values, dict[st
     kind, rotary = rope["rope_type"], family.rotary_from(rope, values)
     if kind not in family.rope_types:
         raise Inexpressible(f"{kind} rope scaling")
-    keys: Values = {"rope.dimension_count": rotary.turned, "rope.freq_base": float(rope["rope_theta"])}
+    keys: Values = {"rope.dimension_count": rotary.rotary_dim, "rope.freq_base": float(rope["rope_theta"])}
     if kind == "default":
         return keys, {}
     if kind == "linear":
@@ -35,7 +35,7 @@ def describe_rope(family: Architecture, values: Values) -> tuple[Values, dict[st
             raise Inexpressible(f"yarn rope scaling with its own {odd[0]}")
         return keys | {_TYPE: kind, _FACTOR: float(stretch(rope, values["max_position_embeddings"]))}, {}
     if kind == "llama3":
-        exponents = torch.arange(0, rotary.turned, 2, dtype=torch.float64) / rotary.turned
+        exponents = torch.arange(0, rotary.rotary_dim, 2, dtype=torch.float64) / rotary.rotary_dim
         unscaled = rope["rope_theta"] ** -exponents
         return keys, {_ALWAYS: (unscaled / torch.tensor(rotary.speeds, dtype=torch.float64)).float()}
     if kind == "longrope":
@@ -47,10 +47,10 @@ def describe_rope(family: Architecture, values: Values) -> tuple[Values, dict[st
 def read_rope(family: Architecture, keys: Values, tensors: Mapping[str, Tensor], values: Values) -> Values:
     context, head_width = values["max_position_embeddings"], values["head_dim"]
     rope = {"rope_type": "default", "rope_theta": keys.get("rope.freq_base", DEFAULT_BASE)}
-    if (turned := keys.get("rope.dimension_count", head_width)) != head_width:
-        if turned not in range(2, head_width, 2):
-            raise ValueError(f"it rotates {turned} of a head's {head_width} values")
-        rope["partial_rotary_factor"] = turned / head_width
+    if (rotary_dim := keys.get("rope.dimension_count", head_width)) != head_width:
+        if rotary_dim not in range(2, head_width, 2):
+            raise ValueError(f"it rotates {rotary_dim} of a head's {head_width} values")
+        rope["partial_rotary_factor"] = rotary_dim / head_width
     original = keys.get(_ORIGINAL) or context
     if "proportional" in family.rope_types:
         return rope | _proportional(tensors[_ALWAYS])

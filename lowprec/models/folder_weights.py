@@ -173,4 +173,4 @@ class FolderWeights(StoredWeights):
 def _parts(keys: list[str]) -> str:
     """As in "vision_tower (437 tensors), mtp (15 tensors)"."""
     counts = collections.Counter(re.sub(r"^((model\.|language_model\.)*[^.]+(\.\d+)?).*", r"\1", key) for key in keys)
-    return ", ".join(f"{part} ({count} tensor{'s' * (count > 1)})" for part, count in counts.items())
+    return ", ".join(f"{part} ({count} {'tensor' if count == 1 else 'tensors'})" for part, count in counts.items())

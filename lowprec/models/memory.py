@@ -26,7 +26,8 @@ class LayerSize:
         inner = _number(config, "moe_intermediate_size", "intermediate_size") or _USUAL_EXPANSION * width
         experts = _number(config, "num_experts_per_tok", "top_k_experts") or 1
         keys = (_number(config, "num_key_value_heads") or heads) * head
-        return cls(width, heads * head, keys, inner * experts, heads * bool(_number(config, "attn_logit_softcapping")))
+        capped_heads = heads if _number(config, "attn_logit_softcapping") else 0
+        return cls(width, heads * head, keys, inner * experts, capped_heads)
 
     def score_bytes(self, tokens: int, longest_example: int) -> int:
         """What a GPU keeps of a pass's attention scores. None of its fused kernels has a soft cap."""

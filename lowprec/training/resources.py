@@ -128,9 +128,13 @@ class Footprint:
         others = 2 * wrapper.other_parameters if wrapper else 0  # kept as they are stored, usually in 16 bits
         model += others
         checkpoint = self.gradients + self.state + (0 if self.cfg.lora else others)
-        result = self.gradients * bool(self.cfg.lora) + model * (not self.cfg.save_adapter_weights_only)
-        base = self.weights * self._keeps_base
-        return result + base + model // 2 * bool(self.cfg.qat) + checkpoints * (checkpoint + base)
+        result = 0 if self.cfg.save_adapter_weights_only else model
+        if self.cfg.lora:
+            result += self.gradients  # the adapter
+        if self.cfg.qat:
+            result += model // 2  # the GGUF
+        base = self.weights if self._keeps_base else 0
+        return result + base + checkpoints * (checkpoint + base)
 
 
 def available_memory(device: torch.device) -> int:

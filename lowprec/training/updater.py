@@ -64,7 +64,7 @@ class Updater:
         ]
 
     def optimizer_of(self, parameter: Tensor) -> torch.optim.Optimizer:
-        return self.optimizers[parameter is self._embedding]
+        return self.optimizers[1] if parameter is self._embedding else self.optimizers[0]
 
     def close(self) -> None:
         """Free the optimizer's state, which the hooks would keep alive."""

@@ -87,7 +87,7 @@ class Validation:
             except RunError as error:
                 raise (error if run.strategy else MetricFailed(error)) from error.__cause__
             by_metric = scores.summary()["scores"]  # a user's function may be named as a number of the objective is
-            measured = {"objective_" * (name in by_metric) + name: value for name, value in measured.items()}
+            measured = {f"objective_{name}" if name in by_metric else name: value for name, value in measured.items()}
             measured, scored = measured | by_metric, f"{scored}; {scores}"
             self.initial = scores.summary() if step == 0 else self.initial
         if run.answering_corrections:

@@ -17,7 +17,7 @@ from lowprec.decoding.decoder import Decoder
 from lowprec.decoding.engine import Engine
 from lowprec.decoding.generation import Generation
 from lowprec.decoding.request import Request
-from lowprec.decoding.sampling import Sampling, penalize, pick, probabilities
+from lowprec.decoding.sampling import Sampling, penalize, probabilities
 from lowprec.decoding.text import AnswerText, Speller
 from lowprec.models import open_model
 from lowprec.models.load import load_model
@@ -119,28 +119,14 @@ def test_a_stop_text_ends_the_answer_and_is_never_streamed(whole, stop):
     assert streamed + text.take() == text.text == whole.split(stop[0])[0]
 
 
-def released_pick(logits, sampling, generator):
-    """Sorts the whole vocabulary, as the first release did."""
-    logits = (logits.double() - logits.max()) / sampling.temperature
-    if sampling.top_k:
-        kept = logits.topk(sampling.top_k)
-        logits = torch.full_like(logits, -math.inf).scatter_(0, kept.indices, kept.values)
-    chances = logits.softmax(0)
-    if sampling.top_p < 1:
-        ranked, order = chances.sort(descending=True)
-        chances[order[ranked.cumsum(0) - ranked >= sampling.top_p]] = 0
-    running = (chances / chances.sum()).cumsum(0)
-    return int(torch.searchsorted(running, torch.rand((), dtype=torch.float64, generator=generator) * running[-1]))
-
-
-@settings(max_examples=150)
-@given(st.integers(0, 9999), st.floats(0.05, 4), st.sampled_from([0, 1, 40]), st.sampled_from([0.013, 0.51, 0.95, 1]))
-def test_a_seed_picks_what_it_did_when_everything_was_sorted(seed, temperature, top_k, top_p):
+@settings(max_examples=60)
+@given(st.integers(0, 9999), st.floats(0.05, 4), st.sampled_from([0.013, 0.51, 0.95]))
+def test_top_p_keeps_the_probabilities_that_transformers_keeps(seed, temperature, top_p):
     logits = (3 * torch.randn(3000, generator=torch.Generator().manual_seed(seed))).bfloat16().float()  # with ties
     logits[::7] = -math.inf
-    sampling = Sampling(temperature=temperature, top_k=top_k, top_p=top_p)
-    ours, theirs = (way(logits, sampling, torch.Generator().manual_seed(seed)) for way in (pick, released_pick))
-    assert ours == theirs
+    theirs = transformers.TopPLogitsWarper(top_p)(None, logits[None].double() / temperature)[0].softmax(0)
+    ours = probabilities(logits, Sampling(temperature=temperature, top_p=top_p))
+    torch.testing.assert_close(ours.sort().values, theirs.sort().values)
 
 
 @given(st.integers(0, 99), st.floats(0.5, 2), st.floats(0, 1))

@@ -70,7 +70,7 @@ class Grpo(Objective):
         }
 
     def extra_memory(self, setup: Setup) -> int:
-        reference = bool(self.beta) * setup.source.parameter_count * setup.dtype.itemsize
+        reference = setup.source.parameter_count * setup.dtype.itemsize if self.beta else 0
         answers = self.group_size * len(next(setup.steps()))
         return reference + setup.decoding.memory_bytes(self._sampler.cached_tokens(answers))
 
@@ -144,7 +144,8 @@ class Grpo(Objective):
         history, first = self._history, rollouts[0]
         history["step"] += 1
         history["had_signal"] |= has_signal
-        texts = {"prompt": case.messages[-1]["content"], "answer": first.answer.whole + "…" * first.answer.cut_short}
+        answer = f"{first.answer.whole}…" if first.answer.cut_short else first.answer.whole
+        texts = {"prompt": case.messages[-1]["content"], "answer": answer}
         row = {"step": history["step"], "reward": first.reward} | {
             key: text[:_SHOWN_CHARACTERS] for key, text in texts.items()
         }
