@@ -18,7 +18,6 @@ LAYERS = [
     "compression",
     "training",
     "scoring serving compression.gptq",
-    "config",  # below these, whose settings extend RecipeConfig and whose results go to an Output
     "decoding",
     "trainable export",
     "models",
@@ -28,7 +27,7 @@ LAYERS = [
     "data architectures",
     "chat",
     "readers nn sparse graph",
-    "optim distributed quant",
+    "optim distributed quant config",
     "kernels",
     "formats",
     "precision",

@@ -9,7 +9,7 @@ import shutil
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from filelock import FileLock, Timeout
 
@@ -21,9 +21,6 @@ from lowprec.errors import ConfigError
 from lowprec.notices import is_main_process
 from lowprec.paths import user_path
 from lowprec.storage import ignore_in_uploads, whole_file
-
-if TYPE_CHECKING:
-    from lowprec.models.source import Source
 
 _STAMP = "# lowprec config, format 1"
 _LOCK = ".lock"
@@ -42,6 +39,10 @@ _SET_ASIDE = "superseded"
 _LOGS = ("tensorboard", "wandb", _SET_ASIDE)  # other programs use these names, so they are ours only beside recipe.yaml
 # These hold paths on this machine, rows of the data, or digests of them.
 _PRIVATE = ("recipe.yaml", "report.html", "predictions.jsonl", "lowprec_run.json", "checkpoints", ".partial", *_LOGS)
+
+
+class _HasWeights(Protocol):
+    def weight_files(self) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -219,7 +220,7 @@ def _saved_config(path: Path, text: str) -> Iterator[str | None]:
 
 @contextlib.contextmanager
 def open_output(
-    cfg: Any, recipe: str, *, resume: bool = False, optional: bool = False, models: Iterable["Source"] = ()
+    cfg: Any, recipe: str, *, resume: bool = False, optional: bool = False, models: Iterable[_HasWeights] = ()
 ) -> Iterator[Output]:
     """Claim `cfg.output_dir`, or a fresh `runs/<recipe>-<n>`, and write `recipe.yaml` there.
 

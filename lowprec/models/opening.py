@@ -36,6 +36,7 @@ def open_model(
             file = GgufModel(name, path)
             keys = file.match_own()
             if keys and not any(map(file.is_expanded, keys)):
+                file.notice_unused()
                 return GgufSource(name, file, keys, open_whole)
     return open_whole()  # which also says what is wrong or slow about a file
 

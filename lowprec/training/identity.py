@@ -38,7 +38,7 @@ _DATA_VERSION, _DATA_NOTES = 3, ("data_version", "data_day", "split_version")
 _SPLIT_VERSION = 2  # a checkpoint that names none was split by position
 _READ_DIFFERENTLY = (
     " If the data is as it was, the cause is that this checkpoint is from an earlier lowprec, which made other tokens "
-    'of it: it left out or misread something that is now trained (see "Older checkpoints" in docs/data.md). Then '
+    'of it: it left out or misread something that is now trained (see "Older checkpoints" in CHANGELOG.md). Then '
     "start that new run, or finish this one with the lowprec that began it."
 )
 

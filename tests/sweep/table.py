@@ -1,6 +1,7 @@
-"""The sweep's results as the table in docs/models.md."""
+"""The sweep's results as docs/model_types.csv and the counts in docs/models.md."""
 
 import collections
+import csv
 import re
 from pathlib import Path
 
@@ -26,13 +27,11 @@ def verdict(result: dict) -> str:
 
 
 def write(results: dict[str, dict]) -> None:
-    groups = collections.defaultdict(list)
-    for kind, result in sorted(results.items()):
-        groups[verdict(result)].append(kind)
-    rows = [f"| With transformers {transformers.__version__} | Of {len(results)} | `model_type` |", "|---|---|---|"]
-    for name in (PASSES, UNPACKED, PARTLY, REFUSED, UNBUILT, FAILS):
-        rows += [f"| {name} | {len(groups[name])} | {', '.join(groups[name])} |"] * (
-            name == FAILS or bool(groups[name])
-        )
+    verdicts = {kind: verdict(result) for kind, result in sorted(results.items())}
+    with _PAGE.with_name("model_types.csv").open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file, lineterminator="\n").writerows([("model_type", "result"), *verdicts.items()])
+    counts = collections.Counter(verdicts.values())
+    rows = [f"| With transformers {transformers.__version__} | Of {len(results)} types |", "|---|---|"]
+    rows += [f"| {name} | {counts[name]} |" for name in (PASSES, UNPACKED, PARTLY, REFUSED, UNBUILT, FAILS)]
     page = _PAGE.read_text(encoding="utf-8")
     _PAGE.write_text(re.sub(f"(?s){_START}.*{_END}", "\n".join([_START, *rows, _END]), page), encoding="utf-8")
