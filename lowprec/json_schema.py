@@ -1,8 +1,11 @@
 """What a JSON schema says of a value: its types, whether it is valid, and the keys that may go unsaid."""
 
+import contextlib
+import contextvars
 import functools
 import json
 import re
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import unquote
@@ -17,6 +20,23 @@ _NAMED_PARTS = ("properties", "patternProperties", "$defs", "definitions")
 _LISTED_PARTS = ("anyOf", "oneOf", "allOf", "prefixItems")
 _SINGLE_PARTS = ("items", "additionalProperties")
 _STRING_OR_BRACE = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|\}')
+MAX_CHECK_SECONDS = 2  # of CPU time, for one value
+_DEADLINE: contextvars.ContextVar[float | None] = contextvars.ContextVar("deadline", default=None)
+
+KNOWN_FORMATS = ("date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
+_DAY = "(0[1-9]|1[0-9]|2[0-9])"
+_DATE = f"[0-9]{{4}}-(02-{_DAY}|(0[469]|11)-({_DAY}|30)|(0[13578]|1[02])-({_DAY}|3[01]))"
+_HOURS, _SIXTY = "([01][0-9]|2[0-3])", "[0-5][0-9]"
+_TIME = rf"{_HOURS}:{_SIXTY}(:{_SIXTY}(\.[0-9]{{1,9}})?)?([zZ]|[+-]{_HOURS}:?{_SIXTY})?"
+_AMOUNT = r"[0-9]{1,9}(\.[0-9]{1,9})?"
+_HEX = "[0-9a-fA-F]"
+# Where pydantic takes more than the RFC that llguidance follows, such as a time with no seconds or offset.
+WIDER_FORMATS = {
+    "time": f"^{_TIME}$",
+    "date-time": f"^{_DATE}([tT ]{_TIME})?$",
+    "duration": f"^-?P(({_AMOUNT}[YMWD]){{1,4}}(T({_AMOUNT}[HMS]){{1,3}})?|T({_AMOUNT}[HMS]){{1,3}})$",
+    "uuid": f"^({_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}|{_HEX}{{32}})$",
+}
 
 
 def type_of(value: Any) -> str:
@@ -50,6 +70,100 @@ def all_parts(node: Node) -> list[dict]:
 
     rewritten(node, collect)
     return parts
+
+
+@functools.cache
+def byte_vocabulary() -> Any:
+    """For matching text with llguidance where no model is at hand. A token's number is its byte."""
+    from llguidance import LLTokenizer
+
+    return LLTokenizer("byte")
+
+
+@functools.cache
+def _format_matcher(name: str) -> Any:
+    from llguidance import LLMatcher
+
+    keyword = {"pattern": WIDER_FORMATS[name]} if name in WIDER_FORMATS else {"format": name}
+    return LLMatcher(byte_vocabulary(), LLMatcher.grammar_from_json_schema({"type": "string"} | keyword), log_level=0)
+
+
+def _has_format(text: str, name: str) -> bool:
+    """By the grammar that answers are held to, so that the check and the constraint cannot differ."""
+    matcher = _format_matcher(name).deep_copy()
+    tokens = list(json.dumps(text, ensure_ascii=False).encode(errors="replace"))
+    return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
+
+
+@contextlib.contextmanager
+def _time_limit() -> Iterator[None]:
+    """Patterns and unions can make validation take exponential time. Nested uses share the outermost limit."""
+    token = _DEADLINE.set(_DEADLINE.get() or time.thread_time() + MAX_CHECK_SECONDS)
+    try:
+        yield
+    except (TimeoutError, RecursionError):
+        raise ConfigError(
+            f"json_schema takes over {MAX_CHECK_SECONDS} seconds to check a value, or never gets to its end. "
+            "Simplify its patterns, unions and $refs."
+        ) from None
+    finally:
+        _DEADLINE.reset(token)
+
+
+def _seconds_left() -> float:
+    deadline = _DEADLINE.get()
+    assert deadline is not None
+    if (left := deadline - time.thread_time()) <= 0:
+        raise TimeoutError
+    return left
+
+
+def _matches(pattern: str, text: str) -> bool:
+    import regex  # which has a timeout, and Unicode's classes as pydantic does
+
+    try:
+        return regex.search(pattern, text, timeout=_seconds_left()) is not None
+    except regex.error as error:
+        raise ConfigError(f"json_schema has a malformed pattern, {pattern!r:.80}: {error}.") from None
+
+
+@functools.cache
+def _validator_class() -> Any:
+    """Draft 2020-12, with formats asserted, and a look at the clock wherever the work can multiply."""
+    from jsonschema import Draft202012Validator, ValidationError, validators  # which takes a tenth of a second
+
+    def reference(validator: Any, target: str, value: Any, node: dict) -> Iterator[Any]:
+        _seconds_left()
+        yield from Draft202012Validator.VALIDATORS["$ref"](validator, target, value, node)
+
+    def pattern(validator: Any, pattern: str, value: Any, node: dict) -> Iterator[Any]:
+        if isinstance(value, str) and not _matches(pattern, value):
+            yield ValidationError(f"{value!r} does not match {pattern!r}")
+
+    def format(validator: Any, name: str, value: Any, node: dict) -> Iterator[Any]:
+        if isinstance(value, str) and name in KNOWN_FORMATS and not _has_format(value, name):
+            yield ValidationError(f"{value!r} is not a {name!r}")
+
+    def by_pattern(validator: Any, parts: dict, value: Any, node: dict) -> Iterator[Any]:
+        for key in value if isinstance(value, dict) else ():
+            for part in (part for pattern, part in parts.items() if _matches(pattern, key)):
+                yield from validator.descend(value[key], part, path=key)
+
+    def others(validator: Any, part: Node, value: Any, node: dict) -> Iterator[Any]:
+        keys, patterns = value if isinstance(value, dict) else (), node.get("patternProperties", ())
+        matched = {key: True for key in keys if any(_matches(pattern, key) for pattern in patterns)}
+        declared = {"properties": node.get("properties", {}) | matched}
+        yield from Draft202012Validator.VALIDATORS["additionalProperties"](validator, part, value, declared)
+
+    keywords = {"$ref": reference, "pattern": pattern, "format": format}
+    return validators.extend(
+        Draft202012Validator, keywords | {"patternProperties": by_pattern, "additionalProperties": others}
+    )
+
+
+def _without_draft(node: Node) -> Node:
+    """jsonschema would go over to its own validator for a part that names a draft."""
+    return rewritten(node, lambda part: {key: value for key, value in part.items() if key != "$schema"})
 
 
 class Schema:
@@ -100,19 +214,27 @@ class Schema:
         return found
 
     def implied_values(self, node: dict) -> dict[str, Any]:
-        """An object's required keys that an answer may leave out, each with its value: null, or else its default.
+        """An object's required keys that an answer may leave out, each with its value: its default, or else null.
 
         OpenAI's clients make every key required, and a model that was trained without the empty ones never writes them.
+        They also drop a default that a factory makes, so in such an object a list or a mapping may be empty.
         """
-        implied = {}
+        implied: dict[str, Any] = {}
         properties, required = node.get("properties"), node.get("required")
-        for name in required if isinstance(properties, dict) and isinstance(required, list) else ():
-            if not isinstance(name, str) or not isinstance(part := node["properties"].get(name), dict):
+        if not (isinstance(properties, dict) and isinstance(required, list)):
+            return {}
+        for name in required:
+            if not isinstance(name, str) or not isinstance(part := properties.get(name), dict):
                 continue
             if part.get("default") is not None and self.fault(part["default"], part) is None:
                 implied[name] = part["default"]
             elif "null" in (types := self.types(part)) and types != JSON_TYPES and self.fault(None, part) is None:
                 implied[name] = None
+            elif node.get("additionalProperties") is False and len(required) == len(properties):
+                is_mapping = types == {"object"} and not any("properties" in each for each in self.alternatives(part))
+                empty: list | dict = {} if is_mapping else []
+                if (is_mapping or types == {"array"}) and self.fault(empty, part) is None:
+                    implied[name] = empty
         return implied
 
     @functools.cached_property
@@ -120,26 +242,33 @@ class Schema:
         return any(map(self.implied_values, all_parts(self.root)))
 
     @functools.cached_property
+    def implies_inner_values(self) -> bool:
+        """Whether any object but the outermost has `implied_values`."""
+        *inner, _ = parts = all_parts(self.root)
+        return any(map(self.implied_values, inner)) or any(part.get("$ref") == "#" for part in parts)
+
+    @functools.cached_property
     def _validator(self) -> Any:
-        import jsonschema  # which takes a tenth of a second
+        import jsonschema
         import referencing
 
         try:
-            jsonschema.Draft202012Validator.check_schema(self.root)
+            jsonschema.Draft202012Validator.check_schema(self.root, format_checker=None)
         except jsonschema.SchemaError as error:
             raise ConfigError(
                 f"json_schema is not a valid schema: {error.message:.200}, at {error.json_path}."
             ) from None
-        return jsonschema.Draft202012Validator(self.root, registry=referencing.Registry())
+        return _validator_class()(_without_draft(self.root), registry=referencing.Registry())
 
     def fault(self, value: Any, node: Node | None = None) -> str | None:
         """Why `value` does not fit the schema, or that part of it; None if it does."""
         from jsonschema.exceptions import best_match
         from referencing.exceptions import Unresolvable
 
-        validator = self._validator if node is None else self._validator.evolve(schema=node)
+        validator = self._validator if node is None else self._validator.evolve(schema=_without_draft(node))
         try:
-            error = best_match(validator.iter_errors(value))
+            with _time_limit():
+                error = best_match(validator.iter_errors(value))
         except Unresolvable as reference:
             raise ConfigError(f"json_schema has a $ref to what is not a part of it: {reference.ref:.200}") from None
         return error and f"{error.message:.200}, at {error.json_path}"
@@ -149,14 +278,16 @@ class Schema:
         kind = type_of(value)
         fitting = [each for each in self.alternatives(node) if kind in self.types(each)]
         if len(fitting) > 1:
-            fitting = [each for each in fitting if self.fault(value, each) is None] or [
-                each for each in fitting if self.fault(_added(value, self._additions(value, each)), each) is None
-            ]
+            with _time_limit():
+                fitting = [each for each in fitting if self.fault(value, each) is None] or [
+                    each for each in fitting if self.fault(_added(value, self._additions(value, each)), each) is None
+                ]
         return fitting[0] if fitting else {}
 
     def _additions(self, value: Any, node: Node) -> Additions:
         if not isinstance(value, dict | list):
             return {}
+        _seconds_left()
         node = self.part_for(value, node)
         additions: Additions = {}
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
@@ -167,7 +298,8 @@ class Schema:
 
     def completed(self, value: Any) -> Any:
         """`value` with the `implied_values` that it lacks."""
-        return _added(value, self._additions(value, self.root))
+        with _time_limit():
+            return _added(value, self._additions(value, self.root))
 
     def completed_text(self, text: str) -> str:
         """The same for JSON text, of which nothing is changed: each addition goes just before its closing brace."""
@@ -177,7 +309,8 @@ class Schema:
             objects.append(each)
             return each
 
-        additions = self._additions(json.loads(text, object_hook=collect), self.root)
+        with _time_limit():
+            additions = self._additions(json.loads(text, object_hook=collect), self.root)
         closing = iter(objects)
 
         def close(found: re.Match) -> str:

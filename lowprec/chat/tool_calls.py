@@ -18,7 +18,7 @@ from lowprec.json_schema import Schema
 
 Call = dict[str, Any]  # as in a dataset: {"type": "function", "function": {"name": ..., "arguments": {...}}}
 
-_NAME, _ID = "probename", "probeid00"  # Mistral wants nine letters or digits
+_NAME, PROBE_ID = "probename", "probeid00"  # Mistral wants nine letters or digits
 _ARGUMENTS = {"probekeya": "probevaluea", "probekeyb": "probevalueb"}
 _ANY_NAME = r"[\w.-]+"
 
@@ -43,7 +43,7 @@ def _argument_types(tools: list[dict], name: str) -> Types:
 def _loose(text: str) -> str:
     """A pattern for `text` with any spacing, and with any name or id where it has the probe's."""
     pattern = r"\s*".join(re.escape(word) for word in text.split())
-    return re.sub(f"{_NAME}|{_ID}", lambda _: _ANY_NAME, rf"\s*{pattern}\s*" if pattern else r"\s*")
+    return re.sub(f"{_NAME}|{PROBE_ID}", lambda _: _ANY_NAME, rf"\s*{pattern}\s*" if pattern else r"\s*")
 
 
 @dataclass(frozen=True)
@@ -88,10 +88,10 @@ def _written(chat: ChatFormat, count: int, ends: tuple[str, ...]) -> str:
     """An answer of so many calls, without the empty thought before it or the token that ends it."""
     parameters = {"type": "object", "properties": {key: {"type": "string", "description": "a"} for key in _ARGUMENTS}}
     tool = {"type": "function", "function": {"name": _NAME, "description": "a", "parameters": parameters}}
-    answer = {"role": "assistant", "content": "", "tool_calls": [as_call(_NAME, _ARGUMENTS) | {"id": _ID}] * count}
+    answer = {"role": "assistant", "content": "", "tool_calls": [as_call(_NAME, _ARGUMENTS) | {"id": PROBE_ID}] * count}
     rendered = chat.transcript(Conversation([{"role": "user", "content": "Question"}, answer], [tool]), "A tool call")
     text = unescape(rendered.text[slice(*rendered.spans[-1])]).rpartition("</think>")[2].strip()
-    text = re.sub(r"call\d{5}", _ID, text)  # as the calls were numbered, if they had to be
+    text = re.sub(r"call\d{5}", PROBE_ID, text)  # as the calls were numbered, if they had to be
     return next((text.removesuffix(end) for end in ends if text.endswith(end)), text)
 
 

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from lowprec.decoding.request import Request, TokenLogProbs
 from lowprec.decoding.sampling import penalize, pick, pick_on_device
-from lowprec.errors import RunError
+from lowprec.errors import ConfigError, RunError
 
-Choice = int | RunError  # a failure ends only its own request
+Choice = int | ConfigError | RunError  # a failure ends only its own request
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Chooser:
                     choices[request] = self._choose_on_cpu(request, row)
                 else:
                     queued[request] = self._queue(request, row)
-            except RunError as error:
+            except (ConfigError, RunError) as error:
                 choices[request] = error
         if queued:  # one read serves the whole batch
             results = torch.cat(list(queued.values())).cpu().split([len(each) for each in queued.values()])

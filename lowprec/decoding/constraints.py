@@ -4,23 +4,29 @@ Each constraint has two grammars. The lax one takes every way to write a valid a
 right without the constraint gives the same answer. The strict one is for a model that would not even begin one.
 """
 
+import contextlib
 import functools
 import json
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer
 from torch import Tensor
 
 from lowprec.chat.reasoning import Reasoning
-from lowprec.decoding.json_grammar import SHARED_RULES, enforceable, in_any_order, in_schema_order
+from lowprec.chat.tool_calls import CallForm
+from lowprec.decoding.call_grammar import call_rules
+from lowprec.decoding.json_grammar import compiled, enforceable, in_any_order, in_schema_order
+from lowprec.decoding.schema_limits import MAX_BYTES, MAX_CHARACTERS, check_size, try_compiling
 from lowprec.decoding.text import AnswerText
-from lowprec.errors import ConfigError, RunError
+from lowprec.errors import ConfigError
 from lowprec.json_schema import Schema
 from lowprec.notices import notice_once
+
+_BYTES_A_CHARACTER = 500  # of a compiled grammar, for each of its rules' characters
 
 
 @functools.lru_cache(maxsize=2)
@@ -50,6 +56,65 @@ def _cause(matcher: LLMatcher) -> str:
     return f"{lines[0].split('): ')[-1]:.300}"  # without its place in our own grammar
 
 
+@contextlib.contextmanager
+def _refusing(key: str) -> Iterator[None]:
+    """Names what is refused. A malformed schema can also trip the code that rewrites it, before llguidance sees it."""
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(f"{key} cannot be enforced: {error}") from None
+    except (TypeError, AttributeError, LookupError, ValueError, OverflowError, RecursionError) as error:
+        raise ConfigError(f"{key} cannot be enforced: it is malformed ({error!s:.200}).") from None
+
+
+@functools.lru_cache(maxsize=64)
+def _try_once(schemas: str) -> None:
+    """Clients send the same schemas with every request."""
+    try_compiling(json.loads(schemas))
+
+
+class _Schemas:
+    """Schemas within the limits, by the names of their rules. Each is given with whether it is `lenient`."""
+
+    def __init__(self, key: str, given: Mapping[str, tuple[dict[str, Any], bool]]) -> None:
+        self._key = key
+        with _refusing(key):
+            are_plain = [check_size(schema) for schema, _ in given.values()]
+            if len(together := json.dumps(list(given.values()), ensure_ascii=False)) > MAX_CHARACTERS + 100:
+                raise ConfigError(f"together they have over {MAX_CHARACTERS:,} characters. Give fewer.")
+            if not all(are_plain) or len(together) > MAX_CHARACTERS // 10:
+                _try_once(together)
+            self.by_rule = {rule: (enforceable(schema), lenient) for rule, (schema, lenient) in given.items()}
+
+    def strict(self) -> str:
+        with _refusing(self._key):
+            return "\n".join(f"{rule}: {in_schema_order(*each)}" for rule, each in self.by_rule.items())
+
+    def lax(self) -> str:
+        with _refusing(self._key):
+            return "\n".join(in_any_order(schema, rule, lenient) for rule, (schema, lenient) in self.by_rule.items())
+
+
+def _arguments(functions: Mapping[str, dict[str, Any]]) -> dict[str, tuple[dict[str, Any], bool]]:
+    """As at OpenAI, only a `strict` tool is refused for a keyword that cannot be enforced."""
+    return {
+        f"arguments_{number}": (function["parameters"] | {"type": "object"}, not function.get("strict"))
+        for number, function in enumerate(functions.values())
+    }
+
+
+def _mark(text: str, tokenizer: Any, vocabulary: LLTokenizer) -> str:
+    """Grammar for a template's mark, in which special tokens go by their numbers."""
+    tags = {token.content: index for index, token in tokenizer.added_tokens_decoder.items()}
+    parts = []
+    for part in re.split(r"(<[^<>\s]+>|\[[^\[\]\s]+\]|\s+)", text):
+        if part in tags and vocabulary.is_special_token(tags[part]):
+            parts.append(f"<[{tags[part]}]>")
+        elif part:
+            parts.append(json.dumps(part))
+    return " ".join(parts)
+
+
 class Grammar:
     """What answers may be, for one tokenizer. `strict` and `lax` each define the rule `answer`."""
 
@@ -57,7 +122,7 @@ class Grammar:
         self, strict: str, lax: Callable[[], str], key: str, tokenizer: Any, stops: Sequence[int], schema: Any = None
     ) -> None:
         self._key, self._vocabulary = key, _vocabulary(tokenizer, tuple(stops))
-        self._tags = {token.content: index for index, token in tokenizer.added_tokens_decoder.items()}
+        self._mark = functools.partial(_mark, tokenizer=tokenizer, vocabulary=self._vocabulary)
         self._strict = strict
         self._matchers: dict[str, tuple[LLMatcher, LLMatcher | None]] = {}
         if (matcher := self._compile(strict, 'start: " "? answer')).is_error():
@@ -65,6 +130,12 @@ class Grammar:
         self._lax = lax()  # only now is the schema known to be well formed
         self._matchers[""] = matcher, self._compile_lax("")
         self.schema: Schema | None = schema
+        self.calls: CallForm | None = None  # how the answer may be tool calls instead
+
+    @property
+    def bytes(self) -> int:
+        """About the memory that it holds."""
+        return min(_BYTES_A_CHARACTER * (len(self._strict) + len(self._lax)), MAX_BYTES)
 
     @classmethod
     def of_choices(cls, choices: Sequence[str], tokenizer: Any, stops: Sequence[int]) -> "Grammar":
@@ -78,37 +149,39 @@ class Grammar:
     @classmethod
     def of_schema(cls, schema: dict[str, Any], tokenizer: Any, stops: Sequence[int]) -> "Grammar":
         """A `$ref` reaches only the schema's own parts: llguidance is given no way to fetch another."""
-        schema = enforceable(schema)
-        strict = f"answer: {in_schema_order(schema, lenient=False)}"
-        lax = functools.partial(in_any_order, schema, "answer", lenient=False)
-        return cls(strict, lax, "The JSON schema", tokenizer, stops, Schema(schema))
+        schemas = _Schemas(key := "The JSON schema", {"answer": (schema, False)})
+        return cls(schemas.strict(), schemas.lax, key, tokenizer, stops, Schema(schemas.by_rule["answer"][0]))
 
     @classmethod
     def of_call(cls, functions: Mapping[str, dict[str, Any]], tokenizer: Any, stops: Sequence[int]) -> "Grammar":
-        """{"name": ..., "arguments": ...} for one of the tools, each given by name as OpenAI's `function`.
-
-        As there, only a `strict` one is refused for a keyword that cannot be enforced.
-        """
-        schemas = {
-            f"arguments_{number}": enforceable(function["parameters"]) | {"type": "object"}
-            for number, function in enumerate(functions.values())
-        }
-        lenient = {rule: not function.get("strict") for rule, function in zip(schemas, functions.values(), strict=True)}
+        """{"name": ..., "arguments": ...} for one of the tools, each given by name as OpenAI's `function`."""
+        schemas = _Schemas(key := "A tool's schema", _arguments(functions))
         openings = (json.dumps(f'{{"name": {json.dumps(name)}, "arguments": ') for name in functions)
-        start = "answer: " + " | ".join(f'{each} {rule} "}}"' for each, rule in zip(openings, schemas, strict=True))
-        strict = [f"{rule}: {in_schema_order(schema, lenient[rule])}" for rule, schema in schemas.items()]
+        calls = (f'{opening} {rule} "}}"' for opening, rule in zip(openings, schemas.by_rule, strict=True))
+        start = f"answer: {' | '.join(calls)}"
+        return cls(f"{start}\n{schemas.strict()}", lambda: f"{start}\n{schemas.lax()}", key, tokenizer, stops)
 
-        def lax() -> str:
-            return "\n".join([start, *(in_any_order(each, rule, lenient[rule]) for rule, each in schemas.items())])
-
-        return cls("\n".join([start, *strict]), lax, "A tool's schema", tokenizer, stops)
+    @classmethod
+    def of_schema_or_calls(
+        cls,
+        schema: dict[str, Any],
+        functions: Mapping[str, dict[str, Any]],
+        form: CallForm,
+        tokenizer: Any,
+        stops: Sequence[int],
+    ) -> "Grammar":
+        """An answer in the schema, or calls of those tools in the model's own `form`."""
+        arguments = _arguments(functions)
+        schemas = _Schemas(key := "The JSON schema, or a tool's,", {"value": (schema, False)} | arguments)
+        mark = functools.partial(_mark, tokenizer=tokenizer, vocabulary=_vocabulary(tokenizer, tuple(stops)))
+        start = "answer: value | calls\n" + call_rules(form, dict(zip(functions, arguments, strict=True)), mark)
+        value = Schema(schemas.by_rule["value"][0])
+        grammar = cls(f"{start}\n{schemas.strict()}", lambda: f"{start}\n{schemas.lax()}", key, tokenizer, stops, value)
+        grammar.calls = form
+        return grammar
 
     def _compile(self, *rules: str) -> LLMatcher:
-        lark = LLMatcher.grammar_from_lark("\n".join([*rules, SHARED_RULES]))
-        matcher = LLMatcher(self._vocabulary, lark, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        if not matcher.is_error():
-            matcher.compute_bitmask()  # which each copy would otherwise work out afresh
-        return matcher
+        return compiled(self._vocabulary, *rules)
 
     def _compile_lax(self, preamble: str) -> LLMatcher | None:
         matcher = self._compile(self._lax, preamble, f"start: {'preamble ' if preamble else ''}GAP? answer")
@@ -116,16 +189,6 @@ class Grammar:
             notice_once(f"{self._key} is enforced in its own order of keys only: {_cause(matcher)}")
             return None
         return matcher
-
-    def _mark(self, text: str) -> str:
-        """Grammar for a template's mark, in which special tokens go by their numbers."""
-        parts = []
-        for part in re.split(r"(<[^<>\s]+>|\[[^\[\]\s]+\]|\s+)", text):
-            if part in self._tags and self._vocabulary.is_special_token(self._tags[part]):
-                parts.append(f"<[{self._tags[part]}]>")
-            elif part:
-                parts.append(json.dumps(part))
-        return " ".join(parts)
 
     def _preamble(self, reasoning: Reasoning | None) -> str:
         """The rule for what may come before the answer: reasoning, which is free, and the template's marks."""
@@ -195,4 +258,4 @@ class GrammarMask:
 
     def _check(self) -> None:
         if self._matchers[0].is_error():
-            raise RunError(f"The answer could not be kept to its choices or schema: {_cause(self._matchers[0])}")
+            raise ConfigError(f"The choices or the schema are too complex to enforce: {_cause(self._matchers[0])}")

@@ -14,7 +14,6 @@ from lowprec.decoding.backends import as_backend
 from lowprec.decoding.engine import Engine
 from lowprec.decoding.request import Request, check_prompt
 from lowprec.decoding.sampling import Sampling
-from lowprec.errors import RunError
 
 
 class Decoder:
@@ -105,8 +104,8 @@ class Decoder:
                 if not self.engine.busy:
                     break
                 for request in self.engine.step():
-                    if request.finish == "failed":
-                        raise RunError(request.failure)
+                    if request.failure:
+                        raise request.failure
                     self._generated += len(request.tokens) - lengths.pop(request)
                     self.cut_short += request.finish == "length"
                     if not request.finish:

@@ -7,12 +7,20 @@ knows its answer: keys in any order, any spacing, any escape, and no need to wri
 
 import json
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
-from lowprec.json_schema import JSON_TYPES, Node, Schema, all_parts, rewritten, type_of
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-_KNOWN_FORMATS = ("date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
+from lowprec.json_schema import JSON_TYPES, KNOWN_FORMATS, WIDER_FORMATS, Node, Schema, all_parts, rewritten, type_of
+
+_LEXER_STATES = 50_000  # that one answer may visit
+MATCHER_BYTES = 1500 * _LEXER_STATES  # at the most, by llguidance's figure for a state
+_PARSER_LIMITS = {"max_items_in_row": 5000, "step_max_items": 100_000, "max_lexer_states": _LEXER_STATES}
+# llguidance takes these for ASCII, and pydantic for Unicode.
+_WORD = r"\p{Alphabetic}\p{M}\p{Nd}\p{Pc}"
+_UNICODE_CLASSES = {r"\w": f"[{_WORD}]", r"\W": f"[^{_WORD}]", r"\d": r"\p{Nd}", r"\D": r"\P{Nd}"}
 _LARGEST_BOUND = 2**53  # llguidance holds bounds as doubles, and fails near 2**63
 _MOST_KEYS = 63  # that a rule's 64-bit parameter can keep track of
 
@@ -38,7 +46,8 @@ END_OBJECT: SPACE? "}"
 BEGIN_ARRAY: "[" SPACE?
 END_ARRAY: SPACE? "]"
 STRING: /"([^"\\\x00-\x1F]|\\["\\\/bfnrt]|\\u([0-9a-cA-Ce-fE-F][0-9a-fA-F]{3}|[dD][0-7][0-9a-fA-F]{2}|[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}))*"/
-INTEGER: /-?(0|[1-9][0-9]*)/
+INTEGER: /-?(0|[1-9][0-9]*)(\.0{1,4})?([eE]\+?[0-9]{1,2})?/
+NO_FRACTION: /\.0{1,4}/
 NUMBER: /-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]{1,3})?/
 BELOW_ONE: /[1-9](\.[0-9]+)?[eE]-0?[1-9][0-9]?/
 ABOVE_ONE: /[1-9](\.[0-9]+)?[eE]\+?[0-9]{1,2}/
@@ -48,12 +57,21 @@ any_array: BEGIN_ARRAY (any_value (COMMA any_value)* END_ARRAY | "]")
 """  # noqa: E501
 
 
+def compiled(vocabulary: LLTokenizer, *rules: str) -> LLMatcher:
+    """A matcher for rules that define `start`. It may be in a state of error."""
+    lark = LLMatcher.grammar_from_lark("\n".join([*rules, SHARED_RULES]))
+    matcher = LLMatcher(vocabulary, lark, log_level=0, limits=LLParserLimits(verbose_errors=False, **_PARSER_LIMITS))
+    if not matcher.is_error():
+        matcher.compute_bitmask()  # which each copy would otherwise work out afresh
+    return matcher
+
+
 def enforceable(root: dict[str, Any]) -> dict[str, Any]:
     """The same schema, with what pydantic writes and llguidance lacks said in other words."""
     schema = Schema(root)
 
     def reword(node: dict) -> dict:
-        if isinstance(node.get("format"), str) and node["format"] not in _KNOWN_FORMATS:
+        if isinstance(node.get("format"), str) and node["format"] not in KNOWN_FORMATS:
             del node["format"]  # such as "path", which asserts nothing
         names = list(schema.alternatives(node["propertyNames"])) if "propertyNames" in node else []
         if len(names) == 1 and isinstance(names[0].get("enum"), list) and "properties" not in node:
@@ -85,8 +103,26 @@ def _within_doubles(node: dict) -> dict:
     return node
 
 
-def in_schema_order(node: dict[str, Any], lenient: bool) -> str:
-    """The body of a rule. `lenient` passes over keywords that cannot be enforced."""
+def _with_unicode_classes(pattern: str, is_lax: bool) -> str:
+    """A model that has to be led keeps to ASCII, where that is the narrower reading."""
+    if not (is_lax or re.search(r"\\[WD]|\[\^", pattern)):
+        return pattern
+    return re.sub(r"\\.", lambda escape: _UNICODE_CLASSES.get(escape[0], escape[0]), pattern)
+
+
+def _as_validated(node: dict, is_lax: bool) -> dict:
+    """With its patterns and formats as `Schema.fault` reads them."""
+    if isinstance(node.get("pattern"), str):
+        node["pattern"] = _with_unicode_classes(node["pattern"], is_lax)
+    if isinstance(parts := node.get("patternProperties"), dict):
+        node["patternProperties"] = {_with_unicode_classes(key, True): part for key, part in parts.items()}
+    if is_lax and isinstance(node.get("format"), str) and node["format"] in WIDER_FORMATS:
+        node["allOf"] = [*node.get("allOf", ()), {"pattern": WIDER_FORMATS[node.pop("format")]}]
+    return _within_doubles(node)
+
+
+def in_schema_order(node: dict[str, Any], lenient: bool, is_lax: bool = False) -> str:
+    """The body of a rule. `lenient` passes over keywords that cannot be enforced. `is_lax` takes every valid text."""
     # These also take the place of a schema's own `x-guidance`, which could let through what the schema forbids.
     style = {
         "item_separator": ", ?",
@@ -97,7 +133,8 @@ def in_schema_order(node: dict[str, Any], lenient: bool) -> str:
         "coerce_one_of": lenient,
         "lenient": lenient,
     }
-    return f"%json {json.dumps(rewritten(node, _within_doubles) | {'x-guidance': style})}"
+    node = rewritten(node, lambda part: _as_validated(part, is_lax))
+    return f"%json {json.dumps(node | {'x-guidance': style})}"
 
 
 def in_any_order(root: dict[str, Any], name: str, lenient: bool) -> str:
@@ -106,7 +143,7 @@ def in_any_order(root: dict[str, Any], name: str, lenient: bool) -> str:
     try:
         return "\n".join([f"{name}: {rules.of(root)}", *rules.lines])
     except _NeedsWholeSchema:
-        return f"{name}: {in_schema_order(root, lenient)}"
+        return f"{name}: {in_schema_order(root, lenient, is_lax=True)}"
 
 
 class _NeedsWholeSchema(Exception):
@@ -162,7 +199,7 @@ class _Rules:
     def _by_llguidance(self, node: dict) -> str:
         if any("$ref" in part for part in all_parts(node)):
             raise _NeedsWholeSchema
-        return self._rule(in_schema_order(node, self._lenient))
+        return self._rule(in_schema_order(node, self._lenient, is_lax=True))
 
     def _options(self, node: dict) -> list[str]:
         keywords = node.keys() & (_BY_TYPE | _OTHER_CONSTRAINTS)
@@ -176,6 +213,9 @@ class _Rules:
             values = node["enum"] if "enum" in node else [node["const"]]
             escaped = [value for value in values if type_of(value) == "string" and not value.isascii()]
             others = [self._terminal(" | ".join(map(_spellings, escaped)))] if escaped and "string" in types else []
+            whole = [int(value) for value in values if type(value) in (int, float) and value % 1 == 0]
+            if whole and types & {"integer", "number"}:
+                others.append(self._terminal(" | ".join(f'"{value}.0"' for value in whole)))
             return [self._by_llguidance(node), *others]
         if not keywords <= _BY_TYPE:
             return [self._by_llguidance(node)]
@@ -192,7 +232,8 @@ class _Rules:
         elif kind == "string":
             yield self._by_llguidance(only(_FOR_STRINGS) | {"type": kind}) if only(_FOR_STRINGS) else "STRING"
         elif kind in ("integer", "number") and only(_FOR_NUMBERS):
-            yield self._by_llguidance(only(_FOR_NUMBERS) | {"type": kind})
+            bounded = self._by_llguidance(only(_FOR_NUMBERS) | {"type": kind})
+            yield f"{bounded} NO_FRACTION?" if kind == "integer" else bounded
             if "multipleOf" not in node:
                 yield from self._extreme_numbers(kind, node)
         else:
@@ -217,6 +258,8 @@ class _Rules:
     def _array(self, node: dict) -> str:
         first, rest = node.get("prefixItems", []), node.get("items", True)
         least, most = int(node.get("minItems", 0)), node.get("maxItems")
+        if most is not None and most >= 2**31:  # no answer is that long, and a rule cannot count so far
+            most = None
         if rest is False:
             most = len(first) if most is None else min(most, len(first))
         if most == 0:

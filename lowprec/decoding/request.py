@@ -9,11 +9,11 @@ from torch import Tensor
 
 from lowprec.decoding.sampling import Sampling
 from lowprec.decoding.text import AnswerText
-from lowprec.errors import ConfigError
+from lowprec.errors import ConfigError, RunError
 
 
 class TokenMask(Protocol):
-    """Limits which tokens may come next. A RunError from it ends only its own request."""
+    """Limits which tokens may come next. A ConfigError or RunError from it ends only its own request."""
 
     def apply(self, logits: Tensor) -> None:
         """Set the logits of the tokens that may not to minus infinity, in place."""
@@ -45,10 +45,11 @@ class Request:
     top_log_probs: int | None = None  # if set, `log_probs` are kept, each with so many of the likeliest tokens
     log_prob_temperature: float = 1.0  # at which those are taken
     wants_prompt_log_probs: bool = False  # whether `prompt_log_probs` are kept as well
+    group: object = None  # those with the same one share their turns, as the answers for one client do
     # The engine fills these in.
     tokens: list[int] = field(default_factory=list)  # without the stop token
     finish: Literal["stop", "length", "cancelled", "failed"] | None = None
-    failure: str = ""
+    failure: ConfigError | RunError | None = None  # the former if the request itself is at fault
     log_probs: list[TokenLogProbs] = field(default_factory=list)  # with the stop token's
     prompt_log_probs: list[TokenLogProbs] = field(default_factory=list)  # from its second token on
     cached: int = 0  # the prompt's tokens that had been computed already

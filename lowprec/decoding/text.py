@@ -92,6 +92,7 @@ class AnswerText:
 
     Special tokens have no text, except for those in `shown`. `take` holds back all from `held_from` on, such as the
     mark that opens a tool call. With `trim`, spaces before the answer are dropped. `parser` sets reasoning apart.
+    `held_ending` is held back only while nothing follows it.
     `tokenizers`' DecodeStream cannot do this: it raises when a SentencePiece model writes bytes that are not UTF-8.
     """
 
@@ -103,12 +104,16 @@ class AnswerText:
         held_from: str | None = None,
         trim: bool = False,
         parser: ReasoningParser | None = None,
+        held_ending: str = "",
     ) -> None:
         self._speller, self._stop, self._shown = speller, stop, shown or {}
         self._held_from, self._trim, self.parser = held_from, trim, parser
+        self._held_ending = held_ending
         self._held: list[int] = []  # the first bytes of a character
         self._ended = False
         self.text = ""
+        self.ends: list[int] = []  # the length of `text` after each token. A stop text may since have cut it.
+        self.met_stop = False
         self.taken = 0  # the characters that `take` has given
         self._reasoning_taken = 0
 
@@ -117,10 +122,11 @@ class AnswerText:
         self._held.append(token)
         marks = self.parser.shown if self.parser and not self.parser.is_done else {}
         piece = self._speller(self._held) + (self._shown.get(token) or marks.get(token, ""))
-        if piece.endswith(_UNFINISHED):
-            return False
-        self._held.clear()
-        return self._extend(piece)
+        if not piece.endswith(_UNFINISHED):
+            self._held.clear()
+            self.met_stop = self._extend(piece)
+        self.ends.append(len(self.text))
+        return self.met_stop
 
     def end(self) -> None:
         # A length limit may have cut the last character short.
@@ -157,6 +163,8 @@ class AnswerText:
             ready = ready[: ready.index(self._held_from)]
         elif not self._ended:
             ready = ready[: len(ready) - _unfinished_match(ready, [*self._stop, self._held_from or ""])]
+        if self._held_ending:
+            ready = ready.rstrip().removesuffix(self._held_ending)
         if self._held_from is not None or self._trim:
             ready = ready.rstrip()  # the space before a call, or after a choice, is part of its form
         self.taken += len(ready)

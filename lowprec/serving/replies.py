@@ -63,7 +63,7 @@ class _Choice:
         """The rest of the text, the tool calls, and why the answer ended."""
         job = self._job
         if request.finish == "failed":
-            raise Refusal(request.failure, HTTPStatus.INTERNAL_SERVER_ERROR)
+            raise Refusal(str(request.failure), HTTPStatus.INTERNAL_SERVER_ERROR)
         if not job.writes:
             return "", [], "length"
         answer = job.form.answer(self._prompt, request)

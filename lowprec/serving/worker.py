@@ -88,5 +88,5 @@ class Worker:
     def _fail_all(self, cause: str) -> None:
         self.engine.close()
         for request in list(self._listeners):
-            request.finish, request.failure = "failed", f"The answer could not be finished. {cause}"
+            request.finish, request.failure = "failed", RunError(f"The answer could not be finished. {cause}")
             self._report(request)

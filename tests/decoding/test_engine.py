@@ -132,3 +132,104 @@ def test_each_request_has_its_own_mask(load, tmp_path):
     engine = Engine(load(source), source.tokenizer, 2)
     masked, free = finished(engine, Request(IDS[:5], Sampling(4), mask=Counting()), Request(IDS[:5], Sampling(4)))
     assert masked == [100, 101, 102, 103] and [free] == finished(engine, Request(IDS[:5], Sampling(4)))
+
+
+def for_group(group, prompt, new_tokens=4, seed=0):
+    return Request(list(prompt), Sampling(new_tokens, new_tokens, temperature=1.0, seed=seed), group=group)
+
+
+def text_of(length, first):
+    return [first, *(IDS * length)[: length - 1]]
+
+
+@pytest.fixture
+def taking_turns(tmp_path):
+    if not CpuBackend.suits(CPU, torch.float16):
+        pytest.skip("needs the compiled kernels")
+
+    def make(batch_size, arch="llama", chunked_prefill=True):
+        source = source_of(arch, tmp_path / f"{arch}{chunked_prefill}", max_position_embeddings=1024)
+        return Engine(CpuBackend(source, torch.float16), source.tokenizer, batch_size, chunked_prefill)
+
+    return make
+
+
+def tokens_until_it_starts(engine, request):
+    before = engine.backend.computed
+    engine.add(request)
+    while not request.tokens:
+        engine.step()
+    return engine.backend.computed - before
+
+
+@pytest.mark.parametrize("steps", [1, 30, 120])
+def test_a_short_prompt_goes_before_long_ones_even_when_they_fill_the_batch(steps, taking_turns):
+    engine = taking_turns(4)
+    for group in range(6):
+        engine.add(for_group(group, text_of(500, 100 + group), 300))
+    for _ in range(steps):
+        engine.step()
+    assert tokens_until_it_starts(engine, for_group("short", text_of(10, 99))) <= 10 + 4
+
+
+def test_others_take_places_from_a_group_that_has_them_all(taking_turns):
+    engine = taking_turns(4)
+    for seed in range(128):
+        engine.add(for_group("many", IDS[:20], 200, seed))
+    for _ in range(10):
+        engine.step()
+    for group in range(3):
+        assert tokens_until_it_starts(engine, for_group(group, text_of(10, 99 - group), 200)) <= 10 + 5
+
+
+def test_short_prompts_do_not_keep_a_long_one_waiting_for_good(taking_turns):
+    engine = taking_turns(2)
+    long = engine.add(for_group("long", text_of(100, 99)))
+    for group in range(1000):
+        engine.add(for_group(group, text_of(30, 100 + group % 100), 1))
+        engine.step()
+        if long.tokens:
+            break
+    assert long.tokens and group > 10
+
+
+def test_a_cancelled_prompt_stops_within_a_chunk(taking_turns):
+    engine = taking_turns(4)
+    long = engine.add(for_group(0, text_of(500, 99)))
+    engine.step()
+    engine.cancel(long)
+    assert not engine.busy and engine.backend.computed == engine.backend.prefill_chunk
+
+
+@pytest.mark.parametrize("arch", ["llama", "lfm2"])
+def test_chunks_turns_and_preemption_change_no_answer(arch, taking_turns):
+    engine, alone = taking_turns(3, arch), taking_turns(1, arch, chunked_prefill=False)
+    arrivals = st.tuples(st.sampled_from([1, 33, 70, 300]), st.integers(1, 4), st.integers(0, 8), st.booleans())
+
+    @settings(max_examples=8)
+    @given(st.lists(arrivals, min_size=3, max_size=5))
+    def check(groups):
+        pairs = []
+        for group, (length, answers, steps, scores) in enumerate(groups):
+            for seed in range(answers):
+                pairs.append([for_group(group, text_of(length, 100 + group % 2), 12, seed) for _ in range(2)])
+                for each in pairs[-1]:
+                    each.wants_prompt_log_probs = scores and not seed
+                engine.add(pairs[-1][0])
+            for _ in range(steps):
+                engine.step()
+                assert len(engine.backend._sequences) <= 3 + 1 + (not engine.backend.can_rewind)
+        finished(engine)
+        for ours, reference in pairs:
+            finished(alone, reference)
+            assert (ours.tokens, ours.prompt_log_probs) == (reference.tokens, reference.prompt_log_probs)
+
+    check()
+
+
+def test_every_backend_takes_a_prompt_in_chunks(load, tmp_path, monkeypatch):
+    source = source_of("llama", tmp_path)
+    monkeypatch.setattr(type(backend := load(source)), "prefill_chunk", 8)
+    chunked = Engine(backend, source.tokenizer, 2, chunked_prefill=True)
+    assert finished(chunked, request(0, 30, 4)) == finished(Engine(load(source), source.tokenizer), request(0, 30, 4))
+    assert chunked.prompts.tokens == 30

@@ -1,8 +1,10 @@
 """A constraint never changes an answer that was valid without it, and never lets an invalid one through."""
 
+import datetime
 import enum
 import json
 import pathlib
+import uuid
 from typing import Annotated, Literal
 
 import jsonschema
@@ -15,6 +17,7 @@ from openai.lib._pydantic import to_strict_json_schema
 from lowprec import ConfigError
 from lowprec.chat.prompts import Prompt
 from lowprec.decoding.constraints import Grammar
+from lowprec.json_schema import Schema
 from tests.data.chat_styles import make_tokenizer
 from tests.decoding.scripted import scripted_answer
 
@@ -180,3 +183,52 @@ def test_a_tool_that_is_not_strict_may_have_keywords_that_cannot_be_enforced():
 @pytest.mark.parametrize("written", ["card", " card", "\ncard", "card\n", "card_lost"])
 def test_a_choice_is_kept_with_any_space_around_it(written):
     assert scripted_answer(TOKENIZER, Prompt([1]), written, choices=["card", "card_lost"]).text == written.strip()
+
+
+def holding(annotation, *field):
+    return pydantic.create_model("Holder", value=(annotation, *field) if field else annotation)
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value"),
+    [
+        (datetime.datetime, "2024-05-01T19:30:00"),
+        (datetime.datetime, "2024-05-01 19:30"),
+        (datetime.datetime, "2024-05-01T19:30:00.25+0200"),
+        (datetime.time, "19:30"),
+        (datetime.timedelta, "-PT1.5S"),
+        (uuid.UUID, "0123456789abcdef0123456789abcdef"),
+        (int, 3.0),
+        (Annotated[int, pydantic.Field(ge=1, le=500)], 3.0),
+        (Literal[3, 33], 3.0),
+        (Annotated[str, pydantic.Field(pattern=r"^\w+$")], "Åse"),
+        (Annotated[str, pydantic.Field(pattern=r"^[\w ]{1,40}\d$")], "हिन्दी ३"),
+    ],
+)
+def test_what_pydantic_accepts_passes_the_check_and_the_constraint_unchanged(annotation, value):
+    model, text = holding(annotation), json.dumps({"value": value}, ensure_ascii=False)
+    model.model_validate_json(text)
+    assert Schema(model.model_json_schema()).fault(json.loads(text)) is None
+    assert constrained(text, model.model_json_schema()).text == text
+
+
+@pytest.mark.parametrize(
+    ("keywords", "text"),
+    [
+        ({"format": "date-time"}, "tomorrow"),
+        ({"format": "date"}, "2024-04-31"),
+        ({"format": "time"}, "25:00"),
+        ({"format": "ipv4"}, "1.2.3"),
+        ({"pattern": r"^\W+$"}, "Å"),
+    ],
+)
+def test_what_the_constraint_would_change_fails_the_check(keywords, text):
+    schema = {"type": "string"} | keywords
+    assert Schema(schema).fault(text)
+    answer = constrained(json.dumps(text, ensure_ascii=False), schema, max_new_tokens=60)
+    assert answer.cut_short or Schema(schema).fault(json.loads(answer.text)) is None
+
+
+def test_a_list_from_a_default_factory_may_be_left_out():
+    schema = to_strict_json_schema(holding(list[str], pydantic.Field(default_factory=list)))
+    assert json.loads(constrained("{}", schema).text) == {"value": []}

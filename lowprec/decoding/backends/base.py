@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lowprec.models.source import Source
 from lowprec.precision.device import computing_on
+from lowprec.precision.kinds import kind_of
 from lowprec.quant import Blocks
 
 WeightReader = Callable[[str], Tensor | Blocks]  # by the names of `state_dict()`
@@ -73,6 +74,11 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def _replace_weights(self, read: WeightReader) -> None: ...
+
+    @property
+    def prefill_chunk(self) -> int:
+        """How many of a prompt's tokens a server computes at once, while its other requests wait."""
+        return 64 if kind_of(self.device).is_cpu else 1024
 
     def new(self) -> Sequence:
         self._sequences.add(sequence := Sequence())

@@ -49,6 +49,10 @@ class CpuBackend(Backend):
     def load(cls, source: Source, device: torch.device, dtype: torch.dtype, format: str | None) -> "CpuBackend":
         return cls(source, dtype, format)
 
+    @property
+    def prefill_chunk(self) -> int:
+        return len(self._work) // 2
+
     def _lower(self, weights: ByRole) -> None:
         library = active_library()
         assert library
