@@ -17,6 +17,11 @@ def is_main_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
+def shows_bars() -> bool:
+    """Whether someone watches this process in a terminal or a notebook, where a bar can redraw itself."""
+    return is_main_process() and (sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel"))
+
+
 def notice(message: str) -> None:
     """Print a line for the user without tearing a progress bar."""
     if is_main_process():
@@ -34,5 +39,5 @@ def progress_if_slow(items: Iterator[Item], title: str, total: int | None, unit:
     for done, item in enumerate(items, 1):
         yield item
         if time.monotonic() > patience and is_main_process():
-            interval = 0.2 if sys.stderr.isatty() else 10
+            interval = 0.2 if shows_bars() else 10
             yield from tqdm(items, title, total, leave=False, initial=done, unit=unit, mininterval=interval)

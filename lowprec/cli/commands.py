@@ -11,7 +11,9 @@ from typing import NoReturn
 
 import lowprec
 from lowprec.cli import catalog, launch, preflight
+from lowprec.cli.compare import compare_runs
 from lowprec.cli.keys import list_keys
+from lowprec.cli.multirun import multirun
 from lowprec.cli.runner import prepare
 from lowprec.cli.streams import discard, plain_log
 from lowprec.config.redact import redact
@@ -39,6 +41,14 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     run.add_argument("recipe", metavar="RECIPE", help=f"{', '.join(catalog.RECIPES)}, or your own recipe's file")
     run.add_argument("--config", metavar="X", help="a built-in name or a YAML file (default: the recipe's own)")
     run.epilog = "`tune run RECIPE --help` lists that recipe's keys."
+    run.add_argument("--multirun", action="store_true", help="run each combination of key=a,b,c, and compare them")
+    compare = command("compare", "Compare runs: their settings, their scores, and a paired test.")
+    compare.add_argument(
+        "runs", metavar="RUN", nargs="+", help="an output folder; the others are tested against the first"
+    )
+    compare.add_argument(
+        "--rows", type=int, default=10, metavar="N", help="how many differing rows to show (default: 10)"
+    )
     command("ls", "List the built-in recipes and configs.")
     copy = command("cp", "Copy a built-in recipe or config, to edit it.")
     copy.add_argument("name", metavar="NAME")
@@ -101,12 +111,17 @@ def _help(parser: _Parser, words: list[str]) -> None:
 
 def _run(parser: _Parser, words: list[str]) -> None:
     options: list[str] = []
-    if words and words[0].startswith("-") and words[0].partition("=")[0] not in (*_HELP, "--config"):
+    if words and words[0].startswith("-") and words[0].partition("=")[0] not in (*_HELP, "--config", "--multirun"):
         options, words = launch.split_options(words)
     if any(word in _HELP for word in words):
         _help(parser, [word for word in words if word not in _HELP])
         return
     args = _parse(parser, words)
+    if args.multirun:
+        if options:
+            raise ConfigError("--multirun runs in one process. Leave out torchrun's options.")
+        multirun(args.recipe, args.config, args.overrides)
+        return
     job = prepare(args.recipe, args.config, args.overrides)
     if options:
         with launch.expecting_ranks(options):
@@ -134,6 +149,8 @@ def _dispatch(argv: list[str]) -> None:
     args = _parse(commands[command], argv[1:])
     if command == "ls":
         catalog.list_builtins()
+    elif command == "compare":
+        compare_runs(args.runs, args.rows)
     elif command == "cat":
         catalog.cat(args.name)
     elif command == "cp":

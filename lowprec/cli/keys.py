@@ -62,11 +62,11 @@ def _rows(recipe: str) -> list[Row]:
         return [Row(*row) for name, *row in csv.reader(file, delimiter="\t") if name == recipe]
 
 
-def _flattened(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flattened(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in tree.items():
         yield prefix + name, value
         if isinstance(value, dict):
-            yield from _flattened(value, f"{prefix}{name}.")
+            yield from flattened(value, f"{prefix}{name}.")
 
 
 def list_keys(recipe: str, config: str | None) -> None:
@@ -77,7 +77,7 @@ def list_keys(recipe: str, config: str | None) -> None:
     file = read_yaml(config_path(config)) if config else {}
     if torchtune.is_torchtune(file):  # its keys are not ours
         config, file = None, {}
-    given = {path: value for path, value in _flattened(file) if value is not None}
+    given = {path: value for path, value in flattened(file) if value is not None}
     print(f"\nkeys of {recipe}, with {f'their values in --config {config}' if config else 'their defaults'}:")
     for row in sorted(rows, key=lambda row: row.group != "common"):
         if row.group == "section" and any(f"{path}.".startswith(f"{row.path}.") for path in given):

@@ -23,6 +23,7 @@ from lowprec.config.yaml_text import read_yaml
 from lowprec.errors import ConfigError, OpenAgain
 from lowprec.notices import notice
 from lowprec.paths import user_path
+from lowprec.storage import ignore_in_uploads, whole_file
 
 # Runs in several threads take turns, since torch has one default dtype and one random generator for them all.
 _TURN = threading.RLock()
@@ -158,6 +159,27 @@ def prepare(recipe: str | None, config: str | None, overrides: Iterable[str], ot
     return Job(name, module, parse_config(module.Config, tree, overrides))
 
 
+def _with_files(key: str, value: Any, beside: Path) -> Any:
+    """A table in memory is saved beside the runs, so that a run can be resumed and its held-out rows found again."""
+    from lowprec.readers.frames import as_json_lines, is_table
+
+    if isinstance(value, dict):
+        return {name: _with_files(name, item, beside) for name, item in value.items()}
+    if key.rpartition(".")[2] not in ("source", "prompts_file"):
+        return value
+    if not is_table(value) and isinstance(value, list | tuple):
+        return [os.fspath(_with_files(key, item, beside)) for item in value]
+    if not is_table(value):
+        return value
+    content = as_json_lines(value)
+    path = beside / ".tables" / f"{hashlib.sha256(content).hexdigest()[:16]}.jsonl"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    ignore_in_uploads(path.parent, ["*"])
+    with whole_file(path) as file:
+        file.write(content)
+    return path
+
+
 def run(
     recipe: str | os.PathLike,
     config: str | os.PathLike | None = None,
@@ -167,6 +189,7 @@ def run(
     if isinstance(overrides, str):
         raise TypeError('overrides must be a dict, or a list of "key=value" strings')
     if isinstance(overrides, Mapping):
-        overrides = [as_override(path, value) for path, value in overrides.items()]
+        beside = user_path(overrides.get("output_dir") or "runs/new").parent
+        overrides = [as_override(path, _with_files(path, value, beside)) for path, value in overrides.items()]
     with _TURN:  # importing transformers from two threads at once fails too
         return prepare(os.fspath(recipe), None if config is None else os.fspath(config), overrides).run()

@@ -11,6 +11,7 @@ from tqdm import tqdm
 from lowprec.compression.gptq.layerwise import Layerwise
 from lowprec.models.source import ModelSource
 from lowprec.nn.divergence import kl_divergence
+from lowprec.notices import shows_bars
 
 _SLICE = 1024  # entries of the vocabulary whose logits exist at once
 
@@ -27,7 +28,7 @@ class Logits:
         self.tokens, self.slices = windows.numel(), math.ceil(source.config.vocab_size / _SLICE)
         self.device = device
         self._model = model = Layerwise(source, windows, device)
-        for index in tqdm(range(len(model)), "Measuring", unit="layer", leave=False, disable=None):
+        for index in tqdm(range(len(model)), "Measuring", unit="layer", leave=False, disable=not shows_bars()):
             with model.layer(index):
                 model.advance(index)
         self._states = model.finish()

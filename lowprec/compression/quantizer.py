@@ -22,7 +22,7 @@ from lowprec.formats import FLOATS, FORMATS, MIXES
 from lowprec.models.memory import PROCESS_BYTES
 from lowprec.models.source import ModelSource
 from lowprec.models.weights import read_weights, weight_reader
-from lowprec.notices import notice
+from lowprec.notices import notice, shows_bars
 from lowprec.quant import Blocks, parse_format, quantize
 
 Weights = Iterator[tuple[str, Tensor | Blocks]]
@@ -121,7 +121,7 @@ def quantized_weights(
     if not quantizer.calibrates:
         formats = source.layout.plan(quantizer.format)
         weights = _on_device(formats, keeping_update(source, formats, read_weights(source), seed), device)
-        yield from tqdm(weights, "Quantizing", len(source.layout.shapes), leave=False, disable=None)
+        yield from tqdm(weights, "Quantizing", len(source.layout.shapes), leave=False, disable=not shows_bars())
         return
     distils = quantizer.chosen_method == "distill"
     given = calibration.numel() if calibration is not None else 0

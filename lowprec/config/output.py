@@ -24,6 +24,8 @@ from lowprec.storage import ignore_in_uploads, whole_file
 
 _STAMP = "# lowprec config, format 1"
 _LOCK = ".lock"
+JOURNAL = ".answers.jsonl"  # those of an unfinished run
+_PREDICTIONS = [f"predictions.{suffix}" for suffix in ("csv", "tsv", "xlsx", "json", "ndjson", "parquet")]
 _WEIGHTS = ("model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json")
 _RESULT = (
     *("report.json", "report.html", "adapter", "model.gguf", "Modelfile", "config.json", "generation_config.json"),
@@ -34,7 +36,7 @@ _RESULT = (
     *("vocab.json", "merges.txt", "chat_template.jinja", "additional_chat_templates", "*processor_config.json"),
 )
 # What a run writes, and so all that overwrite=true removes.
-_WRITTEN = ("recipe.yaml", "metrics.jsonl", "checkpoints/step-*", ".best.safetensors", *_RESULT)
+_WRITTEN = ("recipe.yaml", "metrics.jsonl", "checkpoints/step-*", ".best.safetensors", JOURNAL, *_PREDICTIONS, *_RESULT)
 _SET_ASIDE = "superseded"
 _LOGS = ("tensorboard", "wandb", _SET_ASIDE)  # other programs use these names, so they are ours only beside recipe.yaml
 # These hold paths on this machine, rows of the data, or digests of them.
@@ -148,7 +150,7 @@ def _refuse_loss(cfg: Any, folder: Path, resume: bool) -> None:
             raise ConfigError(f"output_dir={folder} holds this run's input ({key}). Choose another output_dir.")
     results = _results(folder)
     if results and not cfg.overwrite and not _continues(cfg, folder, resume):
-        can_resume = "checkpoints" in results and hasattr(cfg, "resume_from_checkpoint")
+        can_resume = not {"checkpoints", JOURNAL}.isdisjoint(results) and hasattr(cfg, "resume_from_checkpoint")
         raise ConfigError(
             f"output_dir={folder} already holds results ({', '.join(results[:3])}). Choose another output_dir, "
             f"{'continue that run with resume_from_checkpoint=true, ' if can_resume else ''}"
@@ -184,7 +186,7 @@ def check_output(cfg: Any, resume: bool = False) -> None:
         _refuse_loss(cfg, folder, resume)
 
 
-def _fresh_folder(recipe: str) -> Path:
+def fresh_folder(recipe: str) -> Path:
     runs = Path("runs")
     runs.mkdir(exist_ok=True)
     numbers = [path.name.removeprefix(f"{recipe}-") for path in runs.glob(f"{recipe}-*")]
@@ -236,7 +238,7 @@ def open_output(
         return
     check_output(cfg, resume)
     try:
-        folder = _fresh_folder(recipe) if cfg.output_dir is None else user_path(cfg.output_dir)
+        folder = fresh_folder(recipe) if cfg.output_dir is None else user_path(cfg.output_dir)
         created = cfg.output_dir is None or not folder.exists()
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

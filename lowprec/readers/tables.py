@@ -11,6 +11,7 @@ from typing import Any
 from lowprec.errors import ConfigError
 from lowprec.notices import notice_once
 from lowprec.readers.columns import column_name, column_names
+from lowprec.readers.formulas import unescaper
 from lowprec.readers.text import MAX_RECORD, Records, read_lines, too_large
 
 HEADER_LINES = 20
@@ -65,13 +66,13 @@ def _rows(lines: Iterator[str], path: Path, skipped: int, **dialect: Any) -> Ite
             yield where, row
 
 
-def read_table(path: Path, delimiter: str, expected: Collection[str]) -> Records:
-    """`delimiter` is the one that the suffix implies; the header may show another."""
+def table_rows(path: Path, delimiter: str, expected: Collection[str]) -> tuple[str, Iterator[tuple[str, list[str]]]]:
+    """The delimiter, and the rows from the header on. `delimiter` is the suffix's; the header may show another."""
     csv.field_size_limit(max(MAX_RECORD, csv.field_size_limit()))
     lines = read_lines(path)
     opening = list(itertools.islice(lines, HEADER_LINES))
     if not opening:
-        return
+        return delimiter, iter(())
     start, delimiter = find_header(opening, delimiter + ",;\t|".replace(delimiter, ""), expected)
     if titles := [line.strip() for line in opening[:start] if line.strip(f"{delimiter} \n")]:
         notice_once(f"{path}: the header is on line {start + 1}; skipped what is above it ({titles[0]!r:.60}).")
@@ -82,8 +83,17 @@ def read_table(path: Path, delimiter: str, expected: Collection[str]) -> Records
     is_unquoted = is_unquoted and _has_no_quoting(itertools.islice(read_lines(path), start, None))
     quoting = csv.QUOTE_NONE if is_unquoted else csv.QUOTE_MINIMAL
     lines = itertools.chain(opening[start:], lines)
-    rows = _rows(lines, path, start, delimiter=delimiter, skipinitialspace=spaced, quoting=quoting)
-    yield from table_records(rows, f"Put cells that hold {delimiter!r} or a line break in quotes, and remove")
+    return delimiter, _rows(lines, path, start, delimiter=delimiter, skipinitialspace=spaced, quoting=quoting)
+
+
+def read_table(path: Path, delimiter: str, expected: Collection[str]) -> Records:
+    delimiter, rows = table_rows(path, delimiter, expected)
+    unescaped = None
+    for where, record in table_records(
+        rows, f"Put cells that hold {delimiter!r} or a line break in quotes, and remove"
+    ):
+        unescaped = unescaped or unescaper(record)
+        yield where, {name: unescaped(cell) for name, cell in record.items()}
 
 
 def table_records(rows: Iterator[tuple[str, list[str]]], remedy: str = "Remove") -> Records:

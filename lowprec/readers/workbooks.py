@@ -3,6 +3,7 @@
 import bisect
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import python_calamine
 
@@ -56,12 +57,13 @@ def _read_chosen(path: Path, sheets: Sheets, expected: Collection[str], wanted: 
     return name, sheets[name](None)
 
 
-def _open_sheet(path: Path, expected: Collection[str], wanted: str | None) -> tuple[str, Sheet]:
+def _open_sheet(path: Path, expected: Collection[str], wanted: str | None) -> tuple[str, Sheet, bool]:
+    """Its name, its cells, and whether openpyxl could read it."""
     is_xlsx = path.suffix.lower() in (".xlsx", ".xlsm")
     try:
         with xlsx_sheets(path) if is_xlsx else other_sheets(path) as sheets:
             if sheets or not is_xlsx:
-                return _read_chosen(path, sheets, expected, wanted)
+                return *_read_chosen(path, sheets, expected, wanted), is_xlsx
     except ConfigError:
         raise
     except Exception as error:  # openpyxl passes on whatever zipfile, the XML parser or its own checks raise
@@ -73,7 +75,7 @@ def _open_sheet(path: Path, expected: Collection[str], wanted: str | None) -> tu
     except (python_calamine.CalamineError, OSError) as error:
         raise _unreadable(path, error) from None
     notice_once(f"{path} is not in Excel's usual form, so any hidden rows are read without being named.")
-    return chosen
+    return *chosen, False
 
 
 def _unreadable(path: Path, error: Exception) -> ConfigError:
@@ -94,9 +96,28 @@ def _table_rows(sheet: Sheet, header: int, where: str) -> Iterator[tuple[str, li
     return ((f"{where}, row {n}", _as_row(cells, width)) for n, cells in sheet.rows.items() if n >= header)
 
 
+def row_number(where: str) -> int:
+    """Of a record that `read_workbook` gave."""
+    return int(where.rpartition(", row ")[2])
+
+
+class Table(NamedTuple):
+    sheet: str
+    header: int  # its row's number
+    names: list[str]
+    is_usual_xlsx: bool
+
+
+def find_table(path: Path, expected: Collection[str], sheet: str | None) -> Table:
+    """Where `read_workbook` finds its records."""
+    name, chosen, is_usual_xlsx = _open_sheet(path, expected, sheet)
+    header = _header_number(chosen, expected)
+    return Table(name, header, _as_row(chosen.rows[header]), is_usual_xlsx)
+
+
 def read_workbook(path: Path, expected: Collection[str], sheet: str | None = None) -> Records:
     """The records of one sheet. The others are named."""
-    name, chosen = _open_sheet(path, expected, sheet)
+    name, chosen, _ = _open_sheet(path, expected, sheet)
     if not chosen.rows:
         return
     header, first = _header_number(chosen, expected), next(iter(chosen.rows))

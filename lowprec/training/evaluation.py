@@ -14,7 +14,7 @@ from lowprec.data import Examples
 from lowprec.distributed.world import World
 from lowprec.errors import RunError
 from lowprec.nn.divergence import kl_divergence
-from lowprec.notices import is_main_process
+from lowprec.notices import shows_bars
 from lowprec.patching.accelerate import accelerate
 from lowprec.trainable.base import Trainable
 from lowprec.trainable.causal_lm import CausalLM
@@ -28,9 +28,8 @@ _LARGEST_EXPONENT = 700  # exp overflows a float a little above it
 
 
 def _with_progress(passes: list[Pass]) -> Iterator[Pass]:
-    hidden = None if is_main_process() else True  # None: shown on a terminal only
     total = sum(len(each.indices) for each in passes)
-    with tqdm(total=total, desc="Evaluating", unit="example", leave=False, delay=1, disable=hidden) as bar:
+    with tqdm(total=total, desc="Evaluating", unit="example", leave=False, delay=1, disable=not shows_bars()) as bar:
         for each in passes:
             yield each
             bar.update(len(each.indices))

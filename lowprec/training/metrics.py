@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
@@ -11,7 +10,7 @@ from typing import TextIO
 from tqdm import tqdm
 
 from lowprec.config.output import Output
-from lowprec.notices import is_main_process
+from lowprec.notices import is_main_process, shows_bars
 from lowprec.scoring.report import Line
 from lowprec.training.loggers import Logger, open_logger
 from lowprec.training.settings import TrainingConfig
@@ -52,7 +51,7 @@ def open_metrics(
 ) -> Iterator[Metrics]:
     """The file starts again from `earlier`, a checkpoint's lines, so a step that is repeated appears once."""
     look = "Step {n_fmt}/{total_fmt} |{bar}| {elapsed}, {remaining} left{postfix}"
-    interval = 0.1 if sys.stderr.isatty() else 10  # a log file needs few updates
+    interval = 0.1 if shows_bars() else 10  # a log file needs few updates
     writes = output is not None and is_main_process()
     path = output.path / "metrics.jsonl" if output and writes else Path(os.devnull)
     first_step = done + 1 if done else 0  # a new run begins with the validation of step 0

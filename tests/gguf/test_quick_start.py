@@ -43,7 +43,7 @@ def test_it_is_the_same_model(arch, changes, tmp_path):
     assert isinstance(quick, GgufSource) and "whole" not in vars(quick)
     assert (quick.spec, quick.context_length) == (whole.spec, whole.context_length)
     assert len({tuple(stop_tokens(each.tokenizer, each.generation_config)) for each in (quick, whole)}) == 1
-    assert quick.parameter_count == whole.parameter_count
+    assert quick.whole.parameter_count == whole.parameter_count
 
 
 @pytest.mark.parametrize("arch", ["llama", "gemma2", "phi3", "qwen2"])

@@ -15,7 +15,7 @@ from tqdm import tqdm
 from lowprec.config.schema import setting
 from lowprec.data import Examples
 from lowprec.errors import ConfigError
-from lowprec.notices import is_main_process, notice
+from lowprec.notices import notice, shows_bars
 from lowprec.scoring.scores import format_interval, share_interval
 from lowprec.trainable.base import Trainable
 from lowprec.trainable.predictions import Predictions
@@ -124,5 +124,4 @@ def _first_draws(draws: Iterable[np.ndarray], unknown: np.ndarray) -> list[np.nd
 def _with_progress(draws: list[np.ndarray], kind: str) -> Iterable[np.ndarray]:
     if draws:  # it can take minutes, and a log file has no bar
         notice(f"Computing the reference's log-probabilities of {sum(map(len, draws)) // 2:,} {kind} pair(s).")
-    hidden = None if is_main_process() else True  # None: shown on a terminal only
-    return tqdm(draws, "Reference", unit="step", leave=False, delay=1, disable=hidden)
+    return tqdm(draws, "Reference", unit="step", leave=False, delay=1, disable=not shows_bars())

@@ -1,0 +1,1 @@
+"""Write a user's table back, with columns added and nothing else changed."""
