@@ -2,16 +2,25 @@
 
 import functools
 import json
+import secrets
 from dataclasses import dataclass, field
 from typing import Any
 
-from lowprec.chat.control_tokens import control_tokens
+from lowprec.chat.control_tokens import control_tokens, unescape
 from lowprec.chat.messages import Conversation, read_messages, read_tools, with_system
 from lowprec.chat.probing import PROBES
 from lowprec.chat.reasoning import Reasoning
 from lowprec.chat.templates import ChatFormat, check_template_args, check_text, leading_ids, with_bos
 from lowprec.errors import ConfigError
 from lowprec.notices import notice_once
+
+_PIECE = 8192  # characters that `check_length` tokenizes at once
+_TOKENS_A_CUT = 32  # that cutting a text in two could add, at the most
+_END_MARK = str(10**19 + secrets.randbelow(10**19))  # digits pass through a template's filters
+
+
+class PromptTooLong(ConfigError):
+    """It leaves no room for an answer."""
 
 
 @dataclass(frozen=True)
@@ -50,18 +59,56 @@ def _uses_tools(conversation: Conversation) -> bool:
     return bool(conversation.tools) or any("tool_calls" in message for message in conversation.messages)
 
 
+def check_length(tokenizer: Any, text: str, context: int | None) -> None:
+    """Refuse a text that is far beyond the context, at the cost of tokenizing only what would fit."""
+    if context is None or len(text) <= max(4 * context, 2 * _PIECE):
+        return
+    count = 0
+    for start in range(0, len(text), _PIECE):
+        piece = check_text(text[start : start + _PIECE], "The prompt")
+        count += len(tokenizer(piece, add_special_tokens=False, verbose=False)["input_ids"]) - _TOKENS_A_CUT
+        if count > context:
+            raise PromptTooLong(
+                f"The prompt has {len(text):,} characters, which leaves no room for an answer in the model's context "
+                f"of {context:,} tokens. Shorten it."
+            )
+
+
+def _to_continue(tokenizer: Any, conversation: Conversation, template_args: dict[str, Any] | None) -> str | None:
+    """The text that ends within the last message."""
+    *earlier, last = conversation.messages
+    if last["role"] != "assistant" or last.get("tool_calls"):
+        raise ConfigError("To be continued, the last message must be the assistant's, with no tool calls.")
+    marked = Conversation([*earlier, last | {"content": last["content"] + _END_MARK}], conversation.tools)
+    rendered = chat_prompt(tokenizer, marked, template_args)
+    if rendered is not None and _END_MARK not in rendered:
+        raise ConfigError("The model's chat template leaves out the last message, so it cannot be continued.")
+    return rendered and rendered.rpartition(_END_MARK)[0]
+
+
 def encode_prompt(
-    tokenizer: Any, conversation: Conversation, chat: bool, template_args: dict[str, Any] | None
+    tokenizer: Any,
+    conversation: Conversation,
+    chat: bool,
+    template_args: dict[str, Any] | None,
+    context: int | None = None,
+    continues: bool = False,
 ) -> tuple[list[int], str | None]:
-    """The ids that ask for the next answer, and the chat template's text if there is one."""
+    """The ids that ask for the next answer, and the chat template's text if there is one.
+
+    With `continues`, they ask for the rest of the last one. A prompt far beyond `context` is refused early.
+    """
     check_template_args(template_args)
-    rendered = chat_prompt(tokenizer, conversation, template_args) if chat else None
+    render = _to_continue if continues else chat_prompt
+    rendered = render(tokenizer, conversation, template_args) if chat else None
     if rendered is not None:
+        check_length(tokenizer, unescape(rendered), context)
         ids = control_tokens(tokenizer).encode(check_text(rendered, "The prompt"))
     else:
         if _uses_tools(conversation) or template_args:
             notice_once("The prompt goes through no chat template, so tools and template_args are not used.")
         text = "\n\n".join(message["content"] for message in conversation.messages)
+        check_length(tokenizer, text, context)
         ids = tokenizer(check_text(text, "The prompt"), add_special_tokens=False, verbose=False)["input_ids"]
     return with_bos(list(ids), leading_ids(tokenizer)), rendered
 

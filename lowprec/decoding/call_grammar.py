@@ -10,7 +10,7 @@ from lowprec.chat.tool_calls import PROBE_ID, CallForm
 # llguidance's lexer never goes back. So where a call begins as a JSON answer does, both need the same lexemes.
 _JSON_LEXEMES = {"{": "BEGIN_OBJECT", "}": "END_OBJECT", ":": "COLON", ",": "COMMA"}
 _TAG = r"<[^<>\s]+>|\[[A-Z_/]+\]"
-_PIECE = re.compile(rf'{_TAG}|"[\w.-]*"|\s*[{{}}:,]\s*|\s+|[\w.-]+|.', re.DOTALL)
+_PIECE = re.compile(rf'{_TAG}|"[\w.-]*"|\{{\s*|\s*\}}|\s*[:,]\s*|\s+|[\w.-]+|.', re.DOTALL)
 
 
 def _loosely(text: str, mark: Callable[[str], str]) -> str:

@@ -9,6 +9,7 @@ import functools
 import json
 import math
 import re
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -27,6 +28,8 @@ from lowprec.json_schema import Schema
 from lowprec.notices import notice_once
 
 _BYTES_A_CHARACTER = 500  # of a compiled grammar, for each of its rules' characters
+_LARGE_BYTES = 2**23
+_COMPILING_A_LARGE_ONE = threading.Lock()  # a server's threads would otherwise need that memory many times over
 
 
 @functools.lru_cache(maxsize=2)
@@ -68,29 +71,37 @@ def _refusing(key: str) -> Iterator[None]:
 
 
 @functools.lru_cache(maxsize=64)
-def _try_once(schemas: str) -> None:
+def _try_once(schemas: str) -> int:
     """Clients send the same schemas with every request."""
-    try_compiling(json.loads(schemas))
+    return try_compiling(json.loads(schemas))
 
 
 class _Schemas:
     """Schemas within the limits, by the names of their rules. Each is given with whether it is `lenient`."""
 
     def __init__(self, key: str, given: Mapping[str, tuple[dict[str, Any], bool]]) -> None:
-        self._key = key
+        self._key, self._bytes = key, 0
         with _refusing(key):
             are_plain = [check_size(schema) for schema, _ in given.values()]
             if len(together := json.dumps(list(given.values()), ensure_ascii=False)) > MAX_CHARACTERS + 100:
                 raise ConfigError(f"together they have over {MAX_CHARACTERS:,} characters. Give fewer.")
             if not all(are_plain) or len(together) > MAX_CHARACTERS // 10:
-                _try_once(together)
+                self._bytes = _try_once(together)
             self.by_rule = {rule: (enforceable(schema), lenient) for rule, (schema, lenient) in given.items()}
 
-    def strict(self) -> str:
+    def grammar(self, start: str, tokenizer: Any, stops: Sequence[int], value_rule: str | None = None) -> "Grammar":
+        """`start` defines `answer` by the schemas' rules. `value_rule` is the one for an answer that is a value."""
+        strict, value = f"{start}\n{self._strict()}", Schema(self.by_rule[value_rule][0]) if value_rule else None
+        with _COMPILING_A_LARGE_ONE if self._bytes > _LARGE_BYTES else contextlib.nullcontext():
+            grammar = Grammar(strict, lambda: f"{start}\n{self._lax()}", self._key, tokenizer, stops, value)
+        grammar.bytes = max(grammar.bytes, self._bytes)
+        return grammar
+
+    def _strict(self) -> str:
         with _refusing(self._key):
             return "\n".join(f"{rule}: {in_schema_order(*each)}" for rule, each in self.by_rule.items())
 
-    def lax(self) -> str:
+    def _lax(self) -> str:
         with _refusing(self._key):
             return "\n".join(in_any_order(schema, rule, lenient) for rule, (schema, lenient) in self.by_rule.items())
 
@@ -107,7 +118,7 @@ def _mark(text: str, tokenizer: Any, vocabulary: LLTokenizer) -> str:
     """Grammar for a template's mark, in which special tokens go by their numbers."""
     tags = {token.content: index for index, token in tokenizer.added_tokens_decoder.items()}
     parts = []
-    for part in re.split(r"(<[^<>\s]+>|\[[^\[\]\s]+\]|\s+)", text):
+    for part in re.split(r"(<[^<>\s]+>|\[[^\[\]\s]+\]|\s+|=)", text):
         if part in tags and vocabulary.is_special_token(tags[part]):
             parts.append(f"<[{tags[part]}]>")
         elif part:
@@ -131,11 +142,7 @@ class Grammar:
         self._matchers[""] = matcher, self._compile_lax("")
         self.schema: Schema | None = schema
         self.calls: CallForm | None = None  # how the answer may be tool calls instead
-
-    @property
-    def bytes(self) -> int:
-        """About the memory that it holds."""
-        return min(_BYTES_A_CHARACTER * (len(self._strict) + len(self._lax)), MAX_BYTES)
+        self.bytes = min(_BYTES_A_CHARACTER * (len(strict) + len(self._lax)), MAX_BYTES)  # about what it holds
 
     @classmethod
     def of_choices(cls, choices: Sequence[str], tokenizer: Any, stops: Sequence[int]) -> "Grammar":
@@ -149,17 +156,15 @@ class Grammar:
     @classmethod
     def of_schema(cls, schema: dict[str, Any], tokenizer: Any, stops: Sequence[int]) -> "Grammar":
         """A `$ref` reaches only the schema's own parts: llguidance is given no way to fetch another."""
-        schemas = _Schemas(key := "The JSON schema", {"answer": (schema, False)})
-        return cls(schemas.strict(), schemas.lax, key, tokenizer, stops, Schema(schemas.by_rule["answer"][0]))
+        return _Schemas("The JSON schema", {"answer": (schema, False)}).grammar("", tokenizer, stops, "answer")
 
     @classmethod
     def of_call(cls, functions: Mapping[str, dict[str, Any]], tokenizer: Any, stops: Sequence[int]) -> "Grammar":
         """{"name": ..., "arguments": ...} for one of the tools, each given by name as OpenAI's `function`."""
-        schemas = _Schemas(key := "A tool's schema", _arguments(functions))
+        schemas = _Schemas("A tool's schema", _arguments(functions))
         openings = (json.dumps(f'{{"name": {json.dumps(name)}, "arguments": ') for name in functions)
         calls = (f'{opening} {rule} "}}"' for opening, rule in zip(openings, schemas.by_rule, strict=True))
-        start = f"answer: {' | '.join(calls)}"
-        return cls(f"{start}\n{schemas.strict()}", lambda: f"{start}\n{schemas.lax()}", key, tokenizer, stops)
+        return schemas.grammar(f"answer: {' | '.join(calls)}", tokenizer, stops)
 
     @classmethod
     def of_schema_or_calls(
@@ -172,11 +177,10 @@ class Grammar:
     ) -> "Grammar":
         """An answer in the schema, or calls of those tools in the model's own `form`."""
         arguments = _arguments(functions)
-        schemas = _Schemas(key := "The JSON schema, or a tool's,", {"value": (schema, False)} | arguments)
+        schemas = _Schemas("The JSON schema, or a tool's,", {"value": (schema, False)} | arguments)
         mark = functools.partial(_mark, tokenizer=tokenizer, vocabulary=_vocabulary(tokenizer, tuple(stops)))
         start = "answer: value | calls\n" + call_rules(form, dict(zip(functions, arguments, strict=True)), mark)
-        value = Schema(schemas.by_rule["value"][0])
-        grammar = cls(f"{start}\n{schemas.strict()}", lambda: f"{start}\n{schemas.lax()}", key, tokenizer, stops, value)
+        grammar = schemas.grammar(start, tokenizer, stops, "value")
         grammar.calls = form
         return grammar
 

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from lowprec.chat.prompts import PromptTooLong
 from lowprec.decoding.sampling import Sampling
 from lowprec.decoding.text import AnswerText
 from lowprec.errors import ConfigError, RunError
@@ -60,7 +61,7 @@ def check_prompt(ids: Sequence[int], context: int | None, where: str = "The prom
     if not ids:
         raise ConfigError(f"{where} is empty. Give some text.")
     if context is not None and len(ids) >= context:
-        raise ConfigError(
+        raise PromptTooLong(
             f"{where} has {len(ids):,} tokens, which leaves no room for an answer in the model's context of "
             f"{context:,}. Shorten it."
         )

@@ -26,7 +26,13 @@ _UNIONS = ("anyOf", "oneOf", "allOf")
 # These multiply a schema's cost, where other keywords only add to it.
 _COSTLY = ("pattern", "patternProperties", "propertyNames", "multipleOf", "allOf", "oneOf", "$ref", "$id", "$anchor")
 _SMALL = 10_000  # characters
-_TRIALS = threading.BoundedSemaphore(2)
+_TRIALS_AT_ONCE = 2
+_TRIALS = threading.BoundedSemaphore(_TRIALS_AT_ONCE)
+COMPILING_BYTES = (2 * _TRIALS_AT_ONCE + 1) * MAX_BYTES  # the children with their interpreters, and one in this process
+
+
+class Busy(RunError):
+    """No fault of this schema's."""
 
 
 def _containers(value: Any, schema: Schema) -> Iterator[Any]:
@@ -95,10 +101,10 @@ def check_size(root: dict[str, Any]) -> bool:
     return characters <= _SMALL and not any(key in part for part in parts for key in _COSTLY)
 
 
-def try_compiling(schemas: Sequence[tuple[dict[str, Any], bool]]) -> None:
-    """Raise ConfigError unless a child process compiles them in time. Each comes with whether it is `lenient`."""
+def try_compiling(schemas: Sequence[tuple[dict[str, Any], bool]]) -> int:
+    """The bytes that a child process needs to compile them, or ConfigError. Each comes with whether it is `lenient`."""
     if not _TRIALS.acquire(timeout=2 * MAX_SECONDS):
-        raise RunError("Too many schemas are being compiled. Try again shortly.")
+        raise Busy("Too many schemas are being compiled. Try again shortly.")
     # The child finds its modules where this process does, and nowhere else.
     program = f"import sys; sys.path[:] = {list(map(str, sys.path))!a}; from {__name__} import _trial; _trial()"
     try:
@@ -116,6 +122,7 @@ def try_compiling(schemas: Sequence[tuple[dict[str, Any], bool]]) -> None:
     if trial.returncode:
         cause = trial.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise ConfigError(f"compiling it fails: {cause or 'the compiler crashes'!s:.200}")
+    return int(trial.stdout)
 
 
 def _trial() -> None:
@@ -123,16 +130,19 @@ def _trial() -> None:
     import os
     import time
 
+    import jsonschema  # noqa: F401  (now, so that its memory is not counted as the schema's)
     import psutil
 
     from lowprec.decoding.json_grammar import compiled, enforceable, in_any_order, in_schema_order
     from lowprec.json_schema import byte_vocabulary
 
     schemas, process = json.load(sys.stdin), psutil.Process()
-    most = process.memory_info().rss + MAX_BYTES
+    before, deadline = process.memory_info().rss, time.monotonic() + 2 * MAX_SECONDS
 
     def watch_memory() -> None:
-        while process.memory_info().rss <= most:
+        while process.memory_info().rss <= before + MAX_BYTES:
+            if time.monotonic() > deadline:  # the parent has gone
+                os._exit(1)
             time.sleep(0.01)
         print(f"it needs over {MAX_BYTES // 2**20} MB. Simplify its patterns and unions.", file=sys.stderr, flush=True)
         os._exit(1)
@@ -144,3 +154,4 @@ def _trial() -> None:
         kept.append(compiled(byte_vocabulary(), f"start: {in_schema_order(schema, lenient)}"))
         if not kept[-1].is_error():
             kept.append(compiled(byte_vocabulary(), in_any_order(schema, "answer", lenient), "start: answer"))
+    print(max(process.memory_info().rss - before, 0))

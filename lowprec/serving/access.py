@@ -14,6 +14,8 @@ from lowprec.serving.refusal import Refusal
 from lowprec.serving.settings import ServerConfig
 
 NO_KEY = "none"
+# A container calls its host by these. No site can own them, since .internal is not a public domain.
+_CONTAINER_HOSTS = ("host.docker.internal", "host.containers.internal")
 _BACKLOG = 2048  # connections that the system holds until they are accepted
 
 
@@ -34,7 +36,7 @@ def open_listener(host: str, port: int) -> socket.socket:
 def is_loopback(name: str) -> bool:
     with contextlib.suppress(ValueError):
         return ipaddress.ip_address(name).is_loopback
-    return name == "localhost"
+    return name == "localhost" or name.endswith(".localhost")
 
 
 def _host_name(url: str) -> str:
@@ -53,14 +55,31 @@ class Access:
     def __init__(self, cfg: ServerConfig, address: str) -> None:
         self.made_key = secrets.token_urlsafe(24) if cfg.api_key is None and not is_loopback(address) else None
         self._key = self.made_key or (None if (cfg.api_key or "").lower() == NO_KEY else cfg.api_key)
-        self._own_names = {_host_name(f"//{name}") for name in (cfg.host, *(cfg.allowed_hosts or ()))} - {""}
+        self._own_names = {
+            _host_name(name if "//" in name else f"//{name}")
+            for name in (cfg.host, *_CONTAINER_HOSTS, *(cfg.allowed_hosts or ()))
+        } - {""}
         self._checks_names = is_loopback(address) or bool(cfg.allowed_hosts)
+
+    def _is_own(self, name: str) -> bool:
+        return is_loopback(name) or name in self._own_names
+
+    def cors_headers(self, headers: Mapping[str, str]) -> dict[str, str]:
+        """Those that let a page read the reply, if it comes from an origin that is allowed."""
+        if not self._is_own(_host_name(origin := headers.get("origin", ""))):
+            return {}
+        return {
+            "Access-Control-Allow-Origin": origin,
+            "Access-Control-Allow-Methods": "GET, POST",
+            "Access-Control-Allow-Headers": headers.get("access-control-request-headers", "authorization"),
+            "Vary": "Origin",
+        }
 
     def check_names(self, headers: Mapping[str, str]) -> None:
         names = {"Host": _host_name("//" + headers.get("host", ""))}
         names |= {"Origin": _host_name(headers["origin"])} if "origin" in headers else {}
         for header, name in names.items():
-            if self._checks_names and not (is_loopback(name) or name in self._own_names):
+            if self._checks_names and not self._is_own(name):
                 message = f"This server takes no requests whose {header} is {name!r:.80}. allowed_hosts can add names."
                 raise Refusal(message, HTTPStatus.FORBIDDEN)
 

@@ -2,48 +2,51 @@
 
 import dataclasses
 import random
+import re
+import threading
 from dataclasses import dataclass
 from typing import Any
 
-from lowprec.chat.prompts import Prompt, prompt_ids
+from lowprec.chat.probing import THINKING_SWITCHES
+from lowprec.chat.prompts import Prompt, PromptTooLong, check_length, prompt_ids
 from lowprec.decoding.answers import AnswerForm
 from lowprec.decoding.constraints import Grammar
 from lowprec.decoding.generation import Generation
 from lowprec.decoding.request import Request, check_prompt
 from lowprec.decoding.sampling import Sampling
-from lowprec.errors import ConfigError
 from lowprec.models.source import ModelSource
 from lowprec.notices import notice_once
-from lowprec.serving.fields import NUMBER, Fields
+from lowprec.serving.bodies import (
+    ChatBody,
+    CompletionBody,
+    Function,
+    Generating,
+    Json,
+    ResponseFormat,
+    ResponsesBody,
+    ToolChoice,
+)
+from lowprec.serving.items import as_messages
 from lowprec.serving.refusal import Refusal
 from lowprec.serving.settings import ServerConfig
 from lowprec.training_info.prompter import Prompter
 
-_MOST_TOP_LOG_PROBS = 20
 _SEEDS = 2**63
-_KINDS: dict[str, tuple[type, ...]] = {  # of the fields that have the name of a key of `Generation`
-    **dict.fromkeys(("temperature", "top_p", "min_p"), NUMBER),
-    **dict.fromkeys(("repetition_penalty", "presence_penalty", "frequency_penalty"), NUMBER),
-    **dict.fromkeys(("top_k", "n"), (int,)),
-    "stop": (str, list),
-    "choices": (list,),
-}
-# Fields of OpenAI's that say nothing about the answer.
-_BOOKKEEPING = ("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key")
 _UNCONSTRAINED = {"choices": ["any"], "json_schema": None}
+_NO_ARGUMENTS = {"additionalProperties": False}
 _USUAL_NEW_TOKENS = 1024
+# What Python holds for each, from the engine's record of it to its JSON.
+_BYTES_AN_ANSWER, _BYTES_A_PROMPT_TOKEN, _BYTES_A_NEW_TOKEN, _BYTES_A_LOG_PROB = 10_000, 48, 200, 600
 
 
 @dataclass
 class Job:
     """What one HTTP request asks for."""
 
-    is_chat: bool
+    body: Generating
     form: AnswerForm
     prompts: list[Prompt]
     samplings: list[Sampling]  # for each prompt, whose length limits its answers'
-    streams: bool
-    streams_usage: bool
     top_log_probs: int | None  # alternatives to list for each token; None for no log-probabilities at all
     echoes: list[str] | None = None  # the prompts' texts, if each answer is to begin with its own
     writes: bool = True  # False for max_tokens=0, which only gives the prompts' log-probs
@@ -54,94 +57,180 @@ class Job:
     def size(self) -> int:
         return len(self.prompts) * self.form.n
 
+    @property
+    def bytes(self) -> int:
+        """About the most memory that its answers and their reply can take, beside the model's cache."""
+        read = sum(len(prompt.ids) for prompt in self.prompts)
+        written = sum(sampling.max_new_tokens for sampling in self.samplings)
+        listed = (
+            0 if self.top_log_probs is None else (written + (read if self.echoes else 0)) * (self.top_log_probs + 1)
+        )
+        each = read * _BYTES_A_PROMPT_TOKEN + written * _BYTES_A_NEW_TOKEN + listed * _BYTES_A_LOG_PROB
+        grammar = self.form.grammar.bytes if self.form.grammar else 0
+        return self.form.n * each + self.size * _BYTES_AN_ANSWER + grammar
+
     def requests(self) -> list[Request]:
-        """The `n` answers to the first prompt, then those to the second, and so on."""
+        """The `n` answers to the first prompt, then those to the second, and so on. The first of each `n` scores it."""
         pairs = zip(self.prompts, self.samplings, strict=True)
         requests = [request for prompt, sampling in pairs for request in self.form.requests(prompt, sampling)]
+        group = object()
         for request in requests:
-            request.top_log_probs = self.top_log_probs
+            request.top_log_probs, request.group = self.top_log_probs, group
+        for request in requests[:: self.form.n]:
             request.wants_prompt_log_probs = self.echoes is not None and self.top_log_probs is not None
         return requests
 
 
-class JobReader:
-    """Checks and tokenizes requests to one model. A fault raises Refusal or ConfigError. Not for several threads."""
+@dataclass
+class _Chat:
+    """What a chat request and a Responses request both come to."""
 
-    def __init__(self, cfg: ServerConfig, source: ModelSource, name: str, seed: int) -> None:
-        self._cfg, self._source, self._name = cfg, source, name
+    body: ChatBody | ResponsesBody
+    messages: list[Any]
+    tools: list[tuple[Function, Json]]  # each also as the template is to show it
+    response_format: ResponseFormat | None
+    longest: int | None
+    effort: str | None
+    top_log_probs: int | None
+    continues: bool = False
+
+
+class JobReader:
+    """Checks and tokenizes requests to one model, on any thread. A fault raises Refusal or ConfigError."""
+
+    def __init__(self, cfg: ServerConfig, source: ModelSource) -> None:
+        self._cfg, self._source = cfg, source
         self.context = cfg.context(source.context_length)
-        self._seeds = random.Random(seed)  # for the requests that bring none
+        self._seeds = random.Random(cfg.seed)  # for the requests that bring none
+        self._templates = threading.Lock()  # a chat template is patched as conversations call for it
         defaults = {key: getattr(cfg, key) for key in Generation.names()}
         defaults["json_schema"] = cfg.schema()  # its file is read now, and once
         self._defaults = Generation(**defaults)
         self._defaults.for_model(source, cfg.as_trained).form(source)  # which checks the keys
 
-    def chat(self, body: bytes) -> Job:
-        fields = Fields.parse(body)
-        messages, tools = fields.need("messages", list), fields.take("tools", list, default=[])
-        parameters = _parameters_by_name(tools)
-        choice = fields.take("tool_choice", str, dict, default="auto")
-        forced = _forced_tools(choice, parameters)
-        keys = _response_format(fields)
-        if arguments := fields.take("chat_template_kwargs", dict):
-            keys["template_args"] = (self._defaults.template_args or {}) | arguments
-        if forced:
-            keys |= _UNCONSTRAINED | {"stop": None, "min_new_tokens": 0}
-        longest = [fields.count(name, 1) for name in ("max_completion_tokens", "max_tokens")]
-        generation = self._generation(fields, keys, longest[0] or longest[1], chat=True)
-        top_log_probs = fields.count("top_logprobs", 0, _MOST_TOP_LOG_PROBS)
-        if fields.take("logprobs", bool):
-            top_log_probs = top_log_probs or 0
-        elif top_log_probs:
-            fields.refuse("top_logprobs", "needs logprobs to be true.")
-        else:
-            top_log_probs = None
-        most_calls = None if fields.take("parallel_tool_calls", bool, default=True) else 1
-        fields.only("modalities", ["text"])
+    def chat(self, body: ChatBody) -> Job:
+        if body.top_logprobs and not body.logprobs:
+            raise Refusal("top_logprobs needs logprobs to be true.", param="top_logprobs")
+        if body.add_generation_prompt is body.continue_final_message:
+            message = "add_generation_prompt must be false with continue_final_message, and true without it."
+            raise Refusal(message, param="add_generation_prompt")
+        tools = [(tool.function, given) for tool, given in zip(body.tools, body.given_tools, strict=True)]
+        longest = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
+        top_log_probs = (body.top_logprobs or 0) if body.logprobs else None
+        chat = _Chat(body, body.messages, tools, body.response_format, longest, body.reasoning_effort, top_log_probs)
+        return self._chat(dataclasses.replace(chat, continues=body.continue_final_message), "messages")
 
-        info = self._source.training_info if self._cfg.as_trained else None
-        prompter = Prompter(self._source.tokenizer, info, self._cfg.system, True, generation.template_args)
-        prompt = prompter.of(messages, tools=None if choice == "none" else tools)
-        prompt = dataclasses.replace(prompt, may_call=prompt.may_call and choice != "none")
-        form = generation.form(self._source)
-        if forced:
-            prompt, form = _forcing_a_call(prompt, form, forced)
-        job = self._job(fields, True, generation, form, [prompt], top_log_probs)
-        return dataclasses.replace(job, must_call=bool(forced), most_calls=most_calls)
+    def response(self, body: ResponsesBody) -> Job:
+        shown = {"name", "description", "parameters"}
+        tools: list[tuple[Function, Json]] = [
+            (tool, {"type": "function", "function": tool.model_dump(include=shown, exclude_none=True)})
+            for tool in body.tools
+        ]
+        top_log_probs = (body.top_logprobs or 0) if "message.output_text.logprobs" in body.include else None
+        messages, effort = as_messages(body.input, body.instructions), body.reasoning.effort
+        chat = _Chat(body, messages, tools, body.text.format, body.max_output_tokens, effort, top_log_probs)
+        return self._chat(chat, "input")
 
-    def completion(self, body: bytes) -> Job:
-        fields = Fields.parse(body)
-        given = fields.need("prompt", str, list)
+    def completion(self, body: CompletionBody) -> Job:
+        given: Any = body.prompt
         given = [given] if isinstance(given, str) or not given or type(given[0]) is int else given
-        longest = fields.count("max_tokens", 0)
-        generation = self._generation(
-            fields, _response_format(fields), None if longest is None else max(longest, 1), chat=False
-        )
-        top_log_probs, echo = fields.count("logprobs", 0, _MOST_TOP_LOG_PROBS), fields.take("echo", bool)
-        fields.only("suffix", "")
-        fields.only("best_of", 1, generation.n)
+        longest = 1 if body.max_tokens == 0 else body.max_tokens
+        generation = self._generation(body, _constraint(body.response_format), longest, chat=False)
+        if body.best_of not in (None, 1, generation.n):
+            raise Refusal("best_of is not supported by this server. Leave it out.", param="best_of")
         self._check_size(len(given) * generation.n)  # before the work of tokenizing them
 
-        prompts = [Prompt(self._plain_ids(each)) for each in given]
-        job = self._job(fields, False, generation, generation.form(self._source), prompts, top_log_probs)
+        prompts = [self._checked(Prompt(self._plain_ids(each)), "prompt") for each in given]
+        form = dataclasses.replace(generation.form(self._source), keeps_spaces=True)
+        job = self._job(body, generation, form, prompts, body.logprobs)
         texts = (each if isinstance(each, str) else self._source.tokenizer.decode(each) for each in given)
-        return dataclasses.replace(job, echoes=list(texts) if echo else None, writes=longest != 0)
+        return dataclasses.replace(job, echoes=list(texts) if body.echo else None, writes=body.max_tokens != 0)
+
+    def _chat(self, chat: _Chat, param: str) -> Job:
+        body, source = chat.body, self._source
+        offered, must_call = _offered(body.tool_choice, chat.tools)
+        functions = {
+            function.name: {"parameters": function.parameters or _NO_ARGUMENTS, "strict": function.strict}
+            for function, _ in offered
+        }
+        keys = _constraint(chat.response_format)
+        if arguments := self._effort_arguments(chat.effort) | body.chat_template_kwargs:
+            keys["template_args"] = (self._defaults.template_args or {}) | arguments
+        if must_call:
+            keys |= _UNCONSTRAINED | {"stop": None, "min_new_tokens": 0}
+        generation = self._generation(body, keys, chat.longest, chat=True)
+        self._check_size(generation.n)
+
+        info = source.training_info if self._cfg.as_trained else None
+        prompter = Prompter(source.tokenizer, info, self._cfg.system, True, generation.template_args, self.context)
+        # One that is singled out is still shown among the others, as the model saw them in training.
+        shown = [given for _, given in (chat.tools if must_call else offered)]
+        with self._templates:
+            try:
+                prompt = prompter.of(chat.messages, tools=shown, continues=chat.continues)
+            except PromptTooLong as error:
+                raise _too_long(error, param) from None
+        prompt = dataclasses.replace(prompt, may_call=prompt.may_call and body.tool_choice != "none")
+        prompt, form = self._form(self._checked(prompt, param), generation, functions, must_call)
+        if chat.continues and form.grammar:
+            message = "continue_final_message cannot be set with choices, a schema or a forced call."
+            raise Refusal(message, param="continue_final_message")
+        job = self._job(body, generation, form, [self._checked(prompt, param)], chat.top_log_probs)
+        return dataclasses.replace(job, must_call=must_call, most_calls=None if body.parallel_tool_calls else 1)
+
+    def _form(
+        self, prompt: Prompt, generation: Generation, functions: dict[str, Json], must_call: bool
+    ) -> tuple[Prompt, AnswerForm]:
+        """A schema leaves room for calls of the tools that are offered."""
+        schema = generation.schema() if functions and generation.choices in (None, ["any"]) else None
+        if must_call or schema is None:
+            form = generation.form(self._source)
+            return _forcing_a_call(prompt, form, functions) if must_call else (prompt, form)
+        form = dataclasses.replace(generation, json_schema=None).form(self._source)
+        if form.stop or generation.min_new_tokens or not (calls := form.call_form(prompt)):
+            return prompt, generation.form(self._source)  # which refuses the first two
+        grammar = Grammar.of_schema_or_calls(schema, functions, calls, form.tokenizer, form.end_tokens)
+        return prompt, dataclasses.replace(form, grammar=grammar)
+
+    def _effort_arguments(self, effort: str | None) -> Json:
+        """The template's variables that stand for it."""
+        if effort is None:
+            return {}
+        template, arguments = str(self._source.tokenizer.chat_template), {}
+        for name, (on, off) in (THINKING_SWITCHES | {"reasoning_effort": (effort, effort)}).items():
+            if re.search(rf"(?<![.'\"])\b{name}\b", template):
+                arguments[name] = off if effort in ("none", "minimal") else on
+        if not arguments:
+            notice_once("The chat template has no setting for reasoning, so a request's reasoning effort is not used.")
+        return arguments
 
     def _plain_ids(self, prompt: Any) -> list[int]:
+        tokenizer = self._source.tokenizer
         if isinstance(prompt, str):
-            return prompt_ids(self._source.tokenizer, prompt, chat=False)
-        known = min(len(self._source.tokenizer), self._source.embedding_rows)
+            try:
+                check_length(tokenizer, prompt, self.context)
+            except PromptTooLong as error:
+                raise _too_long(error, "prompt") from None
+            return prompt_ids(tokenizer, prompt, chat=False)
+        known = min(len(tokenizer), self._source.embedding_rows)
         if not isinstance(prompt, list) or not all(type(token) is int and 0 <= token < known for token in prompt):
             wanted = f"a text, a list of token ids below {known:,}, or a list of either"
             raise Refusal(f"prompt must be {wanted}, not {prompt!r:.60}.", param="prompt")
         return prompt
 
-    def _generation(self, fields: Fields, keys: dict[str, Any], longest: int | None, chat: bool) -> Generation:
+    def _generation(self, body: Generating, keys: Json, longest: int | None, chat: bool) -> Generation:
         """The server's keys, then `keys`, then the request's fields. A request's constraint replaces the server's."""
-        given = {name: value for name, kinds in _KINDS.items() if (value := fields.take(name, *kinds)) is not None}
+        given = {name: value for name in Generation.names() if (value := getattr(body, name, None)) is not None}
+        if given.get("top_k") == -1:  # as vLLM spells "all"
+            given["top_k"] = 0
+        if given.get("top_p") == 0:  # only the likeliest token is left
+            given |= {"top_p": 1.0, "top_k": 1}
         if "choices" in given:
             keys = {"json_schema": None} | keys
-        given |= {"max_new_tokens": longest} if longest else {}
+        if longest == 0:
+            raise Refusal("max_tokens must be at least 1, or -1 for all that the context allows.", param="max_tokens")
+        if longest:
+            given["max_new_tokens"] = self.context if longest == -1 else longest
         generation = dataclasses.replace(self._defaults, **keys | given)
         is_held = any(
             getattr(generation, key) not in (None, ["any"]) and key not in keys | given
@@ -150,96 +239,73 @@ class JobReader:
         if is_held and given.get("stop"):
             remedy = 'Leave it out, or lift that in a chat with response_format={"type": "text"}'
             raise Refusal(f"This server holds answers to a form, so stop cannot be set. {remedy}.", param="stop")
-        return generation.for_model(self._source, self._cfg.as_trained, chat, _USUAL_NEW_TOKENS)
+        with self._templates:
+            return generation.for_model(self._source, self._cfg.as_trained, chat, _USUAL_NEW_TOKENS)
 
     def _check_size(self, answers: int) -> None:
         if answers > (most := self._cfg.batch_size + self._cfg.max_queue):
             raise Refusal(f"This asks for {answers:,} answers, and the server holds {most:,}. Split the request.")
 
+    def _checked(self, prompt: Prompt, param: str) -> Prompt:
+        try:
+            check_prompt(prompt.ids, self.context)
+        except PromptTooLong as error:
+            raise _too_long(error, param) from None
+        self._source.check_tokens([prompt.ids], "The prompt")
+        return prompt
+
     def _job(
         self,
-        fields: Fields,
-        is_chat: bool,
+        body: Generating,
         generation: Generation,
         form: AnswerForm,
         prompts: list[Prompt],
         top_log_probs: int | None,
     ) -> Job:
-        """Read the fields that both endpoints have, and refuse any that is left."""
-        if fields.take("model", str, default=self._name) != self._name:
-            notice_once(f"A request named another model. Whatever the name, {self._name} answers.")
-        seed = fields.take("seed", int, default=self._seeds.randrange(_SEEDS))
-        streams = fields.take("stream", bool, default=False)
-        streams_usage = fields.section("stream_options").take("include_usage", bool, default=False)
-        fields.only("logit_bias", {})
-        for name in fields.drop(*_BOOKKEEPING):
-            notice_once(f"A request's {name} is not used.")
-        fields.finish()
-
-        sampling = generation.sampling(seed % _SEEDS)
-        self._check_size(len(prompts) * generation.n)
-        samplings = [self._within_context(sampling, prompt, "messages" if is_chat else "prompt") for prompt in prompts]
-        return Job(is_chat, form, prompts, samplings, streams, streams_usage, top_log_probs)
-
-    def _within_context(self, sampling: Sampling, prompt: Prompt, param: str) -> Sampling:
-        try:
-            check_prompt(prompt.ids, self.context)
-        except ConfigError as error:
-            raise Refusal(str(error), param=param, code="context_length_exceeded" if prompt.ids else None) from None
-        self._source.check_tokens([prompt.ids], "The prompt")
-        most = min(sampling.max_new_tokens, self.context - len(prompt.ids))
-        return dataclasses.replace(sampling, max_new_tokens=most, min_new_tokens=min(sampling.min_new_tokens, most))
+        seed = self._seeds.randrange(_SEEDS) if body.seed is None else body.seed
+        sampling, samplings = generation.sampling(seed % _SEEDS), []
+        for prompt in prompts:
+            most = min(sampling.max_new_tokens, self.context - len(prompt.ids))
+            least = min(sampling.min_new_tokens, most)
+            samplings.append(dataclasses.replace(sampling, max_new_tokens=most, min_new_tokens=least))
+        return Job(body, form, prompts, samplings, top_log_probs)
 
 
-def _response_format(fields: Fields) -> dict[str, Any]:
-    """The keys of `Generation` that it stands for. A schema is an object here: a text would name a file."""
-    given = fields.take("response_format", dict)
+def _too_long(error: PromptTooLong, param: str) -> Refusal:
+    return Refusal(str(error), param=param, code="context_length_exceeded")
+
+
+def _constraint(given: ResponseFormat | None) -> Json:
+    """The keys of `Generation` that it stands for."""
     if given is None:
         return {}
-    form = Fields(given, "response_format")
-    match form.need("type", str):
-        case "text":
-            return dict(_UNCONSTRAINED)
-        case "json_object":
-            return _UNCONSTRAINED | {"json_schema": {"type": "object"}}
-        case "json_schema":
-            return _UNCONSTRAINED | {"json_schema": form.section("json_schema").need("schema", dict)}
-    return form.refuse("type", "must be text, json_object or json_schema.")
+    if given.type == "text":
+        return dict(_UNCONSTRAINED)
+    named = given.json_schema if given.type == "json_schema" else None
+    return _UNCONSTRAINED | {"json_schema": named.schema_ if named else {"type": "object"}}
 
 
-def _parameters_by_name(tools: list[Any]) -> dict[str, dict[str, Any]]:
-    """Each tool's `parameters`, and whether it is `strict`."""
-    functions = [Fields(tool, f"tools[{index}]").section("function") for index, tool in enumerate(tools)]
-    takes_none = {"additionalProperties": False}
-    return {
-        each.need("name", str): {
-            "parameters": each.take("parameters", dict) or takes_none,
-            "strict": each.take("strict", bool),
-        }
-        for each in functions
-    }
-
-
-def _forced_tools(choice: str | dict[str, Any], parameters: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
-    """Those of which `tool_choice` demands one."""
-    if choice in ("auto", "none"):
-        return {}
-    if choice == "required" and parameters:
-        return parameters
-    name = Fields(choice, "tool_choice").section("function").need("name", str) if isinstance(choice, dict) else None
-    if name not in parameters:
-        message = "tool_choice must be auto or none or, with tools, required or the function of one of them."
+def _offered(choice: str | ToolChoice, tools: list[tuple[Function, Json]]) -> tuple[list[tuple[Function, Json]], bool]:
+    """The tools that `tool_choice` leaves the model, and whether it must call one."""
+    if isinstance(choice, str):
+        names, must_call = [function.name for function, _ in tools if choice != "none"], choice == "required"
+    elif allowed := choice.allowed_tools:
+        names, must_call = [each.name or "" for each in allowed.tools], allowed.mode == "required"
+    else:
+        names, must_call = [choice.name or ""], True
+    if (must_call and not names) or set(names) - {function.name for function, _ in tools}:
+        message = "tool_choice must be auto or none or, with tools, required or the functions of some of them."
         raise Refusal(message, param="tool_choice")
-    return {name: parameters[name]}
+    return [tool for tool in tools if tool[0].name in names], must_call
 
 
-def _forcing_a_call(prompt: Prompt, form: AnswerForm, tools: dict[str, dict[str, Any]]) -> tuple[Prompt, AnswerForm]:
+def _forcing_a_call(prompt: Prompt, form: AnswerForm, tools: dict[str, Json]) -> tuple[Prompt, AnswerForm]:
     """Hold the answer to one call in JSON. If the model puts a tag before such JSON, the prompt ends with that."""
     own = form.call_form(prompt)
     tag = own.opening.partition("{")[0] if own and "{" in own.opening else ""
     if tag and (reasoning := prompt.reasoning) and reasoning.is_possible:  # the tag must then wait for its end
         reasoning = dataclasses.replace(reasoning, answer_marks=(*reasoning.answer_marks, tag.strip()))
         prompt = dataclasses.replace(prompt, reasoning=reasoning)
-    elif prompt.ids:
+    else:
         prompt = dataclasses.replace(prompt, ids=prompt.ids + form.tokenizer.encode(tag, add_special_tokens=False))
     return prompt, dataclasses.replace(form, grammar=Grammar.of_call(tools, form.tokenizer, form.end_tokens))

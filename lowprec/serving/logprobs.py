@@ -1,6 +1,5 @@
 """Tokens' log-probabilities, in the two forms that OpenAI's endpoints have."""
 
-import itertools
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +8,7 @@ from gguf.vocab import bytes_to_unicode
 
 from lowprec.decoding.request import TokenLogProbs
 from lowprec.decoding.text import Speller
+from lowprec.serving.deltas import Scored
 
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}  # in a byte-level vocabulary
@@ -42,12 +42,18 @@ class LogprobWriter:
     def _entry(self, token: int, log_prob: float) -> dict[str, Any]:
         return {"token": self._text(token), "logprob": max(log_prob, _IMPOSSIBLE), "bytes": list(self._bytes(token))}
 
-    def for_chat(self, scored: Sequence[TokenLogProbs]) -> dict[str, Any]:
-        content = [
-            self._entry(token, log_prob) | {"top_logprobs": [self._entry(*other) for other in top_log_probs]}
-            for token, log_prob, top_log_probs in scored
-        ]
-        return {"content": content, "refusal": None}
+    def for_chat(self, tokens: Sequence[Scored]) -> list[dict[str, Any]]:
+        entries = []
+        for (token, log_prob, top_log_probs), _, text, is_cut in tokens:
+            entry = self._entry(token, log_prob) | {"top_logprobs": [self._entry(*other) for other in top_log_probs]}
+            if is_cut and self._is_text(token):
+                entry |= {"token": text, "bytes": list(text.encode())}
+            entries.append(entry)
+        return entries
+
+    def _is_text(self, token: int) -> bool:
+        """Whether it has whole characters only."""
+        return self._text(token).encode() == self._bytes(token)
 
     def _alternatives(self, scored: TokenLogProbs) -> dict[str, float]:
         """The likeliest tokens and the chosen one. Of two with the same text, the likelier counts."""
@@ -56,16 +62,29 @@ class LogprobWriter:
             by_text.setdefault(self._text(token), max(log_prob, _IMPOSSIBLE))
         return by_text
 
-    def for_completion(self, first: Sequence[int], scored: Sequence[TokenLogProbs], offset: int) -> dict[str, Any]:
-        """`first` has an echoed prompt's first token, which nothing predicts. `offset` is where their text starts."""
-        tokens, unscored = [*first, *(each.token for each in scored)], [None] * len(first)
+    def for_completion(self, tokens: Sequence[Scored], offset: int) -> dict[str, list]:
+        """Each token is named by what it added to the text, which starts at `offset`. A special token adds nothing."""
+        scores = [each.log_probs for each in tokens]
         return {
-            "tokens": [self._text(token) for token in tokens],
-            "token_logprobs": [*unscored, *(max(each.log_prob, _IMPOSSIBLE) for each in scored)],
-            "top_logprobs": [*unscored, *map(self._alternatives, scored)],
-            "text_offset": list(itertools.accumulate(map(self.characters, tokens), initial=offset))[:-1],
+            "tokens": [self._name(each.log_probs.token, each.text) for each in tokens],
+            "token_logprobs": [max(each.log_prob, _IMPOSSIBLE) for each in scores],
+            "top_logprobs": list(map(self._alternatives, scores)),
+            "text_offset": [offset + each.offset for each in tokens],
         }
 
-    def characters(self, token: int) -> int:
-        """How many begin in it. In UTF-8, a character's later bytes start with the bits 10."""
-        return sum(byte >> 6 != 0b10 for byte in self._bytes(token))
+    def _name(self, token: int, text: str) -> str:
+        return text if self._is_text(token) else self._text(token)
+
+    def for_prompt(self, first: int, others: Sequence[TokenLogProbs], text: str) -> dict[str, list]:
+        """The same for an echoed prompt. Nothing predicts its `first` token."""
+        encoded, place, offset, tokens = text.encode(), 0, 0, []
+        for each in (TokenLogProbs(first, 0.0, []), *others):
+            # A tokenizer may add a space or a start token, which the text lacks.
+            spellings = (self._bytes(each.token), self._bytes(each.token).removeprefix(b" "), b"")
+            spelled = next(spelling for spelling in spellings if encoded.startswith(spelling, place))
+            tokens.append(Scored(each, offset, spelled.decode(errors="ignore"), False))
+            place += len(spelled)
+            offset += sum(byte >> 6 != 0b10 for byte in spelled)  # in UTF-8, a character's later bytes start with 10
+        written = self.for_completion(tokens, 0)
+        written["token_logprobs"][0] = written["top_logprobs"][0] = None
+        return written

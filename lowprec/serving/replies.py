@@ -1,132 +1,152 @@
-"""From the engine's progress to OpenAI's JSON: a chunk for each step of a stream, or one whole reply."""
+"""Replies in the form of OpenAI's chat and completions endpoints: a chunk for each step of a stream, or one whole."""
 
+import abc
 import json
 import time
 import uuid
-from http import HTTPStatus
-from typing import Any
+from collections.abc import Iterator
 
-from lowprec.chat.tool_calls import Call, as_call
-from lowprec.decoding.request import Request
+from lowprec.serving.bodies import Json
+from lowprec.serving.deltas import Delta, Follower, Usage
 from lowprec.serving.jobs import Job
 from lowprec.serving.logprobs import LogprobWriter
 from lowprec.serving.refusal import Refusal
 from lowprec.serving.worker import Progress
 
-Json = dict[str, Any]
+
+def event(value: Json, name: str = "") -> str:
+    """A server-sent event."""
+    return (f"event: {name}\n" if name else "") + f"data: {json.dumps(value)}\n\n"
 
 
-def _on_the_wire(call: Call) -> Json:
-    function = call["function"]
-    arguments = json.dumps(function["arguments"], ensure_ascii=False)
-    identity = uuid.uuid4().hex[:9]  # Mistral's templates take back only nine letters or digits
-    return {"id": identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+class Reply(abc.ABC):
+    """The reply to one job, from a model called `name`. A stream has an opening, steps, and a closing or failure."""
 
-
-class _Choice:
-    """One answer, and how much of it the client has been told."""
-
-    def __init__(self, job: Job, index: int, logprobs: LogprobWriter) -> None:
-        self._job, self._index, self._logprobs = job, index, logprobs
-        self._prompt = job.prompts[index // job.form.n]
-        self._echo = job.echoes[index // job.form.n] if job.echoes else ""
-        self._has_begun = False
-        self._characters = self._log_probs_sent = self._offset = 0
-
-    def news(self, progress: Progress) -> Json | None:
-        """What is new, as an item of `choices`. Told only of the end, it gives the whole answer."""
-        job = self._job
-        calls: list[Call] = []
-        text, finish = progress.text, None
-        if progress.is_finished:
-            text, calls, finish = self._ending(progress.request)
-        elif job.must_call:
-            text = ""
-        if not (text or progress.reasoning or progress.is_finished):
-            return None
-        self._characters += len(text)
-        choice: Json = {"index": self._index, "logprobs": self._new_logprobs(progress), "finish_reason": finish}
-        has_begun, self._has_begun = self._has_begun, True
-        if not job.is_chat:
-            return choice | {"text": text if has_begun else self._echo + text}
-        message: Json = {} if job.streams else {"role": "assistant"}
-        message["content"] = None if calls and not text else text
-        if progress.reasoning:
-            message["reasoning_content"] = progress.reasoning
-        if calls and job.streams:
-            message["tool_calls"] = [{"index": index} | _on_the_wire(call) for index, call in enumerate(calls)]
-        elif calls:
-            message["tool_calls"] = [_on_the_wire(call) for call in calls]
-        return choice | {"delta" if job.streams else "message": message}
-
-    def _ending(self, request: Request) -> tuple[str, list[Call], str]:
-        """The rest of the text, the tool calls, and why the answer ended."""
-        job = self._job
-        if request.finish == "failed":
-            raise Refusal(str(request.failure), HTTPStatus.INTERNAL_SERVER_ERROR)
-        if not job.writes:
-            return "", [], "length"
-        answer = job.form.answer(self._prompt, request)
-        if answer.cut_short:
-            return answer.content[self._characters :], answer.tool_calls[: job.most_calls], "length"
-        if job.must_call:
-            return "", [as_call(**json.loads(answer.text))], "tool_calls"
-        calls = answer.tool_calls[: job.most_calls]
-        return answer.content[self._characters :], calls, "tool_calls" if calls else "stop"
-
-    def _new_logprobs(self, progress: Progress) -> Json | None:
-        job, request = self._job, progress.request
-        if job.top_log_probs is None:
-            return None
-        if job.is_chat:  # which lists the content's tokens, and so not the one that ended it
-            end = len(request.tokens) if progress.is_finished else progress.scored
-        else:
-            end = progress.scored if job.writes else 0
-        scored, self._log_probs_sent = request.log_probs[self._log_probs_sent : end], end
-        if job.is_chat:
-            return self._logprobs.for_chat(scored)
-        first = []
-        if request.wants_prompt_log_probs and not self._has_begun:
-            first, scored = request.prompt[:1], request.prompt_log_probs + scored
-        written = self._logprobs.for_completion(first, scored, self._offset)
-        self._offset += sum(map(self._logprobs.characters, [*first, *(each.token for each in scored)]))
-        return written
-
-
-class Reply:
-    """The reply to one job, from a model called `name`."""
+    lists_end_token = False
 
     def __init__(self, job: Job, name: str, logprobs: LogprobWriter) -> None:
-        self._job, self.requests = job, job.requests()
-        self._choices = {request: _Choice(job, index, logprobs) for index, request in enumerate(self.requests)}
-        chat_kind = "chat.completion.chunk" if job.streams else "chat.completion"
-        self._heading = {
-            "id": f"{'chatcmpl' if job.is_chat else 'cmpl'}-{uuid.uuid4().hex}",
-            "object": chat_kind if job.is_chat else "text_completion",
-            "created": int(time.time()),
-            "model": name,
+        self.job, self.requests, self._name, self._logprobs = job, job.requests(), name, logprobs
+        self._indices = {request: index for index, request in enumerate(self.requests)}
+        self._followers = [
+            Follower(job, index, request, self.lists_end_token) for request, index in self._indices.items()
+        ]
+        self._id, self._created = uuid.uuid4().hex, int(time.time())
+
+    @property
+    def usage(self) -> Usage:
+        return Usage.of(self.job, self.requests)
+
+    def _delta(self, progress: Progress) -> tuple[int, Delta | None]:
+        index = self._indices[progress.request]
+        return index, self._followers[index].delta(progress)
+
+    @abc.abstractmethod
+    def opening(self) -> Iterator[str]: ...
+
+    @abc.abstractmethod
+    def step(self, progress: Progress) -> Iterator[str]: ...
+
+    @abc.abstractmethod
+    def closing(self) -> Iterator[str]: ...
+
+    @abc.abstractmethod
+    def failure(self, refusal: Refusal) -> Iterator[str]:
+        """The status has been sent by then, so clients look for this."""
+
+    @abc.abstractmethod
+    def whole(self, endings: list[Progress]) -> Json: ...
+
+
+class _ChoicesReply(Reply):
+    prefix: str
+    kind: str
+
+    @abc.abstractmethod
+    def _choice(self, index: int, delta: Delta) -> Json: ...
+
+    def _with(self, choices: list[Json]) -> Json:
+        heading = {"id": f"{self.prefix}-{self._id}", "object": self.kind, "created": self._created}
+        return heading | {"model": self._name, "choices": choices}
+
+    def _choices(self, progress: Progress) -> list[Json]:
+        index, delta = self._delta(progress)
+        return [{"index": index, "finish_reason": delta.finish} | self._choice(index, delta)] if delta else []
+
+    def _usage(self) -> Json:
+        usage = self.usage
+        return {
+            "prompt_tokens": usage.prompt,
+            "completion_tokens": usage.written,
+            "total_tokens": usage.prompt + usage.written,
+            "prompt_tokens_details": {"cached_tokens": usage.cached},
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
         }
 
-    def opening_chunks(self) -> list[Json]:
-        """A chat's answers each begin with their role alone. OpenAI's client would count anything more twice."""
-        opening = {"delta": {"role": "assistant"}, "logprobs": None, "finish_reason": None}
-        indices = range(len(self.requests)) if self._job.is_chat else ()
-        return [self._heading | {"choices": [{"index": index} | opening]} for index in indices]
+    def opening(self) -> Iterator[str]:
+        yield from ()
 
-    def chunk(self, progress: Progress) -> Json | None:
-        """None if that step brought nothing to tell."""
-        choice = self._choices[progress.request].news(progress)
-        return choice and self._heading | {"choices": [choice]}
+    def step(self, progress: Progress) -> Iterator[str]:
+        if choices := self._choices(progress):
+            yield event(self._with(choices))
 
-    def usage_chunk(self) -> Json:
-        """Once all have finished. A prompt counts once, however many answers it has."""
-        firsts = self.requests[:: self._job.form.n]
-        read = sum(len(request.prompt) for request in firsts)
-        written = sum(len(request.tokens) for request in self.requests) if self._job.writes else 0
-        usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
-        cached = {"prompt_tokens_details": {"cached_tokens": sum(request.cached for request in firsts)}}
-        return self._heading | {"choices": [], "usage": usage | cached}
+    def closing(self) -> Iterator[str]:
+        if self.job.body.stream_options.include_usage:
+            yield event(self._with([]) | {"usage": self._usage()})
+        yield "data: [DONE]\n\n"
+
+    def failure(self, refusal: Refusal) -> Iterator[str]:
+        yield event(refusal.body())
+        yield "data: [DONE]\n\n"
 
     def whole(self, endings: list[Progress]) -> Json:
-        choices = filter(None, (self._choices[ending.request].news(ending) for ending in endings))
-        return self.usage_chunk() | {"choices": sorted(choices, key=lambda choice: choice["index"])}
+        choices = [choice for ending in endings for choice in self._choices(ending)]
+        return self._with(sorted(choices, key=lambda choice: choice["index"])) | {"usage": self._usage()}
+
+
+class ChatReply(_ChoicesReply):
+    prefix = "chatcmpl"
+
+    def __init__(self, job: Job, name: str, logprobs: LogprobWriter) -> None:
+        super().__init__(job, name, logprobs)
+        self.kind = "chat.completion.chunk" if job.body.stream else "chat.completion"
+
+    def opening(self) -> Iterator[str]:
+        """Each answer begins with its role alone. OpenAI's client would count anything more twice."""
+        opening = {"delta": {"role": "assistant"}, "logprobs": None, "finish_reason": None}
+        return (event(self._with([{"index": index} | opening])) for index in range(len(self.requests)))
+
+    def _choice(self, index: int, delta: Delta) -> Json:
+        streams = self.job.body.stream
+        message: Json = {} if streams else {"role": "assistant", "reasoning_content": None}
+        message["content"] = None if delta.calls and not delta.text else delta.text
+        if delta.reasoning:
+            message["reasoning_content"] = delta.reasoning
+        for place, call in enumerate(delta.calls):
+            written = {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            message.setdefault("tool_calls", []).append({"index": place} | written if streams else written)
+        logprobs = None
+        if self.job.top_log_probs is not None:
+            logprobs = {"content": self._logprobs.for_chat(delta.tokens), "refusal": None}
+        return {"delta" if streams else "message": message, "logprobs": logprobs}
+
+
+class CompletionReply(_ChoicesReply):
+    prefix, kind = "cmpl", "text_completion"
+    lists_end_token = True  # lm-eval drops the last token of what it scores, whichever that is
+
+    def __init__(self, job: Job, name: str, logprobs: LogprobWriter) -> None:
+        super().__init__(job, name, logprobs)
+        self._begun: set[int] = set()
+
+    def _choice(self, index: int, delta: Delta) -> Json:
+        job = self.job
+        echo = job.echoes[index // job.form.n] if job.echoes else ""
+        is_first, logprobs = index not in self._begun, None
+        self._begun.add(index)
+        if job.top_log_probs is not None:
+            logprobs = self._logprobs.for_completion(delta.tokens, len(echo))
+            if job.echoes and is_first:
+                scoring = self.requests[index - index % job.form.n]
+                echoed = self._logprobs.for_prompt(scoring.prompt[0], scoring.prompt_log_probs, echo)
+                logprobs = {key: echoed[key] + logprobs[key] for key in logprobs}
+        return {"text": echo + delta.text if is_first else delta.text, "logprobs": logprobs}

@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.util
-import signal
 import socket
 import threading
 from collections.abc import Iterator
@@ -13,7 +12,9 @@ import torch
 
 from lowprec.decoding.backends import load_for_decoding
 from lowprec.decoding.backends.base import Backend
-from lowprec.decoding.engine import Engine
+from lowprec.decoding.engine import LOG_PROB_CHUNK, Engine
+from lowprec.decoding.json_grammar import MATCHER_BYTES
+from lowprec.decoding.schema_limits import COMPILING_BYTES
 from lowprec.errors import ConfigError
 from lowprec.models.source import ModelSource
 from lowprec.notices import notice
@@ -21,11 +22,11 @@ from lowprec.serving.access import Access, open_listener
 from lowprec.serving.jobs import JobReader
 from lowprec.serving.logprobs import LogprobWriter
 from lowprec.serving.settings import ServerConfig
+from lowprec.serving.signals import StopSignals
 from lowprec.serving.worker import Worker
 
-_SECONDS_TO_STOP = 2  # for replies that are under way
-# Longer than clients keep an idle connection, so that none is closed just as a request is sent on it.
-_SECONDS_KEPT_ALIVE = 75
+_EXTRA = ("starlette", "uvicorn", "prometheus_client")
+_LOGIT_COPIES = 3  # as they are capped, normalized and sampled
 
 
 class Server:
@@ -35,19 +36,24 @@ class Server:
 
     def __init__(self, cfg: ServerConfig, source: ModelSource, device: torch.device, dtype: torch.dtype) -> None:
         cfg.check()
-        if not all(map(importlib.util.find_spec, ("starlette", "uvicorn"))):
-            raise ConfigError("serve needs starlette and uvicorn. Install them with: pip install 'lowprec[serve]'")
+        if not all(map(importlib.util.find_spec, _EXTRA)):
+            raise ConfigError(f"serve needs {', '.join(_EXTRA)}. Install them with: pip install 'lowprec[serve]'")
         if cfg.output_dir is not None:
             notice("output_dir is not used: serve writes no files.")
-        self._cfg, self.source, self._name, self.device, self.dtype = cfg, source, cfg.model, device, dtype
-        self._reader = JobReader(cfg, source, cfg.model, cfg.seed)
+        self._cfg, self.source, self.device, self.dtype = cfg, source, device, dtype
+        self._reader = JobReader(cfg, source)
         self._listening: tuple[socket.socket, Access] | None = None
         self._stopping = threading.Event()
+        self._signals = StopSignals(self._stopping)
 
     def facts(self) -> dict[str, Any]:
-        """What `tune validate` prints. The engine may keep one sequence beside its batch."""
-        memory = self.source.inference_bytes(self.dtype, (self._cfg.batch_size + 1) * self._reader.context)
-        return {"parameters": self.source.parameter_count, "peak_memory_bytes": memory}
+        """What `tune validate` prints. The peak holds whatever is asked, within the server's limits."""
+        places = self._cfg.batch_size + 1  # with the spare one
+        # Beside those, the engine holds a cached prefix, and the old copy of a cache that is growing.
+        model = self.source.inference_bytes(self.dtype, (places + 2) * self._reader.context)
+        logits = _LOGIT_COPIES * max(places, LOG_PROB_CHUNK) * self.source.embedding_rows * torch.float32.itemsize
+        requests = self._cfg.max_held_bytes + places * MATCHER_BYTES + COMPILING_BYTES
+        return {"parameters": self.source.parameter_count, "peak_memory_bytes": model + logits + requests}
 
     def load_model(self) -> Backend:
         return load_for_decoding(self.source, self.device, self.dtype)
@@ -55,7 +61,7 @@ class Server:
     @contextlib.contextmanager
     def listen(self) -> Iterator[str]:
         """Claim the port, and give the server's URL. Connections wait until `run` is called."""
-        with open_listener(self._cfg.host, self._cfg.port) as listener:
+        with open_listener(self._cfg.host, self._cfg.port) as listener, self._signals.caught():
             address, port = listener.getsockname()[:2]
             self._listening = listener, (access := Access(self._cfg, address))
             if access.made_key:
@@ -64,20 +70,19 @@ class Server:
 
     def run(self, model: Backend) -> None:
         """Answer until `stop`. Ctrl-C and SIGTERM raise KeyboardInterrupt."""
-        import uvicorn  # these need the extra
-
-        from lowprec.serving.api import Api
+        from lowprec.serving.api import Api  # these need the extra
+        from lowprec.serving.connection import HttpServer
+        from lowprec.serving.generating import Generator
 
         if self._listening is None:
             raise RuntimeError("Call run within `with server.listen()`")
         (listener, access), tokenizer = self._listening, self.source.tokenizer
-        worker = Worker(Engine(model, tokenizer, self._cfg.batch_size))
-        with ThreadPoolExecutor(1) as reading, ThreadPoolExecutor(1) as serving, _interrupted_by_sigterm():
-            api = Api(self._cfg, self._name, access, self._reader, reading, worker, LogprobWriter(tokenizer))
-            quiet = {"log_config": None, "access_log": False, "lifespan": "off", "ws": "none"}
-            patience = {"timeout_keep_alive": _SECONDS_KEPT_ALIVE, "timeout_graceful_shutdown": _SECONDS_TO_STOP}
-            http = uvicorn.Server(uvicorn.Config(api, **quiet, **patience))  # type: ignore[arg-type]
-            # The engine keeps this thread, which has loaded the model and so has the kernels' pool of threads.
+        worker = Worker(Engine(model, tokenizer, self._cfg.batch_size, chunked_prefill=True))
+        endpoints = Generator(self._cfg.model, self._reader, worker, LogprobWriter(tokenizer)).endpoints
+        api = Api(self._cfg, access, endpoints)
+        http = HttpServer(api, self._cfg.client_timeout)
+        with self._signals.deferred(), contextlib.closing(api.monitor), ThreadPoolExecutor(1) as serving:
+            # The model keeps this thread, which has loaded it and so has the kernels' pool of threads.
             served = serving.submit(http.run, [listener])
             served.add_done_callback(lambda _: self.stop())
             try:
@@ -89,11 +94,3 @@ class Server:
     def stop(self) -> None:
         """From any thread. Answers that are under way end in an error."""
         self._stopping.set()
-
-
-@contextlib.contextmanager
-def _interrupted_by_sigterm() -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
-        yield

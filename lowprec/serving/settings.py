@@ -1,5 +1,6 @@
 """The keys of a server."""
 
+import math
 from dataclasses import dataclass
 
 from lowprec.config.common import RecipeConfig
@@ -9,6 +10,7 @@ from lowprec.errors import ConfigError
 
 _HIGHEST_PORT = 65535
 _USUAL_CONTEXT = 8192
+PARSED_BYTES = 30  # of memory at the most, for each byte of a body
 
 
 @dataclass
@@ -23,6 +25,8 @@ class ServerConfig(Generation, RecipeConfig):
     max_queue: int = setting(256, "Answers that may wait beyond those")
     max_context: int | None = setting(None, "The most tokens of a prompt and its answer")
     max_body_bytes: int = setting(2_000_000, "The largest request")
+    max_held_bytes: int = setting(1_000_000_000, "Memory for all requests' bodies, grammars and replies")
+    client_timeout: float = setting(30.0, "Seconds until a client that stops sending or reading is dropped")
     system: str | None = setting(None, "A system prompt for chats that have none", verbatim=True)
     as_trained: bool = setting(True, "Ask a fine-tune as it was trained")
 
@@ -36,6 +40,10 @@ class ServerConfig(Generation, RecipeConfig):
         for name, least in {"batch_size": 1, "max_queue": 0, "max_context": 2, "max_body_bytes": 1}.items():
             if (value := getattr(self, name)) is not None and value < least:
                 raise ConfigError(f"{name} must be at least {least}, not {value}.")
+        if self.max_held_bytes < (least := 2 * PARSED_BYTES * self.max_body_bytes):
+            raise ConfigError(f"max_body_bytes={self.max_body_bytes} needs max_held_bytes of at least {least}.")
+        if not 0 < self.client_timeout < math.inf:
+            raise ConfigError(f"client_timeout must be a positive number of seconds, not {self.client_timeout}.")
 
     def context(self, models_own: int | None) -> int:
         """The most tokens that a prompt and its answer may have together."""

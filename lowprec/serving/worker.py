@@ -5,14 +5,16 @@ import queue
 import threading
 import traceback
 from collections.abc import Callable
+from http import HTTPStatus
 from typing import NamedTuple
 
 from lowprec.decoding.engine import Engine
 from lowprec.decoding.request import Request
 from lowprec.errors import RunError
 from lowprec.notices import notice
+from lowprec.serving.refusal import STOPPING, Refusal
 
-_IDLE_SECONDS = 0.5  # between looks at whether to stop. Windows lets Ctrl-C in only then.
+IDLE_SECONDS = 0.1  # between looks at whether to stop. Windows lets Ctrl-C in only then.
 
 
 class Progress(NamedTuple):
@@ -39,7 +41,7 @@ class Worker:
         self._listeners: dict[Request, _Listener] = {}
 
     def add(self, requests: list[Request], tell: Callable[[Progress], object], each_step: bool) -> None:
-        """`tell` is called on the engine's thread: when a request ends and, with `each_step`, before that too."""
+        """`tell` is called on the engine's thread: at a request's first token, its end, and with `each_step` all."""
         self._orders.put(functools.partial(self._add, requests, _Listener(tell, each_step)))
 
     def cancel(self, requests: list[Request]) -> None:
@@ -49,19 +51,21 @@ class Worker:
         try:
             while not stopping.is_set():
                 try:
-                    self._follow_orders()
+                    self._follow_orders(may_wait=not self.engine.busy)
                     for request in self.engine.step():
                         self._report(request)
                 except Exception as error:  # such as a lack of memory, which the next requests may not meet
                     notice(f"The engine failed, and starts afresh:\n{traceback.format_exc()}")
-                    self._fail_all(str(error) if isinstance(error, RunError) else "The server's log has the cause.")
+                    cause = str(error) if isinstance(error, RunError) else "The server's log has the cause."
+                    self._fail_all(RunError(f"The answer could not be finished. {cause}"))
         finally:
-            self._fail_all("The server is stopping.")
+            self._follow_orders(may_wait=False)
+            self._fail_all(Refusal(STOPPING, HTTPStatus.SERVICE_UNAVAILABLE))
 
-    def _follow_orders(self) -> None:
-        """All that have come. With nothing to compute, wait for one."""
+    def _follow_orders(self, may_wait: bool) -> None:
+        """All that have come."""
         try:
-            self._orders.get(block=not self.engine.busy, timeout=_IDLE_SECONDS)()
+            self._orders.get(block=may_wait, timeout=IDLE_SECONDS)()
             while True:
                 self._orders.get_nowait()()
         except queue.Empty:
@@ -84,9 +88,11 @@ class Worker:
         if is_finished or listener.hears_each_step:
             news = request.text.take(), request.text.take_reasoning()
             listener.tell(Progress(request, *news, len(request.log_probs), is_finished))
+        elif len(request.tokens) == 1:
+            listener.tell(Progress(request, "", "", 0, False))
 
-    def _fail_all(self, cause: str) -> None:
+    def _fail_all(self, failure: RunError) -> None:
         self.engine.close()
         for request in list(self._listeners):
-            request.finish, request.failure = "failed", RunError(f"The answer could not be finished. {cause}")
+            request.finish, request.failure = "failed", failure
             self._report(request)

@@ -25,10 +25,12 @@ class Prompter:
         system: str | None = None,
         chat: bool = True,
         template_args: dict[str, Any] | None = None,
+        context: int | None = None,
     ) -> None:
         if not isinstance(system, str | None):
             raise ConfigError(f"system must be text, not {system!r:.40}.")
         self._tokenizer, self._system, self._chat, self._template_args = tokenizer, system, chat, template_args or {}
+        self._context = context  # a prompt far beyond it is refused before it is all tokenized
         self._trained = info if info and chat else TrainingInfo()
         self._columns = {role: column_name(column) for role, column in self._trained.column_map.items()}
         self._input_template = self._trained.template.get("input")
@@ -38,11 +40,17 @@ class Prompter:
         """The names by which to find the header of a table of prompts."""
         return KNOWN.union(self._columns.values(), template_columns(self._input_template or ""))
 
-    def of(self, question: str | list[dict], system: str | None = None, tools: Any = None) -> Prompt:
-        """A text or a conversation. A system prompt of its own comes before any other."""
+    def of(
+        self, question: str | list[dict], system: str | None = None, tools: Any = None, continues: bool = False
+    ) -> Prompt:
+        """A text or a conversation. A system prompt of its own comes before any other.
+
+        With `continues`, the model goes on with the last message.
+        """
         if not isinstance(question, str | list):
             raise ConfigError(f"A prompt must be a text or a list of messages, not {question!r:.40}.")
-        return self._of_messages([self._framed(message) for message in read_prompt(question).messages], system, tools)
+        messages = [self._framed(message) for message in read_prompt(question).messages]
+        return self._of_messages(messages, system, tools, continues)
 
     def of_row(self, row: Record, where: str) -> Prompt:
         """A row of a file: its `messages`, its `prompt`, the columns that the model was trained on, or its `text`.
@@ -98,7 +106,7 @@ class Prompter:
         _used("template")
         return message | {"content": framed(text, frame)}
 
-    def _of_messages(self, messages: list[Message], system: str | None, tools: Any) -> Prompt:
+    def _of_messages(self, messages: list[Message], system: str | None, tools: Any, continues: bool = False) -> Prompt:
         if not any(message["content"].strip() or message.get("tool_calls") for message in messages):
             return Prompt([])  # which `check_prompt` refuses
         if not system and own_system(messages) is None:
@@ -110,10 +118,14 @@ class Prompter:
             _used("template_args")
         arguments = self._trained.template_args | self._template_args
         conversation = read_prompt(messages, system, tools)
-        ids, rendered = encode_prompt(self._tokenizer, conversation, self._chat, arguments or None)
+        ids, rendered = encode_prompt(
+            self._tokenizer, conversation, self._chat, arguments or None, self._context, continues
+        )
         has_called = any("tool_calls" in message for message in messages)
         may_call = self._chat and (bool(conversation.tools) or has_called or self._trained.calls_tools)
         reasoning = None if rendered is None else reasoning_marks(self._tokenizer).after(rendered)
+        if reasoning and continues and not reasoning.is_open:
+            reasoning = None  # its answer has begun
         return Prompt(ids, conversation.tools, may_call, reasoning=reasoning)
 
 

@@ -107,7 +107,7 @@ ANY_SCHEMAS = st.dictionaries(
 
 
 def test_any_schema_is_enforced_or_refused(monkeypatch):
-    monkeypatch.setattr("lowprec.decoding.constraints._try_once", lambda schemas: None)  # these are all small
+    monkeypatch.setattr("lowprec.decoding.constraints._try_once", lambda schemas: 0)  # these are all small
 
     @settings(max_examples=300)
     @given(ANY_SCHEMAS)

@@ -1,13 +1,19 @@
 """Whatever calls a real chat template writes are read back."""
 
+import dataclasses
+import json
+
 import pytest
+import torch
 
 from lowprec.chat.messages import Conversation
 from lowprec.chat.prompts import Prompt
+from lowprec.chat.reasoning import reasoning_marks
 from lowprec.chat.stop_tokens import stop_tokens
 from lowprec.chat.templates import ChatFormat
 from lowprec.chat.tool_calls import as_call, call_form
 from lowprec.decoding.answers import AnswerForm
+from lowprec.decoding.constraints import Grammar
 from lowprec.decoding.sampling import Sampling
 from tests.data import real_templates
 
@@ -84,3 +90,46 @@ def test_a_tagged_argument_takes_the_type_that_its_schema_allows(schema, written
 def test_text_beside_a_call_and_a_broken_call_stay_text(text, content, count):
     answer, streamed = read_back(real_templates.tokenizer_for("qwen3"), text)
     assert (answer.content, len(answer.tool_calls)) == (content or text, count) and answer.content.startswith(streamed)
+
+
+def passes(form, prompt, text):
+    """The answer of a model that writes `text`, if the grammar lets every token of it through."""
+    [request] = form.requests(prompt, Sampling())
+    for token in [*form.tokenizer.encode(text, add_special_tokens=False), form.end_tokens[0]]:
+        logits = torch.zeros(len(form.tokenizer)).index_fill_(0, torch.tensor(token), 1)
+        request.mask.apply(logits)
+        if not logits[token].isfinite():
+            return None
+        if token in form.end_tokens:
+            break
+        is_complete = request.mask.advance(token)
+        request.text.add(token)
+        if is_complete:
+            break
+    request.text.end()
+    return form.answer(prompt, request)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in OTHERS]
+)
+def test_with_tools_and_a_schema_an_answer_is_a_call_or_a_value(name):
+    tokenizer, call = real_templates.tokenizer_for(name), as_call("get_weather", {"zip": "12345", "days": 3})
+    schema = {"type": "object", "properties": {"name": {"type": "string"}, "nick": {}}, "required": ["name"]}
+    conversation = Conversation([{"role": "user", "content": "Hi"}], TOOLS)
+    chat, ends = ChatFormat(tokenizer, None), stop_tokens(tokenizer, None)
+    prompt = Prompt([1], TOOLS, may_call=True, reasoning=reasoning_marks(tokenizer).after(chat.prompt(conversation)))
+    conversation.messages.append({"role": "assistant", "content": "", "tool_calls": [call | {"id": "abcdefgh0"}]})
+    rendered = chat.transcript(conversation, name)
+    grammar = Grammar.of_schema_or_calls(schema, {"get_weather": FUNCTION}, call_form(tokenizer, ends), tokenizer, ends)
+    form = AnswerForm(tokenizer, ends, grammar=grammar)
+
+    written = rendered.text[slice(*rendered.spans[0])]
+    if prompt.reasoning.is_open and prompt.reasoning.closing not in written:
+        written = prompt.reasoning.closing + written
+    assert passes(form, prompt, written).tool_calls == [call]
+    after_reasoning = dataclasses.replace(prompt, reasoning=None)
+    for value in ({"name": "get_weather"}, {"nick": 1, "name": "a"}):
+        answer = passes(form, after_reasoning, json.dumps(value))
+        assert (json.loads(answer.content), answer.tool_calls) == (value, [])
+    assert passes(form, after_reasoning, "Sunny.") is None

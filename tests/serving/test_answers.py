@@ -103,8 +103,8 @@ def test_a_completion_streams_and_ends_at_a_stop_text(client, alone):
 @pytest.mark.parametrize("arch", ["llama", "mistral"])
 def test_the_bytes_of_tokens_add_up_to_their_text(arch):
     tokenizer = tiny_models.tokenizer_for(arch)
-    rated = [(token, -1.0, []) for token in tokenizer.encode("the é🙂 is", add_special_tokens=False)]
-    content = LogprobWriter(tokenizer).for_chat(rated)["content"]
+    rated = [((token, -1.0, []), 0, "", False) for token in tokenizer.encode("the é🙂 is", add_special_tokens=False)]
+    content = LogprobWriter(tokenizer).for_chat(rated)
     assert b"".join(bytes(entry["bytes"]) for entry in content).decode().strip() == "the é🙂 is"
 
 

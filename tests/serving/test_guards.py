@@ -14,16 +14,19 @@ import openai
 import pytest
 import torch
 from hypothesis import given, settings
-from hypothesis import strategies as st
+from prometheus_client.parser import text_string_to_metric_families
 
 import lowprec
 from lowprec.decoding.backends import as_backend
 from lowprec.models.load import load_model
+from lowprec.serving import Server
 from lowprec.serving.access import Access
 from lowprec.serving.refusal import Refusal
 from lowprec.serving.settings import ServerConfig
+from tests.decoding.test_schema_limits import chain, optional_strings
+from tests.serving.bodies import REQUESTS
 from tests.serving.conftest import serving
-from tests.serving.test_answers import TOOLS, asking
+from tests.serving.test_answers import asking
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as OpenAI's client calls /v1/completions
 
@@ -54,6 +57,10 @@ def schema(value):
     return {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": value}}}
 
 
+def forcing(parameters):
+    return {"tools": [{"function": {"name": "a", "parameters": parameters}}], "tool_choice": "required"}
+
+
 @pytest.mark.parametrize(
     ("path", "body", "status", "cause"),
     [
@@ -64,18 +71,24 @@ def schema(value):
         (CHAT, {}, 400, "messages is required"),
         (CHAT, {"messages": []}, 400, "is empty"),
         (CHAT, {"messages": [{"role": "cat", "content": "a"}]}, 400, "unknown role"),
-        (CHAT, asking("\ud83d"), 400, "half of a character"),
+        (CHAT, asking("\ud83d"), 400, "not valid JSON"),
         (CHAT, asking([{"type": "image_url", "image_url": {"url": "picture.png"}}]), 400, "not text"),
         (CHAT, asking("x" * 5000), 400, "leaves no room"),
         (CHAT, asking("a") | {"temperature": "hot"}, 400, "temperature must be a number"),
-        (CHAT, asking("a") | {"temperature": 10**400}, 400, "too large"),
+        (CHAT, asking("a") | {"temperature": 10**400}, 400, "temperature must be"),
         (CHAT, asking("a") | {"max_tokens": 0}, 400, "at least 1"),
         (CHAT, asking("a") | {"top_logprobs": 2}, 400, "needs logprobs"),
         (CHAT, asking("a") | {"logit_bias": {"5": 1}}, 400, "not supported"),
         (CHAT, asking("a") | {"tempreture": 1}, 400, "tempreture is not a field"),
         (CHAT, asking("a") | {"tool_choice": "required"}, 400, "with tools"),
-        (CHAT, asking("a") | {"tools": [{"type": "function"}]}, 400, "tools[0].function.name is required"),
+        (CHAT, asking("a") | {"tools": [{"type": "function"}]}, 400, "tools[0].function is required"),
         (CHAT, asking("a") | schema({"type": "cat"}), 400, "cannot be enforced"),
+        (CHAT, asking("a") | schema(chain(1000)), 400, "levels deep"),
+        (CHAT, asking("a") | schema({"$ref": "#"}), 400, "back to itself"),
+        (CHAT, asking("a") | schema(optional_strings(5000)), 400, "optional properties"),
+        (CHAT, asking("a") | forcing({"$ref": "#"}), 400, "back to itself"),
+        (CHAT, asking("a") | {"tools": [{"function": {"name": "a"}}] * 513}, 400, "at most 512"),
+        (CHAT, asking("a") | {"n": 128, "logprobs": True, "top_logprobs": 20, "max_tokens": -1}, 400, "max_held_bytes"),
         (PLAIN, {"prompt": [1, 10**6]}, 400, "token ids below"),
         (PLAIN, {"prompt": ["a"] * 300}, 400, "Split the request"),
         (PLAIN, None, 405, "takes POST"),
@@ -95,23 +108,10 @@ def test_no_field_names_a_file(client, tmp_path):
     assert exchange(client, CHAT, asking("a") | {"model": str(file)})[1]["model"] == "tiny"
 
 
-FIELDS = """messages prompt tools tool_choice response_format max_tokens n stop choices seed temperature top_p top_k
-min_p logprobs top_logprobs echo stream_options chat_template_kwargs repetition_penalty parallel_tool_calls"""
-WORDS = st.sampled_from(
-    ["type", "function", "name", "role", "content", "user", "required", "json_object", "", "\udc80"]
-)
-VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers(-2, 9) | st.floats() | WORDS,
-    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(WORDS, inner, max_size=2),
-    max_leaves=5,
-)
-
-
-@settings(max_examples=150)
-@given(st.booleans(), st.dictionaries(st.sampled_from(FIELDS.split()), VALUES, min_size=1, max_size=2))
-def test_no_value_of_a_field_breaks_the_server(client, is_chat, fields):
-    valid = (asking("a") | {"tools": TOOLS[1:]} if is_chat else {"prompt": "a"}) | {"max_tokens": 2}
-    assert exchange(client, CHAT if is_chat else PLAIN, valid | fields)[0] in (200, 400)
+@settings(max_examples=400)
+@given(REQUESTS)
+def test_no_body_breaks_the_server(client, request_):
+    assert exchange(client, *request_)[0] in (200, 400)
 
 
 @pytest.mark.parametrize(
@@ -119,6 +119,7 @@ def test_no_value_of_a_field_breaks_the_server(client, is_chat, fields):
     [
         ({"Host": "localhost:1"}, 200),
         ({"Host": "[::1]:1", "Origin": "http://localhost:3000"}, 200),
+        ({"Host": "host.docker.internal:8000"}, 200),
         ({"Host": "site.example"}, 403),
         ({"Host": "127.0.0.1.site.example"}, 403),
         ({"Origin": "https://site.example"}, 403),
@@ -196,6 +197,119 @@ def test_a_port_that_is_taken_is_named(source, client):
         lowprec.run("serve", None, {"model": source.name, "port": client.base_url.port})
 
 
+@pytest.mark.parametrize("path", [CHAT, PLAIN, "/v1/responses"])
+def test_a_huge_prompt_is_refused_before_it_is_all_tokenized(path, client):
+    text = "the and " * 240_000
+    body = {CHAT: asking(text), PLAIN: {"prompt": text}}.get(path, {"input": text})
+    error = exchange(client, path, body)[1]["error"]
+    assert error["code"] == "context_length_exceeded" and "characters" in error["message"]  # and not tokens
+
+
+def test_a_preflight_from_an_allowed_origin_is_answered(source):
+    with serving(source, api_key="key", allowed_hosts=["https://app.example"]) as client:
+        for origin, status in (
+            ("https://app.example", 204),
+            ("http://localhost:3000", 204),
+            ("https://b.example", 403),
+        ):
+            with contextlib.closing(http.client.HTTPConnection("127.0.0.1", client.base_url.port)) as connection:
+                connection.request("OPTIONS", CHAT, None, {"Origin": origin, "Access-Control-Request-Headers": "x-a"})
+                reply = connection.getresponse()
+            allowed = [reply.getheader(f"Access-Control-Allow-{name}") for name in ("Origin", "Headers")]
+            assert (reply.status, allowed) == (status, [origin, "x-a"] if status == 204 else [None, None])
+
+
+def raw_connection(client, sent):
+    connection = socket.socket()
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+    connection.settimeout(60)
+    connection.connect(("127.0.0.1", client.base_url.port))
+    connection.sendall(sent)
+    return connection
+
+
+def as_sent(body, length=None):
+    head = f"POST {PLAIN} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length or len(json.dumps(body))}\r\n\r\n"
+    return (head + json.dumps(body)).encode()
+
+
+def read_to_the_end(connection):
+    received = b""
+    with connection, contextlib.suppress(ConnectionResetError):
+        while piece := connection.recv(2**16):
+            received += piece
+    return received
+
+
+def metrics(client):
+    families = text_string_to_metric_families(send(client, "/metrics").getresponse().read().decode())
+    return {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
+
+
+def test_a_client_that_stops_sending_holds_no_place_and_is_dropped(source):
+    with serving(source, batch_size=1, max_queue=0, client_timeout=0.5) as client:
+        sent = [b"", b"POST /v1/comp", as_sent({"prompt": "a"}, length=999)]
+        silent, half_a_header, half_a_body = (raw_connection(client, each) for each in sent)
+        assert exchange(client, PLAIN, {"prompt": "a"})[0] == 200
+        assert read_to_the_end(silent) == read_to_the_end(half_a_header) == b""
+        assert b" 408 " in read_to_the_end(half_a_body)
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_client_that_stops_reading_locks_nobody_out_and_is_dropped(stream, source):
+    body = {"prompt": [[50] * 60] * 272, "echo": True, "logprobs": 20, "max_tokens": 1, "stream": stream}
+    with serving(source, client_timeout=0.3) as client, raw_connection(client, as_sent(body)):
+        deadline = time.monotonic() + 60
+        while ("lowprec_requests_total", PLAIN, "499") not in metrics(client):
+            assert exchange(client, CHAT, asking("a") | {"max_tokens": 1})[0] == 200 and time.monotonic() < deadline
+            time.sleep(0.1)
+        assert metrics(client)["lowprec_held_bytes",] == metrics(client)["lowprec_answers",] == 0
+
+
+def test_new_connections_take_the_place_of_idle_ones(source, monkeypatch):
+    monkeypatch.setattr("lowprec.serving.connection.MAX_CONNECTIONS", 3)
+    with serving(source) as client, contextlib.ExitStack() as stack:
+        oldest, *_ = (stack.enter_context(raw_connection(client, b"")) for _ in range(3))
+        assert exchange(client, "/health")[0] == 200 and read_to_the_end(oldest) == b""
+
+
+def test_each_request_has_a_line_in_the_log_and_counts_in_the_metrics(source, capsys):
+    with serving(source) as client:
+        usage = client.chat.completions.create(**asking("open sesame")).usage
+        exchange(client, "/open-sesame?sesame")
+        counts = metrics(client)
+    lines = [line for line in capsys.readouterr().err.splitlines() if "127.0.0.1" in line]
+    assert len(lines) == 3 and "sesame" not in "".join(lines)
+    assert f"POST {CHAT} 200" in lines[0] and lines[0].endswith(f"completion_tokens={usage.completion_tokens}")
+    assert counts["lowprec_requests_total", CHAT, "200"] == counts["lowprec_requests_total", "-", "404"] == 1
+    assert counts["lowprec_tokens_total", "prompt"] == usage.prompt_tokens
+    assert counts["lowprec_first_token_seconds_count",] == 1
+
+
+def test_requests_under_way_are_told_that_the_server_stops(source, capsys):
+    backend = as_backend(load_model(source, "cpu", torch.float32))
+    compute = backend._compute
+    backend._compute = lambda *arguments: time.sleep(0.05) or compute(*arguments)
+    with serving(source, backend, batch_size=1, min_new_tokens=400, max_new_tokens=400) as client:
+        half_a_body = raw_connection(client, as_sent({"prompt": "a"}, length=999))
+        streamed, *whole = (send(client, PLAIN, {"prompt": "a", "stream": number == 0}) for number in range(4))
+        wait_for_answers(client, 4)
+    for reply in (connection.getresponse() for connection in whole):
+        assert reply.status == 503 and "stopping" in json.load(reply)["error"]["message"]
+    assert b'"type": "server_error"' in streamed.getresponse().read() and b" 503 " in read_to_the_end(half_a_body)
+    assert "Traceback" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_that_is_swallowed_while_loading_still_stops_the_server(number, source):
+    server = Server(ServerConfig(model="tiny", port=0), source, torch.device("cpu"), torch.float16)
+    with server.listen():
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.raise_signal(number)
+        with pytest.raises(KeyboardInterrupt):
+            server.run(server.load_model())
+
+
 @pytest.mark.slow
 def test_the_recipe_prints_its_url_and_stops_at_a_signal(source):
     command = [sys.executable, "-m", "lowprec", "run", "serve", f"model={source.name}", "port=0"]
@@ -204,7 +318,10 @@ def test_the_recipe_prints_its_url_and_stops_at_a_signal(source):
             url = process.stdout.readline().strip()
             client = openai.OpenAI(base_url=url, api_key="none", http_client=openai.DefaultHttpxClient(trust_env=False))
             assert client.chat.completions.create(**asking("a"), max_tokens=2).usage.completion_tokens == 2
+            waiting = send(client, PLAIN, {"prompt": ["a", "b"], "n": 128, "max_tokens": -1})
+            wait_for_answers(client, 256)
         finally:
             process.send_signal(signal.SIGTERM)
+        assert waiting.getresponse().status == 503
         printed, log = process.communicate(timeout=30)
     assert url.startswith("http://127.0.0.1:") and (process.returncode, printed) == (130, "") and "Traceback" not in log
