@@ -1,10 +1,14 @@
 """The server under load, and what a constraint costs: python -m benchmarks.serve PART BANKING77 [--model MODEL]
 
 clients      16 clients against one, beside llama.cpp's batched decoding (llama-cpp-python, as for benchmarks.decode)
-soak         2,000 requests, a tenth of them malformed or abandoned
+throughput   16 clients with new prompts, short and long; --against CHECKOUT runs another version's server beside it
+fairness     a short request's first token, alone and beside 16 prompts of 2,000 tokens or a request with n=128
+soak         2,000 requests, among them malformed ones, hang-ups, half-sent bodies and readers that stall
+fuzz         nearly right bodies and schemas, as in the tests but more of them; it needs hypothesis
 constraints  decoding with 77 choices or a schema, against as many free tokens
 
-BANKING77 is a folder with that dataset's test.csv. A model that is no GGUF is first rounded to Q4_0.
+BANKING77 is a folder with that dataset's test.csv. A model that is no GGUF is first rounded to Q4_0, and `tiny` is a
+random one.
 """
 
 import argparse
@@ -12,8 +16,10 @@ import collections
 import contextlib
 import csv
 import http.client
+import itertools
 import json
 import random
+import socket
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -34,6 +40,7 @@ from lowprec.decoding.sampling import Sampling
 from lowprec.export.files import write_gguf
 from lowprec.models import open_model
 from lowprec.models.weights import read_weights
+from lowprec.testing import tiny_model
 from lowprec.training_info.prompter import Prompter
 
 CLIENTS, NEW = 16, 64
@@ -100,9 +107,101 @@ def clients(path, rows, args):
     return len(heard) == 1
 
 
-def sent(url, body):
+def prompts_of(rows, words):
+    """Endless texts of so many words, of which no two begin alike."""
+    supply = itertools.cycle(word for row in rows for word in row["text"].split())
+    return (" ".join([str(number), *itertools.islice(supply, words)]) for number in itertools.count())
+
+
+def throughput(path, rows, args):
+    with contextlib.ExitStack() as stack:
+        keys = (f"min_new_tokens={NEW}", f"max_new_tokens={NEW}")
+        trees = [None, args.against] if args.against else [None]
+        urls = [stack.enter_context(lowprec_server(path, *keys, tree=tree))[0] for tree in trees]
+        pool = stack.enter_context(ThreadPoolExecutor(CLIENTS))
+
+        def asking(url, texts):
+            return lambda: list(
+                pool.map(lambda text: post(url + CHAT, chat(text)), [*itertools.islice(texts, CLIENTS)])
+            )
+
+        print(f"| Words a prompt | Tokens/s with {CLIENTS} clients | The other version |\n|---|---|---|")
+        for words in (12, 150):
+            seconds = race([asking(url, prompts_of(rows[words:], words)) for url in urls], args.rounds)
+            print(f"| {words} | {' | '.join(f'{CLIENTS * NEW / each:.0f}' for each in seconds)} |", flush=True)
+    return True
+
+
+def seconds_to_first_token(url, text):
+    began = time.perf_counter()
+    post(url + CHAT, chat(text, max_tokens=1))
+    return time.perf_counter() - began
+
+
+def fairness(path, rows, args):
+    tokenizer, texts, chance = open_model(path).tokenizer, prompts_of(rows, 12), random.Random(0)
+    long = [tokenizer.decode(tokenizer.encode(text)[:1950]) for text in itertools.islice(prompts_of(rows, 2000), 16)]
+    loads = {"Alone": [], "16 prompts of 2,000 tokens": list(map(chat, long))}
+    loads["n=128"] = [chat("Tell a story.", n=128, temperature=1)]
+    print("| Beside | First token: median, ms | Slowest, ms | Median, as a multiple of alone |\n|---|---|---|---|")
+    with lowprec_server(path, "min_new_tokens=1") as (url, _):
+        seconds_to_first_token(url, next(texts))  # which warms the server up
+        medians = []
+        for name, bodies in loads.items():
+            with contextlib.ExitStack() as stack:
+                for body in bodies:
+                    stack.enter_context(sent(url, body))
+                seconds = []
+                for _ in range(5 * args.rounds):
+                    time.sleep(0.2 + chance.random() / 2)
+                    seconds.append(seconds_to_first_token(url, next(texts)))
+                if bodies and not health(url)["answers"]:
+                    raise SystemExit("The load ended before the measurement did. Use a larger model.")
+            medians.append(median(seconds))
+            print(f"| {name} | {1e3 * medians[-1]:.0f} | {1e3 * max(seconds):.0f} | {medians[-1] / medians[0]:.1f} |")
+    return True
+
+
+def fuzz(path, rows, args):
+    import hypothesis
+
+    from tests.serving.bodies import REQUESTS
+
+    statuses = collections.Counter()
+    with lowprec_server(path, "max_new_tokens=3") as (url, _):
+
+        @hypothesis.seed(0)
+        @hypothesis.settings(max_examples=args.requests, deadline=None, database=None)
+        @hypothesis.given(REQUESTS)
+        def ask(request):
+            with sent(url, request[1], request[0]) as connection:
+                statuses[status := connection.getresponse().status] += 1
+            assert status in (200, 400)
+
+        ask()
+    print(f"Requests by status: {dict(statuses)}")
+    return True
+
+
+def health(url):
+    with contextlib.closing(http.client.HTTPConnection(urlsplit(url).netloc, timeout=300)) as connection:
+        connection.request("GET", "/health")
+        return json.load(connection.getresponse())
+
+
+def stalled(url, body, missing_bytes=0):
+    """A connection that sends `body`, or most of it, and then neither sends nor reads."""
+    connection, encoded = socket.socket(), json.dumps(body).encode()
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+    connection.connect((urlsplit(url).hostname, urlsplit(url).port))
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(encoded) + missing_bytes}\r\n\r\n"
+    connection.sendall(head.encode() + encoded)
+    return connection
+
+
+def sent(url, body, path=CHAT):
     connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=300)
-    connection.request("POST", CHAT, body if isinstance(body, bytes) else json.dumps(body))
+    connection.request("POST", path, body if isinstance(body, bytes) else json.dumps(body))
     return contextlib.closing(connection)
 
 
@@ -121,7 +220,12 @@ def soak(path, rows, args):
     kinds = [{}, {"temperature": 1, "seed": 1}, {"choices": labels}, {"response_format": schema}, {"logprobs": True}]
     short = [row["text"] for row in rows if len(row["text"]) < 40]
     bodies = [chat(short[n], max_tokens=4, stream=n % 2 == 0, **kinds[n % len(kinds)]) for n in range(50)]
-    with lowprec_server(path) as (url, pid), ThreadPoolExecutor(CLIENTS) as pool:
+    large = {"prompt": [[50] * 200], "n": 40, "echo": True, "logprobs": 20, "max_tokens": 1, "stream": True}
+    with (
+        lowprec_server(path, "client_timeout=2") as (url, pid),
+        ThreadPoolExecutor(CLIENTS) as pool,
+        contextlib.ExitStack() as left_open,
+    ):
         expected = [answer_to(url, body) for body in bodies]
 
         def visit(number):
@@ -131,6 +235,9 @@ def soak(path, rows, args):
                 with sent(url, chance.choice(MALFORMED)) as connection:
                     reply = connection.getresponse()
                     return "refused" if reply.status == 400 and "error" in json.load(reply) else "wrong"
+            if number % 100 in (5, 55):
+                left_open.enter_context(stalled(url, large, missing_bytes=number % 100 - 5))
+                return "stalled"
             if number % 20 == 10:
                 with sent(url, bodies[which] | {"max_tokens": 1000}):
                     time.sleep(chance.random() / 2)
@@ -138,12 +245,16 @@ def soak(path, rows, args):
             return "right" if answer_to(url, bodies[which]) == expected[which] else "wrong"
 
         outcomes, part = collections.Counter(), args.requests // 5
-        print("| Requests | Right | Wrong | Refused | Abandoned | Resident MB |\n|---|---|---|---|---|---|")
+        print(
+            "| Requests | Right | Wrong | Refused | Abandoned | Stalled | Resident MB |\n|---|---|---|---|---|---|---|"
+        )
         for start in range(0, 5 * part, part):
             outcomes.update(pool.map(visit, range(start, start + part)))
-            counts = " | ".join(str(outcomes[name]) for name in ("right", "wrong", "refused", "abandoned"))
+            counts = " | ".join(str(outcomes[name]) for name in ("right", "wrong", "refused", "abandoned", "stalled"))
             print(f"| {start + part} | {counts} | {psutil.Process(pid).memory_info().rss / 1e6:.0f} |", flush=True)
-    return not outcomes["wrong"]
+        time.sleep(5)
+        print(f"Places still held: {(held := health(url)['answers'])}")
+    return not (outcomes["wrong"] or held)
 
 
 def constraints(path, rows, args):
@@ -181,21 +292,22 @@ def constraints(path, rows, args):
 
 
 def main():
-    parts = {part.__name__: part for part in (clients, soak, constraints)}
+    parts = {part.__name__: part for part in (clients, throughput, fairness, soak, fuzz, constraints)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", choices=parts)
     parser.add_argument("banking77", type=Path)
     parser.add_argument("--model", default=SMALL)
     parser.add_argument("--alone", action="store_true", help="without llama.cpp")
+    parser.add_argument("--against", type=Path, help="a checkout of another version")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--requests", type=int, default=2000)
     args = parser.parse_args()
     with (args.banking77 / "test.csv").open(encoding="utf-8", newline="") as file:
         random.Random(0).shuffle(rows := list(csv.DictReader(file)))
     with tempfile.TemporaryDirectory() as folder:
-        path = args.model
+        path = str(tiny_model(folder)) if args.model == "tiny" else args.model
         if not path.endswith(".gguf"):
-            source, path = open_model(args.model), str(Path(folder, "model.gguf"))
+            source, path = open_model(path), str(Path(folder, "model.gguf"))
             write_gguf(Path(path), source, read_weights(source), "q4_0")
         if not parts[args.part](path, rows, args):
             raise SystemExit("Some answers were wrong.")

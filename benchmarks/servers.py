@@ -6,6 +6,7 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import urllib.error
 import urllib.request
@@ -47,13 +48,17 @@ def _serving(command: list[str], ready: str, log: Path, environment: dict | None
 
 
 @contextlib.contextmanager
-def lowprec_server(model: str, *keys: str) -> Iterator[tuple[str, int]]:
-    """The URL of `tune run serve`, and its process id."""
+def lowprec_server(model: str, *keys: str, tree: Path | None = None) -> Iterator[tuple[str, int]]:
+    """The URL of `tune run serve`, and its process id. `tree` is another checkout to run."""
     command = [sys.executable, "-m", "lowprec", "run", "serve", f"model={model}", "port=0", *keys]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True, cwd=tree) as server,
+    ):
         try:
             if not (url := server.stdout.readline().strip()):
-                raise RuntimeError("The server did not start")
+                log.seek(0)
+                raise RuntimeError(f"The server did not start:\n{log.read()[-2000:]}")
             yield url, server.pid
         finally:
             server.terminate()

@@ -17,7 +17,9 @@ from lowprec.json_schema import JSON_TYPES, KNOWN_FORMATS, WIDER_FORMATS, Node, 
 
 _LEXER_STATES = 50_000  # that one answer may visit
 MATCHER_BYTES = 1500 * _LEXER_STATES  # at the most, by llguidance's figure for a state
-_PARSER_LIMITS = {"max_items_in_row": 5000, "step_max_items": 100_000, "max_lexer_states": _LEXER_STATES}
+_LIMITS = LLParserLimits(
+    max_items_in_row=5000, step_max_items=100_000, max_lexer_states=_LEXER_STATES, verbose_errors=False
+)
 # llguidance takes these for ASCII, and pydantic for Unicode.
 _WORD = r"\p{Alphabetic}\p{M}\p{Nd}\p{Pc}"
 _UNICODE_CLASSES = {r"\w": f"[{_WORD}]", r"\W": f"[^{_WORD}]", r"\d": r"\p{Nd}", r"\D": r"\P{Nd}"}
@@ -60,7 +62,7 @@ any_array: BEGIN_ARRAY (any_value (COMMA any_value)* END_ARRAY | "]")
 def compiled(vocabulary: LLTokenizer, *rules: str) -> LLMatcher:
     """A matcher for rules that define `start`. It may be in a state of error."""
     lark = LLMatcher.grammar_from_lark("\n".join([*rules, SHARED_RULES]))
-    matcher = LLMatcher(vocabulary, lark, log_level=0, limits=LLParserLimits(verbose_errors=False, **_PARSER_LIMITS))
+    matcher = LLMatcher(vocabulary, lark, log_level=0, limits=_LIMITS)
     if not matcher.is_error():
         matcher.compute_bitmask()  # which each copy would otherwise work out afresh
     return matcher

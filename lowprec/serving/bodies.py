@@ -77,6 +77,7 @@ class ToolChoice(_Part):
 
 
 class NamedSchema(_Part):
+    name: str = "answer"
     schema_: Json = Field(alias="schema")  # never a text, which would name a file
 
 
@@ -119,8 +120,9 @@ class Body(_Part):
         ignored = [name for name in cls.unused if given.pop(name, None) is not None]
         # Checked here, since pydantic would describe every one of a million unknown fields.
         known = cls.model_fields.keys() - {"ignored", "given_tools"}
-        if (name := next((name for name in given if name not in known and given[name] is not None), None)) is not None:
-            raise Refusal(f"{name:.80} is not a field that this server knows. Leave it out.", param=name[:80])
+        for name, value in given.items():
+            if name not in known and value is not None:
+                raise Refusal(f"{name:.80} is not a field that this server knows. Leave it out.", param=name[:80])
         try:
             return cls.model_validate(given | {"ignored": ignored})
         except ValidationError as error:
@@ -130,7 +132,7 @@ class Body(_Part):
 class Generating(Body):
     """What the three endpoints that generate text share."""
 
-    unused = (
+    unused: ClassVar[tuple[str, ...]] = (
         *("user", "metadata", "store", "service_tier", "safety_identifier", "verbosity", "prediction"),
         *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
     )

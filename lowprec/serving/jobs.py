@@ -193,7 +193,7 @@ class JobReader:
         return prompt, dataclasses.replace(form, grammar=grammar)
 
     def _effort_arguments(self, effort: str | None) -> Json:
-        """The template's variables that stand for it."""
+        """The template's variables that stand for it. Clients send one unasked, so the training's own come first."""
         if effort is None:
             return {}
         template, arguments = str(self._source.tokenizer.chat_template), {}
@@ -202,7 +202,8 @@ class JobReader:
                 arguments[name] = off if effort in ("none", "minimal") else on
         if not arguments:
             notice_once("The chat template has no setting for reasoning, so a request's reasoning effort is not used.")
-        return arguments
+        trained = self._source.training_info.template_args if self._cfg.as_trained else {}
+        return {name: value for name, value in arguments.items() if name not in trained}
 
     def _plain_ids(self, prompt: Any) -> list[int]:
         tokenizer = self._source.tokenizer

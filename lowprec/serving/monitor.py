@@ -6,6 +6,7 @@ import queue
 import threading
 import time
 from dataclasses import dataclass, field
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
@@ -36,7 +37,7 @@ class Monitor:
 
     def __init__(self, admission: Admission) -> None:
         self.registry = CollectorRegistry()
-        own = {"namespace": "lowprec", "registry": self.registry}
+        own: dict[str, Any] = {"namespace": "lowprec", "registry": self.registry}
         ProcessCollector(registry=self.registry)
         self._requests = Counter("requests", "Requests that have ended", ["path", "status"], **own)
         self._tokens = Counter("tokens", "Tokens of prompts, the cached among those, and answers", ["kind"], **own)

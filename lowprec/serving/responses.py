@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
-from lowprec.serving.bodies import Json, ResponsesBody, ToolChoice
+from lowprec.serving.bodies import Json, ResponseFormat, ResponsesBody, ToolChoice
 from lowprec.serving.deltas import Delta, ToolCall
 from lowprec.serving.jobs import Job
 from lowprec.serving.logprobs import LogprobWriter
@@ -27,6 +27,12 @@ def _tool_choice(choice: str | ToolChoice) -> str | Json:
     if allowed := choice.allowed_tools:
         return {"type": "allowed_tools", "mode": allowed.mode, "tools": list(map(_tool_choice, allowed.tools))}
     return {"type": "function", "name": choice.name}
+
+
+def _format(given: ResponseFormat | None) -> Json:
+    if given is None:
+        return {"type": "text"}
+    return {"type": given.type} | (given.json_schema.model_dump(by_alias=True) if given.json_schema else {})
 
 
 class ResponseReply(Reply):
@@ -60,6 +66,7 @@ class ResponseReply(Reply):
             "tools": [tool.model_dump() for tool in body.tools],
             "tool_choice": _tool_choice(body.tool_choice),
             "parallel_tool_calls": body.parallel_tool_calls,
+            "text": {"format": _format(body.text.format)},  # LangChain parses a streamed answer only if this is there
             "store": False,
         }
 
@@ -109,7 +116,7 @@ class ResponseReply(Reply):
         [part] = self._output[-1]["content"]
         part["text"] += text
         if kind == "message":
-            part["logprobs"].extend(logprobs)  # type: ignore[attr-defined]
+            part["logprobs"].extend(logprobs)
             yield self._of_item("output_text.delta", content_index=0, delta=text, logprobs=logprobs)
         else:
             yield self._of_item("reasoning_text.delta", content_index=0, delta=text)
