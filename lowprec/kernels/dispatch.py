@@ -103,7 +103,7 @@ def has_kernels(tensor: Tensor) -> bool:
 def kernel_set(device: torch.device) -> str:
     """The name of the kernels that run on `device`."""
     if not kind_of(device).is_cpu:
-        return "triton" if kind_of(device).triton and gpu.installed() else f"reference (plain torch on {device.type})"
+        return "triton" if gpu.runs_on(device) else f"reference (plain torch on {device.type})"
     library = active_library()
     return library.name if library else "reference (plain torch)"
 

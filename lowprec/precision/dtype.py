@@ -51,3 +51,8 @@ def get_dtype(dtype: str | torch.dtype | None, device: str | torch.device) -> to
     if verdict.level == "emulated" and facts.vendor != "cpu":
         notice_once(f"{problem} It will be slow; {remedy} is faster.")
     return chosen
+
+
+def instead_of_fp16(device: torch.device) -> torch.dtype:
+    """For a model that overflows fp16."""
+    return torch.float32 if dtype_support("bf16", device).level == "unsupported" else torch.bfloat16

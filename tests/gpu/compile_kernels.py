@@ -28,8 +28,11 @@ from lowprec.optim import AdamW
 from lowprec.sparse import rowwise_adagrad_
 
 TARGETS = [
-    *(GPUTarget("cuda", capability, 32) for capability in (70, 75, 80, 90)),
-    *(GPUTarget("hip", name, lanes) for name, lanes in [("gfx90a", 64), ("gfx942", 64), ("gfx1100", 32)]),
+    *(GPUTarget("cuda", capability, 32) for capability in (70, 75, 80, 90, 100, 120)),
+    *(
+        GPUTarget("hip", name, lanes)
+        for name, lanes in [("gfx90a", 64), ("gfx942", 64), ("gfx1100", 32), ("gfx1201", 32)]
+    ),
 ]
 POINTERS = {torch.float32: "*fp32", torch.float16: "*fp16", torch.bfloat16: "*i16", torch.int64: "*i64"}
 POINTERS |= {torch.int8: "*i8", torch.int32: "*i32"}

@@ -35,4 +35,4 @@ def test_the_gpu_path_passes_on_the_stand_in():
 def test_kernels_compile_for_nvidia_and_amd(request):
     cache = str(request.config.cache.mkdir("triton"))
     lines = python("-m", "tests.gpu.compile_kernels", TRITON_INTERPRET="0", TRITON_CACHE_DIR=cache).splitlines()
-    assert len(set(lines)) == 7 * 20
+    assert len(set(lines)) == 10 * 20

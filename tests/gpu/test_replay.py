@@ -2,14 +2,20 @@
 
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lowprec.decoding.backends import as_backend
+from lowprec.decoding import backends
+from lowprec.decoding.backends import as_backend, load_for_decoding
 from lowprec.decoding.backends import cuda_graph as replay
 from lowprec.decoding.decoder import Decoder
 from lowprec.decoding.sampling import Sampling
+from lowprec.kernels import gpu
+from lowprec.models import open_model
 from lowprec.models.load import load_model
+from lowprec.models.memory import PROCESS_BYTES
+from lowprec.precision.facts import DeviceFacts
 from tests import tiny_models
 from tests.decoding.test_cpu_backend import CPU, IDS, LLAMA3, LONGROPE, ORIGINAL, error, source_of
 
@@ -31,7 +37,7 @@ def stepped(model, lengths):
 def test_one_recording_serves_every_position(arch, card, recordings, tmp_path):
     source = source_of(arch, tmp_path)
     if not replay.CudaGraphBackend.covers(source):  # then transformers runs it
-        assert source.spec.is_recurrent or source.spec.has_experts or arch == "gemma4"
+        assert source.spec.is_recurrent or source.spec.has_experts or arch.startswith("gemma4")
         backend = as_backend(load_model(source, card, torch.float32))
         assert error(stepped(backend, range(14, 22)), source, IDS[:21]) < 1e-4 and backend.computed == 21
         return
@@ -107,3 +113,41 @@ def test_a_batch_answers_as_transformers_does_alone(changes, card, recordings, t
     assert isinstance(model, replay.CudaGraphBackend) == (not changes)
     stock = Decoder(load_model(source, CPU, torch.float32), source.tokenizer, Sampling(12))
     assert list(Decoder(model, source.tokenizer, Sampling(12)).complete(prompts, 3)) == list(stock.complete(prompts))
+
+
+def test_only_the_running_texts_are_stepped_and_the_cache_stops_at_the_context(card, tmp_path, monkeypatch):
+    source = source_of("llama", tmp_path)
+    model, rows, capture = replay.CudaGraphBackend.load(source, card, torch.float32), [], replay.capture
+    monkeypatch.setattr(replay, "capture", lambda step, inputs: rows.append(inputs.shape[1]) or capture(step, inputs))
+    model.context = 40
+    sequences = [model.new() for _ in range(6)]
+    model.logits({sequence: IDS[number : number + 9] for number, sequence in enumerate(sequences[:5])})
+    model.logits({sequences[5]: IDS[:20]})
+    assert error(model.logits({sequences[5]: IDS[:21]}).cpu(), source, IDS[:21]) < 1e-4
+    assert error(model.logits({sequences[0]: IDS[:10]}).cpu(), source, IDS[:10]) < 1e-4
+    assert rows == [1] and model._store.shape[4] == 40 and model.computed == 45 + 20 + 2
+
+
+@pytest.mark.parametrize("arch", ["lfm2", "qwen3_moe"])
+def test_a_gguf_that_transformers_runs_keeps_its_blocks(arch, card, triton, tmp_path):
+    source = source_of(arch, tmp_path, "q8_0")
+    model = load_for_decoding(source, card, torch.float16)
+    assert error(stepped(model, [3, 4]), source, IDS[:4]) < 0.02
+    held = sum(weight.nbytes for weight in model._model.parameters())
+    assert held <= 1.1 * (source.inference_bytes(torch.float16, 0) - PROCESS_BYTES)
+
+
+def test_an_old_card_runs_the_reference(card, triton, monkeypatch, capsys):
+    monkeypatch.setattr(gpu, "device_facts", lambda _: DeviceFacts("nvidia", "P100", capability=(6, 0)))
+    monkeypatch.setattr(gpu, "_is_new_enough", gpu._is_new_enough.__wrapped__)
+    assert not gpu.serves(torch.ones(1, device=card)) and "P100" in capsys.readouterr().err
+
+
+def test_a_model_that_overflows_a_cards_default_fp16_decodes_in_bf16(card, tmp_path, monkeypatch, capsys):
+    stock = transformers.AutoModelForCausalLM.from_pretrained(folder := tiny_models.build("llama", tmp_path / "m"))
+    stock.model.layers[0].mlp.up_proj.weight.data *= 1e6
+    stock.save_pretrained(folder)
+    monkeypatch.setattr(backends, "get_dtype", lambda *_: torch.float16)
+    model = load_for_decoding(open_model(folder), card, torch.float16)
+    assert model.dtype == torch.bfloat16 and "overflows fp16" in capsys.readouterr().err
+    assert stepped(model, [4, 5]).isfinite().all()

@@ -9,15 +9,12 @@ from torch import Tensor
 
 from lowprec.architectures.spec import Attention, FeedForward
 from lowprec.decoding.backends.base import Backend, Sequence, WeightReader, Work, grown_capacity
-from lowprec.decoding.backends.transformers import TransformersBackend
-from lowprec.kernels import gpu
+from lowprec.decoding.backends.transformers import TransformersBackend, load_with_blocks
 from lowprec.models.load import replace_weights
 from lowprec.models.source import ModelSource, Source
 from lowprec.notices import notice_once
 from lowprec.patching import attention
-from lowprec.patching.accelerate import accelerate
 from lowprec.precision.kinds import kind_of, runtime_of
-from lowprec.trainable.blueprint import Blueprint
 
 _CHUNK = 1024  # tokens of a prompt at a time, which bounds the mask and the activations
 Step = Callable[[Tensor], Tensor]
@@ -72,7 +69,7 @@ class CudaGraphBackend(Backend):
         # [layers, keys and values, slots, heads, positions, width]
         shape = (len(spec.layers), 2, 0, first.key_heads, 0, first.head_width)
         self._store = torch.zeros(shape, dtype=dtype, device=model.device)
-        self._replay: Step | None = None
+        self._replays: dict[int, Step] = {}  # by the number of texts
 
     @classmethod
     def suits(cls, device: torch.device, dtype: torch.dtype) -> bool:
@@ -88,10 +85,7 @@ class CudaGraphBackend(Backend):
     @classmethod
     def load(cls, source: Source, device: torch.device, dtype: torch.dtype, format: str | None = None) -> Backend:
         assert source.spec
-        blueprint = Blueprint(source.whole)
-        if dtype.itemsize == 2 and gpu.installed():  # the reference would decode every matrix for every token
-            blueprint.keep_blocks(format)
-        model = blueprint.fill(accelerate(blueprint.empty(dtype)), device).requires_grad_(False)
+        model = load_with_blocks(source, device, dtype, format)
         # longrope reads the positions back to choose its angles, which a recording cannot do.
         if source.spec.longrope_threshold or model.config._attn_implementation != attention.NAME:
             notice_once("This model's step cannot be recorded as a CUDA graph, so transformers runs it, more slowly.")
@@ -117,8 +111,8 @@ class CudaGraphBackend(Backend):
     def _make_room(self, slots: int, length: int) -> None:
         old, (layers, _, had, heads, capacity, width) = self._store, self._store.shape
         if slots > had or length > capacity:
-            wanted = capacity if length <= capacity else grown_capacity(self._spec.context, length)
-            self._store, self._replay = old.new_zeros(layers, 2, max(slots, had), heads, wanted, width), None
+            wanted = capacity if length <= capacity else grown_capacity(self.context or length, length)
+            self._store, self._replays = old.new_zeros(layers, 2, max(slots, had), heads, wanted, width), {}
             self._store[:, :, :had, :, :capacity] = old
 
     def _run(self, inputs: Tensor, store: Tensor, last: int = 1) -> Tensor:
@@ -139,20 +133,31 @@ class CudaGraphBackend(Backend):
         )
         return output.logits.flatten(0, 1).float()
 
+    def _gather(self, running: list[Sequence]) -> None:
+        """Move them into the first slots, so that no idle one is stepped. It costs a copy as one joins or leaves."""
+        holders = {sequence.state: sequence for sequence in self._sequences}
+        targets = sorted(set(range(len(running))) - {sequence.state for sequence in running})
+        outside = [sequence for sequence in running if sequence.state >= len(running)]
+        for sequence, target in zip(outside, targets, strict=True):
+            here, there = self._store[:, :, sequence.state], self._store[:, :, target]
+            displaced = there.clone()
+            there.copy_(here)
+            here.copy_(displaced)
+            if target in holders:
+                holders[target].state = sequence.state
+            sequence.state = target
+
     def _step(self, work: list[Work]) -> Tensor:
-        """The last token of each text, all at once. A slot that idles writes just past what it keeps."""
-        store = self._store
-        slots, capacity = store.shape[2], store.shape[4]
-        ids, positions = [0] * slots, [0] * slots
-        for sequence in self._sequences:
-            if sequence.state is not None:
-                del sequence.tokens[capacity - 1 :]
-                positions[sequence.state] = len(sequence.tokens)
+        """The last token of each text, all at once."""
+        self._gather([each.sequence for each in work])
+        count, store = len(work), self._store[:, :, : len(work)]
+        ids, positions = [0] * count, [0] * count
         for sequence, text, start in work:
             ids[sequence.state], positions[sequence.state] = text[start], start
         inputs = torch.tensor([ids, positions], device=store.device)[..., None]
-        self._replay = self._replay or capture(lambda inputs: self._run(inputs, store), inputs)
-        logits = self._replay(inputs)
+        if count not in self._replays:
+            self._replays[count] = capture(lambda inputs: self._run(inputs, store), inputs)
+        logits = self._replays[count](inputs)
         return torch.stack([logits[each.sequence.state] for each in work])  # a list as the index would wait for the GPU
 
     def _prompt(self, work: Work, last: int) -> Tensor:

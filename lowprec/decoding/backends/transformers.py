@@ -12,14 +12,29 @@ from transformers.generation.utils import ALL_CACHE_NAMES
 
 from lowprec.architectures.rotary import longrope_threshold
 from lowprec.decoding.backends.base import Backend, Sequence, WeightReader, Work
+from lowprec.kernels import gpu
 from lowprec.models.load import load_model, replace_weights
 from lowprec.models.skeleton import Layout
 from lowprec.models.source import Source, context_length
 from lowprec.notices import notice_once
 from lowprec.patching.accelerate import accelerate
 from lowprec.patching.trial import keep_what_works, way_to_continue
+from lowprec.trainable.blueprint import Blueprint
 
 _JOINED = object()  # the state of a sequence whose cache is a row of the joined one
+
+
+def reads_blocks(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether the device multiplies straight from blocks. The reference would decode every matrix for every token."""
+    return dtype.itemsize == 2 and gpu.runs_on(device)
+
+
+def load_with_blocks(source: Source, device: torch.device, dtype: torch.dtype, format: str | None = None) -> Any:
+    """The accelerated model. If the device `reads_blocks`, a GGUF's stay, and `format` rounds the other matrices."""
+    blueprint = Blueprint(source.whole)
+    if reads_blocks(device, dtype):
+        blueprint.keep_blocks(format)
+    return blueprint.fill(accelerate(blueprint.empty(dtype)), device).requires_grad_(False)
 
 
 class TransformersBackend(Backend):
@@ -53,7 +68,10 @@ class TransformersBackend(Backend):
 
     @classmethod
     def load(cls, source: Source, device: torch.device, dtype: torch.dtype, format: str | None) -> Backend:
-        model = keep_what_works(accelerate(load_model(source.whole, device, dtype)))
+        if source.whole.stored_formats and reads_blocks(device, dtype):
+            model = keep_what_works(load_with_blocks(source, device, dtype))
+        else:
+            model = keep_what_works(accelerate(load_model(source.whole, device, dtype)))
         argument = cls(model)._cache_argument
         way = way_to_continue(model, argument) if argument else None
         if argument and way is None:

@@ -7,11 +7,15 @@ import shutil
 import sysconfig
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from lowprec.kernels.cpu.library import DTYPE_CODES
 from lowprec.notices import notice_once
+from lowprec.precision.facts import device_facts
 from lowprec.precision.kinds import kind_of
+
+_OLDEST_CAPABILITY = (7, 0)
 
 
 def _headers() -> Path:
@@ -34,6 +38,19 @@ def installed() -> bool:
     return False
 
 
+@functools.cache
+def _is_new_enough(device: torch.device) -> bool:
+    facts = device_facts(device)
+    if facts.vendor == "nvidia" and facts.capability < _OLDEST_CAPABILITY:
+        notice_once(f"Triton needs compute capability 7.0, so the {facts.name} runs the slower plain-torch reference.")
+        return False
+    return True
+
+
+def runs_on(device: torch.device) -> bool:
+    return kind_of(device).triton and installed() and _is_new_enough(device)
+
+
 def serves(tensor: Tensor) -> bool:
     """Whether there are Triton kernels for this tensor's device and dtype."""
-    return kind_of(tensor.device).triton and tensor.dtype in DTYPE_CODES and installed()
+    return tensor.dtype in DTYPE_CODES and runs_on(tensor.device)
