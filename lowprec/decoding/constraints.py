@@ -215,15 +215,15 @@ class Grammar:
             if strict.is_error():
                 raise ConfigError(f"{self._key} cannot be enforced after this model's reasoning: {_cause(strict)}")
             self._matchers[preamble] = strict, self._compile_lax(preamble)
-        return GrammarMask(*self._matchers[preamble], text)
+        return GrammarMask(*self._matchers[preamble], text, is_choice=self._key == "choices")
 
 
 class GrammarMask:
     """One answer's place in a grammar. It follows both until the answer begins, or the model has to be pushed."""
 
-    def __init__(self, strict: LLMatcher, lax: LLMatcher | None, text: AnswerText) -> None:
+    def __init__(self, strict: LLMatcher, lax: LLMatcher | None, text: AnswerText, is_choice: bool) -> None:
         self._starts = [lax, strict] if lax else [strict]
-        self._text = text
+        self._text, self._is_choice = text, is_choice
 
     @functools.cached_property
     def _matchers(self) -> list[LLMatcher]:
@@ -259,6 +259,13 @@ class GrammarMask:
         if len(self._matchers) > 1 and not self._matchers[1].try_consume_tokens([token]):
             del self._matchers[1]
         return self._matchers[0].is_stopped()
+
+    def forced_ending(self) -> list[int]:
+        """A schema seldom forces its last tokens, so looking would cost more than it saves."""
+        if not (self._is_choice and self._text.text and (tokens := self._matchers[0].compute_ff_tokens())):
+            return []
+        ahead = self._matchers[0].deep_copy()
+        return tokens if ahead.consume_tokens(tokens) and ahead.is_stopped() else []
 
     def _check(self) -> None:
         if self._matchers[0].is_error():

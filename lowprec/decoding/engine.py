@@ -259,6 +259,10 @@ class Engine:
                 if isinstance(choice, Exception):
                     raise choice
                 self._record(request, choice)
+                if request.mask and not request.finish and request.top_log_probs is None:
+                    for token in request.mask.forced_ending():  # which need no logits
+                        if not request.finish:
+                            self._record(request, token)
             except (ConfigError, RunError) as error:
                 self._finish(request, error)
             else:

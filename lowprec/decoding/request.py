@@ -22,6 +22,9 @@ class TokenMask(Protocol):
     def advance(self, token: int) -> bool | None:
         """Take note of the token that was chosen. True says that nothing may follow it."""
 
+    def forced_ending(self) -> list[int]:
+        """The rest of the answer's tokens, if only one ending is left."""
+
 
 class TokenLogProbs(NamedTuple):
     """What the model itself made of a token, before any penalty or mask."""

@@ -79,6 +79,16 @@ def test_what_cannot_be_enforced_is_refused(keys, message, source):
         Generation(**keys).form(source)
 
 
+def test_a_choice_that_is_settled_needs_no_more_steps(source):
+    model, choices = (
+        as_backend(load_model(source, "cpu", torch.float32)),
+        ["a long way to say yes", "then no, or never"],
+    )
+    [answer] = answers(model, source, choices=choices)
+    assert answer.text in choices and not answer.cut_short and model.computed <= 9 + 2
+    assert answers(model, source, choices=choices, max_new_tokens=3)[0].cut_short
+
+
 def test_a_schema_reads_no_other_file(source, tmp_path):
     (other := tmp_path / "other.json").write_text('{"type": "integer"}')
     with pytest.raises(ConfigError, match="cannot be enforced"):

@@ -125,6 +125,9 @@ def test_each_request_has_its_own_mask(load, tmp_path):
         def apply(self, logits):
             logits[torch.arange(len(logits)) != self.next] = -torch.inf
 
+        def forced_ending(self):
+            return []
+
         def advance(self, token):
             self.next = token + 1
 

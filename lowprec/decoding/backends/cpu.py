@@ -71,7 +71,7 @@ class CpuBackend(Backend):
         self._lower(WeightsByRole(self._source.whole, read, self._rounding))
 
     def _copy(self, sequence: Sequence, length: int) -> Cache | None:
-        return sequence.state and sequence.state.copy(grown_capacity(self._spec.context, length), length)
+        return sequence.state and sequence.state.copy(grown_capacity(self.context or length, length), length)
 
     def _angle_table(self, positions: int) -> Tensor:
         """[short or long text, position, every rotary's angles side by side]"""
@@ -84,7 +84,7 @@ class CpuBackend(Backend):
 
     def _make_room(self, work: Work) -> Cache:
         sequence, length = work.sequence, len(work.ids)
-        capacity = grown_capacity(self._spec.context, length)
+        capacity = grown_capacity(self.context or length, length)
         if sequence.state is None:
             sequence.state = Cache(self._code.body, self.dtype, capacity)
         elif sequence.state.capacity < length:

@@ -22,6 +22,9 @@ class Copying:
         if self.place % 9 != 8:
             logits[self.prompt[self.place % len(self.prompt)]] += 1000
 
+    def forced_ending(self):
+        return []
+
     def advance(self, token):
         self.place += 1
         return False
