@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import json
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from http import HTTPStatus
 from typing import Any, TypeVar
 
@@ -29,6 +29,10 @@ _PIECE_BYTES = 2**16
 def json_response(value: Any, status: int = HTTPStatus.OK) -> Response:
     """In ASCII, since a message may quote half a character."""
     return Response(json.dumps(value), status, media_type="application/json")
+
+
+def stream_response(events: AsyncIterator[str] | Iterator[str]) -> Response:
+    return StreamingResponse(events, headers={"Cache-Control": "no-cache"}, media_type="text/event-stream")
 
 
 def _settle(future: asyncio.Future, result: Any, error: BaseException | None) -> None:
@@ -139,6 +143,8 @@ class Exchange:
 
         async def write(data: bytes) -> None:
             for start in range(0, len(data), _PIECE_BYTES):
+                if start:
+                    await asyncio.sleep(0)  # `send` lets no other task run unless it has to wait
                 if self.hang_up.done():
                     raise ClientDisconnect
                 await send(

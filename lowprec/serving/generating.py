@@ -8,10 +8,11 @@ from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from starlette.requests import ClientDisconnect
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import Response
 
+from lowprec.serving.answers import Answers
 from lowprec.serving.bodies import ChatBody, CompletionBody, Generating, ResponsesBody
-from lowprec.serving.exchange import Endpoint, Exchange, in_thread, json_response
+from lowprec.serving.exchange import Endpoint, Exchange, in_thread, json_response, stream_response
 from lowprec.serving.jobs import Job, JobReader
 from lowprec.serving.logprobs import LogprobWriter
 from lowprec.serving.refusal import as_refusal
@@ -34,18 +35,17 @@ class Generator:
     async def _answer(
         self, kind: type[Generating], read: Callable[[Any], Job], form: type[Reply], exchange: Exchange
     ) -> Response:
-        reply = await exchange.read(kind, lambda body: form(read(body), self._name, self._logprobs))
-        exchange.hold_bytes(reply.job.bytes)
-        exchange.ticket.hold_answers(reply.job.size)
-        steps = self._submit(reply, exchange)
-        if reply.job.body.stream:
-            events = _events(reply, steps, exchange)
-            return StreamingResponse(events, headers={"Cache-Control": "no-cache"}, media_type="text/event-stream")
+        answers = await exchange.read(kind, lambda body: Answers(read(body), self._logprobs))
+        exchange.hold_bytes(answers.job.bytes)
+        exchange.ticket.hold_answers(answers.job.size)
+        reply, steps = form(answers.job.body, self._name, answers.job.size), self._submit(answers, exchange)
+        if answers.job.body.stream:
+            return stream_response(_events(reply, answers, steps, exchange))
         endings = [ending async for several in steps for ending in several]
-        return await in_thread(lambda: json_response(reply.whole(endings)))
+        return await in_thread(lambda: json_response(reply.whole(answers.deltas(endings), answers.usage)))
 
-    def _submit(self, reply: Reply, exchange: Exchange) -> AsyncIterator[list[Progress]]:
-        """Give the engine the reply's requests. They are cancelled when the exchange closes, if they have not ended."""
+    def _submit(self, answers: Answers, exchange: Exchange) -> AsyncIterator[list[Progress]]:
+        """Give the engine the requests. They are cancelled when the exchange closes, if they have not ended."""
         loop, has_news, visit = asyncio.get_running_loop(), asyncio.Event(), exchange.visit
         news: list[Progress] = []
 
@@ -53,7 +53,7 @@ class Generator:
             visit.first_token_at = visit.first_token_at or time.monotonic()
             if progress.is_finished:
                 exchange.ticket.end_answer()
-            if progress.is_finished or reply.job.body.stream:
+            if progress.is_finished or answers.job.body.stream:
                 news.append(progress)
                 has_news.set()
 
@@ -61,13 +61,13 @@ class Generator:
             with contextlib.suppress(RuntimeError):  # the event loop has ended
                 loop.call_soon_threadsafe(hear, progress)
 
-        self._worker.add(reply.requests, tell, reply.job.body.stream)
-        exchange.held.callback(lambda: setattr(visit, "usage", reply.usage))
-        exchange.held.callback(self._worker.cancel, reply.requests)
+        self._worker.add(answers.requests, tell, answers.job.body.stream)
+        exchange.held.callback(lambda: setattr(visit, "usage", answers.usage))
+        exchange.held.callback(self._worker.cancel, answers.requests)
         exchange.hang_up.add_done_callback(lambda _: has_news.set())
 
         async def steps() -> AsyncIterator[list[Progress]]:
-            unfinished = len(reply.requests)
+            unfinished = len(answers.requests)
             while unfinished:
                 await (asyncio.sleep(0) if news else has_news.wait())
                 has_news.clear()
@@ -83,15 +83,17 @@ class Generator:
         return steps()
 
 
-async def _events(reply: Reply, steps: AsyncIterator[list[Progress]], exchange: Exchange) -> AsyncIterator[str]:
+async def _events(
+    reply: Reply, answers: Answers, steps: AsyncIterator[list[Progress]], exchange: Exchange
+) -> AsyncIterator[str]:
     def written(several: list[Progress]) -> str:
-        return "".join(event for progress in several for event in reply.step(progress))
+        return "".join(event for delta in answers.deltas(several) for event in reply.step(delta))
 
     yield "".join(reply.opening())
     try:
         async for several in steps:
             # An ending may be checked against a schema, and an echo may list thousands of tokens.
-            is_slow = reply.job.echoes or (reply.job.form.grammar and any(each.is_finished for each in several))
+            is_slow = answers.job.echoes or (answers.job.form.grammar and any(each.is_finished for each in several))
             yield await in_thread(written, several) if is_slow else written(several)
     except ClientDisconnect:
         raise
@@ -100,4 +102,4 @@ async def _events(reply: Reply, steps: AsyncIterator[list[Progress]], exchange: 
         exchange.visit.status = refusal.status
         yield "".join(reply.failure(refusal))
     else:
-        yield "".join(reply.closing())
+        yield "".join(reply.closing(answers.usage))

@@ -2,16 +2,33 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from gguf.vocab import bytes_to_unicode
 
 from lowprec.decoding.request import TokenLogProbs
 from lowprec.decoding.text import Speller
-from lowprec.serving.deltas import Scored
 
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}  # in a byte-level vocabulary
+
+
+class Scored(NamedTuple):
+    """A token, and the part of the answer's text that it wrote."""
+
+    log_probs: TokenLogProbs
+    offset: int
+    text: str
+    is_cut: bool  # by a stop text
+
+
+def entry(text: str, log_prob: float, spelled: bytes | None = None) -> dict[str, Any]:
+    """A token in a chat's list. `spelled` are its bytes, if they are not whole characters."""
+    return {
+        "token": text,
+        "logprob": max(log_prob, _IMPOSSIBLE),
+        "bytes": list(text.encode() if spelled is None else spelled),
+    }
 
 
 class LogprobWriter:
@@ -40,15 +57,13 @@ class LogprobWriter:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self._bytes(token))
 
     def _entry(self, token: int, log_prob: float) -> dict[str, Any]:
-        return {"token": self._text(token), "logprob": max(log_prob, _IMPOSSIBLE), "bytes": list(self._bytes(token))}
+        return entry(self._text(token), log_prob, self._bytes(token))
 
     def for_chat(self, tokens: Sequence[Scored]) -> list[dict[str, Any]]:
         entries = []
         for (token, log_prob, top_log_probs), _, text, is_cut in tokens:
-            entry = self._entry(token, log_prob) | {"top_logprobs": [self._entry(*other) for other in top_log_probs]}
-            if is_cut and self._is_text(token):
-                entry |= {"token": text, "bytes": list(text.encode())}
-            entries.append(entry)
+            own = entry(text, log_prob) if is_cut and self._is_text(token) else self._entry(token, log_prob)
+            entries.append(own | {"top_logprobs": [self._entry(*other) for other in top_log_probs]})
         return entries
 
     def _is_text(self, token: int) -> bool:

@@ -6,12 +6,9 @@ import time
 import uuid
 from collections.abc import Iterator
 
-from lowprec.serving.bodies import Json
-from lowprec.serving.deltas import Delta, Follower, Usage
-from lowprec.serving.jobs import Job
-from lowprec.serving.logprobs import LogprobWriter
+from lowprec.serving.bodies import Generating, Json
+from lowprec.serving.deltas import Delta, Usage
 from lowprec.serving.refusal import Refusal
-from lowprec.serving.worker import Progress
 
 
 def event(value: Json, name: str = "") -> str:
@@ -20,41 +17,27 @@ def event(value: Json, name: str = "") -> str:
 
 
 class Reply(abc.ABC):
-    """The reply to one job, from a model called `name`. A stream has an opening, steps, and a closing or failure."""
+    """`count` answers from a model called `name`. A stream is an opening, steps, and a closing or failure."""
 
-    lists_end_token = False
-
-    def __init__(self, job: Job, name: str, logprobs: LogprobWriter) -> None:
-        self.job, self.requests, self._name, self._logprobs = job, job.requests(), name, logprobs
-        self._indices = {request: index for index, request in enumerate(self.requests)}
-        self._followers = [
-            Follower(job, index, request, self.lists_end_token) for request, index in self._indices.items()
-        ]
+    def __init__(self, body: Generating, name: str, count: int) -> None:
+        self._body, self._name, self._count = body, name, count
         self._id, self._created = uuid.uuid4().hex, int(time.time())
-
-    @property
-    def usage(self) -> Usage:
-        return Usage.of(self.job, self.requests)
-
-    def _delta(self, progress: Progress) -> tuple[int, Delta | None]:
-        index = self._indices[progress.request]
-        return index, self._followers[index].delta(progress)
 
     @abc.abstractmethod
     def opening(self) -> Iterator[str]: ...
 
     @abc.abstractmethod
-    def step(self, progress: Progress) -> Iterator[str]: ...
+    def step(self, delta: Delta) -> Iterator[str]: ...
 
     @abc.abstractmethod
-    def closing(self) -> Iterator[str]: ...
+    def closing(self, usage: Usage) -> Iterator[str]: ...
 
     @abc.abstractmethod
     def failure(self, refusal: Refusal) -> Iterator[str]:
         """The status has been sent by then, so clients look for this."""
 
     @abc.abstractmethod
-    def whole(self, endings: list[Progress]) -> Json: ...
+    def whole(self, answers: list[Delta], usage: Usage) -> Json: ...
 
 
 class _ChoicesReply(Reply):
@@ -62,18 +45,16 @@ class _ChoicesReply(Reply):
     kind: str
 
     @abc.abstractmethod
-    def _choice(self, index: int, delta: Delta) -> Json: ...
+    def _content(self, delta: Delta) -> Json: ...
 
     def _with(self, choices: list[Json]) -> Json:
         heading = {"id": f"{self.prefix}-{self._id}", "object": self.kind, "created": self._created}
         return heading | {"model": self._name, "choices": choices}
 
-    def _choices(self, progress: Progress) -> list[Json]:
-        index, delta = self._delta(progress)
-        return [{"index": index, "finish_reason": delta.finish} | self._choice(index, delta)] if delta else []
+    def _choice(self, delta: Delta) -> Json:
+        return {"index": delta.index, "finish_reason": delta.finish} | self._content(delta)
 
-    def _usage(self) -> Json:
-        usage = self.usage
+    def _usage(self, usage: Usage) -> Json:
         return {
             "prompt_tokens": usage.prompt,
             "completion_tokens": usage.written,
@@ -85,38 +66,37 @@ class _ChoicesReply(Reply):
     def opening(self) -> Iterator[str]:
         yield from ()
 
-    def step(self, progress: Progress) -> Iterator[str]:
-        if choices := self._choices(progress):
-            yield event(self._with(choices))
+    def step(self, delta: Delta) -> Iterator[str]:
+        yield event(self._with([self._choice(delta)]))
 
-    def closing(self) -> Iterator[str]:
-        if self.job.body.stream_options.include_usage:
-            yield event(self._with([]) | {"usage": self._usage()})
+    def closing(self, usage: Usage) -> Iterator[str]:
+        if self._body.stream_options.include_usage:
+            yield event(self._with([]) | {"usage": self._usage(usage)})
         yield "data: [DONE]\n\n"
 
     def failure(self, refusal: Refusal) -> Iterator[str]:
         yield event(refusal.body())
         yield "data: [DONE]\n\n"
 
-    def whole(self, endings: list[Progress]) -> Json:
-        choices = [choice for ending in endings for choice in self._choices(ending)]
-        return self._with(sorted(choices, key=lambda choice: choice["index"])) | {"usage": self._usage()}
+    def whole(self, answers: list[Delta], usage: Usage) -> Json:
+        in_order = sorted(answers, key=lambda answer: answer.index)
+        return self._with(list(map(self._choice, in_order))) | {"usage": self._usage(usage)}
 
 
 class ChatReply(_ChoicesReply):
     prefix = "chatcmpl"
 
-    def __init__(self, job: Job, name: str, logprobs: LogprobWriter) -> None:
-        super().__init__(job, name, logprobs)
-        self.kind = "chat.completion.chunk" if job.body.stream else "chat.completion"
+    def __init__(self, body: Generating, name: str, count: int) -> None:
+        super().__init__(body, name, count)
+        self.kind = "chat.completion.chunk" if body.stream else "chat.completion"
 
     def opening(self) -> Iterator[str]:
         """Each answer begins with its role alone. OpenAI's client would count anything more twice."""
         opening = {"delta": {"role": "assistant"}, "logprobs": None, "finish_reason": None}
-        return (event(self._with([{"index": index} | opening])) for index in range(len(self.requests)))
+        return (event(self._with([{"index": index} | opening])) for index in range(self._count))
 
-    def _choice(self, index: int, delta: Delta) -> Json:
-        streams = self.job.body.stream
+    def _content(self, delta: Delta) -> Json:
+        streams = self._body.stream
         message: Json = {} if streams else {"role": "assistant", "reasoning_content": None}
         message["content"] = None if delta.calls and not delta.text else delta.text
         if delta.reasoning:
@@ -124,29 +104,12 @@ class ChatReply(_ChoicesReply):
         for place, call in enumerate(delta.calls):
             written = {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
             message.setdefault("tool_calls", []).append({"index": place} | written if streams else written)
-        logprobs = None
-        if self.job.top_log_probs is not None:
-            logprobs = {"content": self._logprobs.for_chat(delta.tokens), "refusal": None}
+        logprobs = None if delta.logprobs is None else {"content": delta.logprobs, "refusal": None}
         return {"delta" if streams else "message": message, "logprobs": logprobs}
 
 
 class CompletionReply(_ChoicesReply):
     prefix, kind = "cmpl", "text_completion"
-    lists_end_token = True  # lm-eval drops the last token of what it scores, whichever that is
 
-    def __init__(self, job: Job, name: str, logprobs: LogprobWriter) -> None:
-        super().__init__(job, name, logprobs)
-        self._begun: set[int] = set()
-
-    def _choice(self, index: int, delta: Delta) -> Json:
-        job = self.job
-        echo = job.echoes[index // job.form.n] if job.echoes else ""
-        is_first, logprobs = index not in self._begun, None
-        self._begun.add(index)
-        if job.top_log_probs is not None:
-            logprobs = self._logprobs.for_completion(delta.tokens, len(echo))
-            if job.echoes and is_first:
-                scoring = self.requests[index - index % job.form.n]
-                echoed = self._logprobs.for_prompt(scoring.prompt[0], scoring.prompt_log_probs, echo)
-                logprobs = {key: echoed[key] + logprobs[key] for key in logprobs}
-        return {"text": echo + delta.text if is_first else delta.text, "logprobs": logprobs}
+    def _content(self, delta: Delta) -> Json:
+        return {"text": delta.text, "logprobs": delta.logprobs}

@@ -6,13 +6,10 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
-from lowprec.serving.bodies import Json, ResponseFormat, ResponsesBody, ToolChoice
-from lowprec.serving.deltas import Delta, ToolCall
-from lowprec.serving.jobs import Job
-from lowprec.serving.logprobs import LogprobWriter
+from lowprec.serving.bodies import Generating, Json, ResponseFormat, ResponsesBody, ToolChoice
+from lowprec.serving.deltas import Delta, ToolCall, Usage
 from lowprec.serving.refusal import Refusal
 from lowprec.serving.replies import Reply, event
-from lowprec.serving.worker import Progress
 
 _Event = tuple[str, Json]
 
@@ -38,16 +35,15 @@ def _format(given: ResponseFormat | None) -> Json:
 class ResponseReply(Reply):
     """The last item of the output is the one that is being written."""
 
-    def __init__(self, job: Job, name: str, logprobs: LogprobWriter) -> None:
-        super().__init__(job, name, logprobs)
+    def __init__(self, body: Generating, name: str, count: int) -> None:
+        super().__init__(body, name, count)
         self._output: list[Json] = []
         self._status = "in_progress"
         self._numbers = itertools.count()
 
-    def _response(self, error: Json | None = None) -> Json:
-        body, sampling = self.job.body, self.job.samplings[0]
+    def _response(self, usage: Usage | None = None, error: Json | None = None) -> Json:
+        body = self._body
         assert isinstance(body, ResponsesBody)
-        has_ended = self._status != "in_progress"
         return {
             "id": f"resp_{self._id}",
             "object": "response",
@@ -58,11 +54,11 @@ class ResponseReply(Reply):
             "error": error,
             "incomplete_details": {"reason": "max_output_tokens"} if self._status == "incomplete" else None,
             "output": self._output,
-            "usage": self._usage() if has_ended else None,
+            "usage": usage and self._usage(usage),
             "instructions": body.instructions,
-            "max_output_tokens": sampling.max_new_tokens,
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
+            "max_output_tokens": body.max_output_tokens,
+            "temperature": body.temperature,
+            "top_p": body.top_p,
             "tools": [tool.model_dump() for tool in body.tools],
             "tool_choice": _tool_choice(body.tool_choice),
             "parallel_tool_calls": body.parallel_tool_calls,
@@ -70,8 +66,7 @@ class ResponseReply(Reply):
             "store": False,
         }
 
-    def _usage(self) -> Json:
-        usage = self.usage
+    def _usage(self, usage: Usage) -> Json:
         return {
             "input_tokens": usage.prompt,
             "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
@@ -127,14 +122,12 @@ class ResponseReply(Reply):
         self._output[-1]["arguments"] = call.arguments
         yield self._of_item("function_call_arguments.delta", delta=call.arguments)
 
-    def _take(self, delta: Delta | None) -> Iterator[_Event]:
-        if delta is None:
-            return
+    def _take(self, delta: Delta) -> Iterator[_Event]:
         if delta.reasoning:
             yield from self._write("reasoning", delta.reasoning, [])
         has_message = any(item["type"] == "message" for item in self._output)
-        if delta.text or (delta.finish and not delta.calls and (delta.tokens or not has_message)):
-            yield from self._write("message", delta.text, self._logprobs.for_chat(delta.tokens))
+        if delta.text or (delta.finish and not delta.calls and (delta.logprobs or not has_message)):
+            yield from self._write("message", delta.text, delta.logprobs or [])
         for call in delta.calls:
             yield from self._call(call)
         if delta.finish:
@@ -147,19 +140,21 @@ class ResponseReply(Reply):
     def opening(self) -> Iterator[str]:
         return (self._event(kind, {"response": self._response()}) for kind in ("created", "in_progress"))
 
-    def step(self, progress: Progress) -> Iterator[str]:
-        return itertools.starmap(self._event, self._take(self._delta(progress)[1]))
+    def step(self, delta: Delta) -> Iterator[str]:
+        return itertools.starmap(self._event, self._take(delta))
 
-    def closing(self) -> Iterator[str]:
-        yield self._event(self._status, {"response": self._response()})
+    def closing(self, usage: Usage) -> Iterator[str]:
+        yield self._event(self._status, {"response": self._response(usage)})
 
     def failure(self, refusal: Refusal) -> Iterator[str]:
         """OpenAI's client raises on an event that has `error`. Others look for the type, or for a failed response."""
         self._status, error = "failed", refusal.body()["error"]
         yield event(error | {"type": "error", "sequence_number": next(self._numbers), "error": error}, "error")
-        yield self._event("failed", {"response": self._response({"code": "server_error", "message": str(refusal)})})
+        yield self._event(
+            "failed", {"response": self._response(error={"code": "server_error", "message": str(refusal)})}
+        )
 
-    def whole(self, endings: list[Progress]) -> Json:
-        for _ in self._take(self._delta(endings[0])[1]):
+    def whole(self, answers: list[Delta], usage: Usage) -> Json:
+        for _ in self._take(answers[0]):
             pass
-        return self._response()
+        return self._response(usage)

@@ -258,7 +258,8 @@ def test_a_client_that_stops_sending_holds_no_place_and_is_dropped(source):
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_client_that_stops_reading_locks_nobody_out_and_is_dropped(stream, source):
     body = {"prompt": [[50] * 60] * 272, "echo": True, "logprobs": 20, "max_tokens": 1, "stream": stream}
-    with serving(source, client_timeout=0.3) as client, raw_connection(client, as_sent(body)):
+    with serving(source, client_timeout=0.3) as client, raw_connection(client, as_sent(body)) as stalled:
+        assert stalled.recv(12) == b"HTTP/1.1 200"
         deadline = time.monotonic() + 60
         while ("lowprec_requests_total", PLAIN, "499") not in metrics(client):
             assert exchange(client, CHAT, asking("a") | {"max_tokens": 1})[0] == 200 and time.monotonic() < deadline
