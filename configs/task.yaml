@@ -1,13 +1,13 @@
 # Short answers that can be checked, such as labels or JSON:  tune run finetune --config task dataset.source=my.csv
 recipe: finetune
 
-model: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub name, a model folder or a .gguf file
+model: auto  # an encoder for labels, else SmolLM2-135M-Instruct; or a hub name, a model folder or a .gguf file
 device: auto
 dtype: auto
 
 dataset:
   source: sample_task  # bundled and synthetic; or a file, a folder, a glob or a hub name
-val_fraction: null  # a tenth, unless dataset_val.source is set
+val_fraction: null  # a tenth, unless dataset_val.source is set or an encoder is cross-validated
 
 metric: exact_match  # or json, number, tool_call, FILE.py:FUNCTION
 keep_best: true
@@ -21,3 +21,15 @@ optimizer:
 lr_scheduler:
   name: linear
   num_warmup_steps: 10
+
+for_encoder:  # in place of the keys above, where the model is an encoder; the command line still comes first
+  metric: null  # exact_match, or micro_f1 for several labels a row
+  keep_best: false
+  patience: null
+  epochs: 5
+  batch_size: 32
+  clip_grad_norm: null
+  optimizer:
+    lr: 5e-5
+  lr_scheduler:
+    num_warmup_steps: 0

@@ -1,16 +1,24 @@
-"""A model small enough for unit tests of recipes."""
+"""Models small enough for unit tests of recipes."""
 
 import os
+import string
 from pathlib import Path
 from typing import Any
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+from transformers import (
+    AutoModelForCausalLM,
+    BertConfig,
+    BertModel,
+    BertTokenizer,
+    LlamaConfig,
+    PreTrainedTokenizerFast,
+)
 
 from lowprec.models.quiet import quiet
 
-__all__ = ["tiny_model"]
+__all__ = ["tiny_encoder", "tiny_model"]
 
 _WORDS = "the and is of to in what you are it that for with this how user assistant system"
 _TEMPLATE = (
@@ -46,6 +54,19 @@ def tiny_model(folder: str | os.PathLike[str]) -> Path:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         return _save(AutoModelForCausalLM.from_config(config), tokenizer, folder)
+
+
+def tiny_encoder(folder: str | os.PathLike[str]) -> Path:
+    """Save a random two-layer BERT and its tokenizer in `folder`. Works offline, and always gives the same."""
+    letters = string.ascii_lowercase + string.digits
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *string.punctuation, *_WORDS.split()]
+    tokens += [f"##{letter}" for letter in letters]
+    tokenizer = BertTokenizer(vocab={token: index for index, token in enumerate(tokens)})
+    sizes: dict[str, Any] = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
+    config = BertConfig(vocab_size=len(tokens), num_hidden_layers=2, max_position_embeddings=128, **sizes)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return _save(BertModel(config), tokenizer, folder)
 
 
 def _vocabulary(

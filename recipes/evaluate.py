@@ -19,7 +19,7 @@ def prepare(cfg: Config) -> Evaluation:
     device = get_device(cfg.device)
     dtype = get_dtype(cfg.dtype, device)
     source = open_model(cfg.model, cfg.adapter, cfg.trust_remote_code)
-    return Evaluation(cfg, source, device, dtype)
+    return Evaluation.of(cfg, source, device, dtype)
 
 
 def check(cfg: Config) -> dict[str, Any]:

@@ -19,7 +19,7 @@ def prepare(cfg: Config) -> Generator:
     device = get_device(cfg.device, decoding=True)
     dtype = get_dtype(cfg.dtype, device)
     source = open_model(cfg.model, cfg.adapter, cfg.trust_remote_code, for_decoding=True)
-    return Generator(cfg, source, device, dtype)
+    return Generator.of(cfg, source, device, dtype)
 
 
 def check(cfg: Config) -> dict[str, Any]:

@@ -19,7 +19,7 @@ def prepare(cfg: Config) -> Quantization:
     device = get_device(cfg.device)
     dtype = get_dtype(cfg.dtype, device)
     source = open_model(cfg.model, cfg.adapter, cfg.trust_remote_code)
-    return Quantization(cfg, source, device, dtype)
+    return Quantization.of(cfg, source, device, dtype)
 
 
 def check(cfg: Config) -> dict[str, Any]:

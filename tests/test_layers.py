@@ -25,7 +25,7 @@ LAYERS = [
     "gguf patching adapters",
     "training_info",
     "data architectures",
-    "chat writers",
+    "labels chat writers",
     "readers nn sparse graph",
     "optim distributed quant config",
     "kernels",

@@ -235,7 +235,12 @@ def _token_ids(config: dict[str, Any], module: str) -> list[int]:
 
 
 def write_adapter(
-    folder: Path, adapter: Adapter, dropout: float, layout: Layout, spellings: list[Callable[[str], str]]
+    folder: Path,
+    adapter: Adapter,
+    dropout: float,
+    layout: Layout,
+    spellings: list[Callable[[str], str]],
+    task: str = "CAUSAL_LM",
 ) -> None:
     """Write an adapter whose updates share one rank and scale, under each of the `spellings` of a weight's name."""
     updates = {spell(name): update for spell in spellings for name, update in adapter.updates.items()}
@@ -245,7 +250,7 @@ def write_adapter(
     base, revision = split_revision(adapter.base_model)
     config: dict[str, Any] = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": task,
         "base_model_name_or_path": base,
         "r": first.rank,
         "lora_alpha": first.scale * first.rank,

@@ -36,6 +36,7 @@ class Conversation:
     tools: list[dict] = field(default_factory=list)
     unread_keys: list[str] = field(default_factory=list)
     record: dict[str, Any] = field(default_factory=dict)  # that it was read from
+    pair: str | None = None  # the second of two texts, with which the user's message ends
 
 
 def is_missing(value: Any) -> bool:

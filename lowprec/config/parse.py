@@ -102,8 +102,23 @@ def _refuse_alternatives(section: Key, typed: Tree, given: Tree, prefix: str = "
 
 
 def parse_config(schema: Any, file: Tree, overrides: Iterable[str] = ()) -> Any:
-    """An instance of the dataclass `schema`."""
-    root, overrides = Key(schema), list(overrides)
+    """An instance of the dataclass `schema`.
+
+    One that leaves choices open has a method `settle`. That gives values to replace the file's, and values to replace
+    the overrides too.
+    """
+    overrides = list(overrides)
+    cfg = _parsed(schema, file, overrides)
+    defaults, decided = cfg.settle() if hasattr(cfg, "settle") else ({}, {})
+    if not (defaults or decided):
+        return cfg
+    root = Key(schema)
+    settled = [as_override(path, escape(value) if isinstance(value, str) else value) for path, value in decided.items()]
+    return _parsed(schema, merge(root, file, [as_override(*item) for item in defaults.items()]), overrides + settled)
+
+
+def _parsed(schema: Any, file: Tree, overrides: list[str]) -> Any:
+    root = Key(schema)
     given = merge(root, file, overrides)
     _refuse_alternatives(root, merge(root, {}, overrides), given)
     return build(root, interpolate(given, with_defaults(schema, given), root))

@@ -7,7 +7,7 @@ from lowprec.chat.templates import check_template_args
 from lowprec.config.schema import setting
 from lowprec.errors import ConfigError
 
-ROLES = ("system", "input", "output", "messages", "text", "chosen", "rejected")
+ROLES = ("system", "input", "pair", "output", "messages", "text", "chosen", "rejected")
 QUESTION_FIELD = "{_question}"  # in template.input: each of the user's messages, however the record holds them
 
 
@@ -33,6 +33,7 @@ class DatasetConfig:
     )
     template: Template | None = setting(None, "Texts built from several columns")
     system: str | None = setting(None, "A system prompt for every example", verbatim=True)
+    label_separator: str | None = setting(None, "What parts several labels in one cell, such as ;", verbatim=True)
     max_seq_len: int | None = setting(None, "Longer examples are truncated")
     max_examples: int | None = setting(None, "Use only the first so many")
     train_on_input: bool = setting(False, "Train on the prompts too")
@@ -45,6 +46,8 @@ class DatasetConfig:
             raise ConfigError(f"max_seq_len must be at least 2, not {self.max_seq_len}.")
         if self.max_examples is not None and self.max_examples < 1:
             raise ConfigError(f"max_examples must be at least 1, not {self.max_examples}.")
+        if "pair" in (self.column_map or {}) and "input" in self.templates:
+            raise ConfigError("template.input is the whole input, so column_map.pair cannot be set with it.")
         check_template_args(self.template_args)
         for role in self.column_map or {}:
             if role not in ROLES:
@@ -53,7 +56,7 @@ class DatasetConfig:
                     f"columns, as in column_map.input={role}."
                 )
         chosen = {*(self.column_map or {}), *self.templates} - {"system", "chosen", "rejected"}
-        if len(chosen) > 1 and not chosen <= {"input", "output"}:
+        if len(chosen) > 1 and not chosen <= {"input", "pair", "output"}:
             raise ConfigError(
                 f"column_map and template name {' and '.join(sorted(chosen))} together. "
                 "Use input with output, or messages alone, or text alone."

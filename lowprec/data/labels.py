@@ -15,7 +15,7 @@ _MAX_LABEL_LENGTH = 200
 _ENOUGH_QUESTIONS = 3  # an answer that is given to so many different questions is a class
 _FEW_ANSWERS, _FEW_NAMED_LABELS = 4, 8  # among so few, two questions are enough; the second is for a label column
 _MOST_RATINGS = 11  # more numbers than 0 to 10 are quantities, unless a label column holds them
-_FEW_CHOICES = 32
+_FEW_CHOICES, _MOST_LABELS_A_ROW = 32, 0.75
 _MOST_SINGLETONS = 0.1  # of the distinct answers: with more that occur once, new rows will bring new answers
 _SAMPLED_QUESTIONS, _MOSTLY_COPIED = 100, 0.8
 _CODE = re.compile(r"\d{4}")  # a PIN, a postcode or a year
@@ -156,3 +156,23 @@ class AnswerTally:
             right = known.get(key) or self._commonest(key)
             changes |= {spelling: right for spelling in spellings if spelling != right and spelling not in trained}
         return changes
+
+
+class LabelTally(AnswerTally):
+    """Of answers that are taken for labels, since the model can learn nothing else."""
+
+    def could_be_labels(self, trained: Collection[str] | None) -> bool:
+        """False for free text, of which nearly every row has its own."""
+        is_few = len(self._spellings) <= max(_FEW_CHOICES, self._count * _MOST_LABELS_A_ROW)
+        return bool(self._spellings) and (is_few or self._has_label_column or self.are_mostly_among(trained or ()))
+
+    def _could_be_labels(self) -> bool:
+        return True
+
+    @property
+    def choices(self) -> list[str] | None:
+        return sorted(map(self._commonest, self._spellings)) or None
+
+    @property
+    def labels(self) -> list[str] | None:
+        return self.choices

@@ -62,7 +62,7 @@ def load_examples(
     total, trained = int(examples.lengths.sum()), int(examples.trained.sum())
     size = f"{total:,} tokens, {trained / total:.0%} trained" if row.trains_answers else f"{total - trained:,} tokens"
     headline = (
-        f"Data: {cfg.source} ({summary.columns(row.unread_columns)}): {len(examples.firsts()):,} {form}, {size}; "
+        f"Data: {cfg.source} ({summary.columns(row.unread_columns)}): {len(examples.firsts()):,} {row.rows}, {size}; "
         f"{'; '.join(losses) or 'none truncated or dropped'}."
     )
     notice("\n  ".join([headline, *summary.details()]))

@@ -24,6 +24,7 @@ from lowprec.data.config import DatasetConfig
 from lowprec.data.preferences import Pair, pair_refusal, rejecting_column
 from lowprec.data.roles import Reading, RoleFinder, Roles, UnknownLayout
 from lowprec.data.summary import Summary
+from lowprec.data.texts import PAIR_JOINER
 from lowprec.errors import ConfigError
 from lowprec.readers.columns import NAMES
 from lowprec.readers.json_files import as_record
@@ -173,6 +174,7 @@ class RecordReader:
     def _conversation(self, roles: Roles, record: Record, where: str, unread: list[str]) -> Conversation:
         """Columns that turn out to hold tools or earlier turns are removed from `unread`."""
         keys: list[str] = []
+        pair = None
 
         def turns(role: str, speaker: str) -> list[Message]:
             if roles[role]:
@@ -187,6 +189,9 @@ class RecordReader:
             messages = turns("messages", "") if record[roles["messages"][0]] is not None else []
         else:
             asked, answered = turns("input", "user"), turns("output", "assistant")
+            if "pair" in roles:
+                pair = self._text("pair", roles, record, where)
+                asked[-1]["content"] += PAIR_JOINER + pair
             if asked and answered and asked[-1]["role"] == answered[0]["role"] == "assistant":
                 self.summary.flaw("the input ends with an answer, and the output is a turn of its own after it", where)
             messages = _joined(asked, answered)
@@ -204,4 +209,4 @@ class RecordReader:
             if system and own_system(messages) not in (None, "", system):
                 self.summary.flaw("the data's own system prompt is replaced by `system`", where)
             messages = with_system(messages, system)
-        return Conversation(messages, tools, keys, record)
+        return Conversation(messages, tools, keys, record, pair)

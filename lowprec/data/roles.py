@@ -8,7 +8,7 @@ from lowprec.data.config import DatasetConfig
 from lowprec.data.preferences import Pair, find_pair, pair_refusal
 from lowprec.data.summary import Summary
 from lowprec.errors import ConfigError
-from lowprec.readers.columns import KNOWN, LABELS, NAMES, column_name
+from lowprec.readers.columns import KNOWN, LABELS, NAMES, PAIRS, column_name
 from lowprec.readers.text import Record
 
 # Beside an instruction or a question, these hold the material that it is about, as in Alpaca, Dolly and SQuAD.
@@ -43,7 +43,7 @@ class RoleFinder:
         self._summary, self._templates = summary, cfg.templates
         self._mapped = {role: column_name(column) for role, column in (cfg.column_map or {}).items()}
         self._templated = set().union(*map(template_columns, self._templates.values()))
-        self.expected = KNOWN.union(LABELS, self._mapped.values(), self._templated)
+        self.expected = KNOWN.union(LABELS, PAIRS, PAIRS.values(), self._mapped.values(), self._templated)
         self.chosen_by_user = (self._mapped.keys() | self._templates.keys()) - {"system"}
 
     def reading(self, record: Record, where: str) -> Reading:
@@ -51,7 +51,7 @@ class RoleFinder:
         columns = list(record)
         pair = find_pair(columns)
         try:
-            roles = self._recognise(columns, where)
+            roles = self._recognise(columns, where, self._mapped | self._known_pair(columns))
         except ConfigError:
             if pair and not self.chosen_by_user:
                 raise pair_refusal(pair, record, where) from None
@@ -62,8 +62,18 @@ class RoleFinder:
                 raise pair_refusal(pair, record, where)
         described = ", ".join(f"{role}={'+'.join(names) or 'template'}" for role, names in roles.items())
         self._summary.readings[described] = None
+        if len(roles.get("input", ())) == 1 and not self._summary.text_columns:
+            self._summary.text_columns = {role: roles[role][0] for role in ("input", "pair") if role in roles}
         read = self._templated.union(*roles.values())
         return Reading(tuple(columns), roles, [column for column in columns if column not in read], pair)
+
+    def _known_pair(self, columns: list[str]) -> dict[str, str]:
+        """Two texts that go together by their names, as in SNLI and GLUE, unless the user has chosen the input."""
+        if self.chosen_by_user - {"output"}:
+            return {}
+        found = [names for names in PAIRS.items() if set(names) <= set(columns) - set(self._mapped.values())]
+        has_answer = "output" in self.chosen_by_user or not {*LABELS, *NAMES["output"]}.isdisjoint(columns)
+        return {"input": found[0][0], "pair": found[0][1]} if found and has_answer else {}
 
     def _classified(self, text: tuple[str, ...], labels: list[str], where: str) -> Roles:
         if len(labels) > 1:
@@ -78,15 +88,19 @@ class RoleFinder:
             ] = None
         return {"input": text, "output": (labels[0],)}
 
-    def _recognise(self, columns: list[str], where: str) -> Roles:
+    def _recognise(self, columns: list[str], where: str, mapped: dict[str, str]) -> Roles:
         listing = f"{', '.join(columns):.300}" or "none"
-        for role, column in self._mapped.items():
+        for role, column in mapped.items():
             if column not in columns:
                 raise ConfigError(f"{where}: column_map.{role} names {column!r}, but the columns are {listing}.")
-        free = [column for column in columns if column not in self._mapped.values()]
+        second: Roles = {"pair": (mapped["pair"],)} if "pair" in mapped else {}
+        return self._roles(columns, where, mapped, listing) | second
+
+    def _roles(self, columns: list[str], where: str, mapped: dict[str, str], listing: str) -> Roles:
+        free = [column for column in columns if column not in mapped.values()]
         found = {role: [name for name in names if name in free] for role, names in NAMES.items()}
-        chosen: Roles = {role: (column,) for role, column in self._mapped.items()} | dict.fromkeys(self._templates, ())
-        asked = self.chosen_by_user
+        chosen: Roles = {role: (column,) for role, column in mapped.items()} | dict.fromkeys(self._templates, ())
+        asked = chosen.keys() - {"system"}
         if "output" in asked:  # then a conversation or a text can only be what it answers
             found["input"] = found["input"] or found["messages"] or found["text"]
 

@@ -13,6 +13,11 @@ from lowprec.errors import ConfigError
 _REMEDY = "Add other questions, give held-out data as dataset_val.source, or train with none: val_fraction=0."
 
 
+def _lots(questions: np.ndarray, seed: int) -> np.ndarray:
+    salt = f"{seed} ".encode()
+    return np.fromiter((digest(salt + question.tobytes()) for question in questions), DIGEST, len(questions))
+
+
 def _by_label(labels: np.ndarray, lots: np.ndarray) -> np.ndarray:
     """An order of which every beginning has each label in proportion: Webster's method of apportionment."""
     order = np.lexsort((lots, labels))
@@ -57,8 +62,7 @@ def held_out_rows(
     is_usual = is_free & (sizes <= max(fraction * len(questions), 2 * np.median(sizes)))
     is_free = is_usual if is_usual.any() else is_free
 
-    salt = f"{seed} ".encode()
-    lots = np.fromiter((digest(salt + question.tobytes()) for question in distinct), DIGEST, len(distinct))
+    lots = _lots(distinct, seed)
     was_held = seen.has_held_out(distinct)
     earlier, new = (np.flatnonzero(is_free & among) for among in (was_held, ~was_held))
     order = np.concatenate([each[_by_label(labels[each], lots[each])] for each in (earlier, new)])
@@ -66,6 +70,14 @@ def held_out_rows(
         wanted = min(wanted, max(1, len(earlier) + round(fraction * len(new))))
     chosen = _with_rare_labels(order[:wanted], order, labels)
     return np.isin(questions, distinct[chosen if len(chosen) < len(distinct) else order[:wanted]])
+
+
+def fold_numbers(questions: np.ndarray, labels: np.ndarray, folds: int, seed: int) -> np.ndarray:
+    """Each row's fold, from the same digests. Each label's questions are dealt out in turn."""
+    distinct, firsts, places = np.unique(questions, return_index=True, return_inverse=True)
+    numbers = np.empty(len(distinct), int)
+    numbers[np.lexsort((_lots(distinct, seed), labels[firsts]))] = np.arange(len(distinct)) % folds
+    return numbers[places]
 
 
 def shuffled_rows(count: int, fraction: float, seed: int) -> np.ndarray:

@@ -26,6 +26,8 @@ class Summary:
     unread_keys: dict[str, None] = field(default_factory=dict)  # of messages
     advice: dict[str, None] = field(default_factory=dict)
     tally: Counter[str] = field(default_factory=Counter)  # of examples that were cut or dropped, by cause
+    text_columns: dict[str, str] = field(default_factory=dict)  # the first file's input and pair, by role
+    max_length: int | None = None  # where a form has a limit of its own
     _flaws: Counter[str] = field(default_factory=Counter)
     _first_flawed: dict[str, str] = field(default_factory=dict)
     _in_this_pair: set[str] | None = None
@@ -49,12 +51,14 @@ class Summary:
 
     def losses(self, max_length: int | None) -> list[str]:
         """The examples that were cut or dropped."""
+        max_length = self.max_length or max_length
         phrases = {
             "truncated": f"truncated to {max_length} tokens",
             "cut off": f"dropped, as no answer starts within {max_length} tokens (raise max_seq_len)",
             "empty": "dropped for an empty input or answer",
             "untrained": "dropped, as each answer is marked not to be trained",
             "alike": "dropped, as both answers are the same" + (f" within {max_length} tokens" if max_length else ""),
+            "unlabelled": "more with no label",
             "rejected": "dropped as rejected answers",
         }
         return [f"{self.tally[kind]:,} {phrase}" for kind, phrase in phrases.items() if self.tally[kind]]

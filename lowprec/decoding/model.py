@@ -6,11 +6,11 @@ from typing import Any
 
 from lowprec.chat.messages import is_missing
 from lowprec.chat.prompts import Prompt
-from lowprec.chat.tool_calls import Call
 from lowprec.decoding.answers import Answer
 from lowprec.decoding.backends import load_for_decoding
 from lowprec.decoding.decoder import Decoder
-from lowprec.decoding.generation import Generation
+from lowprec.decoding.encoder import EncoderModel
+from lowprec.decoding.replies import Question, Reply, as_questions, split_keys
 from lowprec.decoding.request import check_prompt
 from lowprec.decoding.sampling import Sampling
 from lowprec.errors import ConfigError
@@ -20,33 +20,6 @@ from lowprec.notices import notice
 from lowprec.paths import at_revision
 from lowprec.precision import get_device, get_dtype
 from lowprec.training_info.prompter import Prompter
-
-Question = str | list[dict] | dict[str, Any]  # a text, messages, or a row as in `prompts_file`
-_OTHER_KEYS = {"system": None, "tools": None, "chat": True, "seed": 0}
-
-
-class Reply(str):
-    """An answer's text, which also has its `reasoning` and parsed `tool_calls`, and says if it was `cut_short`."""
-
-    reasoning: str
-    tool_calls: list[Call]
-    cut_short: bool
-
-    @classmethod
-    def of(cls, answer: Answer) -> "Reply":
-        reply = cls(answer.text)
-        reply.reasoning, reply.tool_calls, reply.cut_short = answer.reasoning, answer.tool_calls, answer.cut_short
-        return reply
-
-
-def _rows(prompts: Any) -> Iterable[Question]:
-    """Iterating over a table of pandas, Polars or Arrow would give its columns."""
-    if hasattr(prompts, "iloc") and hasattr(prompts, "columns"):
-        return prompts.astype(object).where(prompts.notna(), None).rename(columns=str).to_dict("records")
-    for method in ("to_dicts", "to_pylist"):
-        if hasattr(prompts, method):
-            return getattr(prompts, method)()
-    return prompts.astype(object).where(prompts.notna(), None) if hasattr(prompts, "iloc") else prompts
 
 
 class Model:
@@ -77,7 +50,7 @@ class Model:
         """What `chat` gives for each of `prompts`, or for each row of a table. A blank one gets an empty answer."""
         if isinstance(prompts, str | dict) or batch_size < 1:
             raise ConfigError("batch takes a list of prompts, and a batch_size of at least 1. For one, use chat.")
-        asked = self._prepare(_rows(prompts), keys)
+        asked = self._prepare(as_questions(prompts), keys)
         if blank := [number for number, prompt in enumerate(asked, 1) if not prompt.ids]:
             notice(f"{len(blank):,} prompt(s), such as number {blank[0]}, are blank, and get an empty answer.")
         return self._replies(asked, batch_size)
@@ -91,11 +64,9 @@ class Model:
 
     def _prepare(self, questions: Iterable[Question], keys: dict[str, Any]) -> list[Prompt]:
         """Set the decoder to `keys`, and tokenize."""
-        source, known = self._source, [*Generation.names(), *_OTHER_KEYS]
-        if unknown := [key for key in keys if key not in known]:
-            raise ConfigError(f"Unknown key {unknown[0]!r}. The keys are: {', '.join(known)}.")
-        system, tools, chat, seed = (keys.pop(key, default) for key, default in _OTHER_KEYS.items())
-        generation = Generation(**keys).for_model(source, self._as_trained, chat)
+        source, (asked, others) = self._source, split_keys(keys)
+        system, tools, chat, seed = others.values()
+        generation = asked.for_model(source, self._as_trained, chat)
         self._decoder.sampling, self._decoder.form = generation.sampling(seed), generation.form(source)
         info = source.training_info if self._as_trained else None
         prompter = Prompter(source.tokenizer, info, system, chat, generation.template_args)
@@ -112,6 +83,13 @@ class Model:
         return prompts
 
 
+def load_source(source: Any, device: Any, dtype: Any, as_trained: bool = True) -> Model | EncoderModel:
+    """What `load` gives, for a model that has been opened."""
+    if source.kind == "encoder":
+        return EncoderModel(source, as_trained)
+    return Model(source, load_for_decoding(source, device, dtype), as_trained)
+
+
 def load(
     model: str | os.PathLike[str],
     *,
@@ -121,10 +99,10 @@ def load(
     trust_remote_code: bool = False,
     as_trained: bool = True,
     revision: str | None = None,
-) -> Model:
+) -> Any:
     """Load anything that `model=` takes. It is asked as it was trained, unless `as_trained` is false."""
     device = get_device(device, decoding=True)
     dtype = get_dtype(dtype, device)
     name = at_revision(os.fspath(model), revision)
     source = open_model(name, os.fspath(adapter) if adapter else None, trust_remote_code, for_decoding=True)
-    return Model(source, load_for_decoding(source, device, dtype), as_trained)
+    return load_source(source, device, dtype, as_trained)

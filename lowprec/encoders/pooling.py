@@ -15,7 +15,7 @@ from lowprec.kernels.dispatch import wide
 
 MODES = ("mean", "cls", "max", "lasttoken")  # sentence-transformers' names
 # Its older files have a flag for each mode.
-_FLAGS = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}
+OLD_FLAGS = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max", "lasttoken": "lasttoken"}
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Pooling:
     def from_config(cls, config: dict[str, Any], normalize: bool) -> "Pooling":
         """From the config.json of a Pooling module."""
         flags = [key.removeprefix("pooling_mode_") for key in config if key.startswith("pooling_mode_") and config[key]]
-        modes = config.get("pooling_mode") or [_FLAGS.get(flag, flag) for flag in flags] or "mean"
+        modes = config.get("pooling_mode") or [OLD_FLAGS.get(flag, flag) for flag in flags] or "mean"
         mode = modes if isinstance(modes, str) else " and ".join(modes)
         return cls(mode, normalize, config.get("include_prompt", True))
 

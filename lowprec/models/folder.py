@@ -7,6 +7,7 @@ from typing import Any
 
 import transformers
 
+from lowprec.architectures.encoders import ENCODERS
 from lowprec.errors import ConfigError
 from lowprec.models.reading import NEEDS_TRUST, reading
 from lowprec.models.wrapper import wrapper_class
@@ -17,7 +18,7 @@ _MOST_LAYERS = 2000  # building a model takes time and memory for each, before a
 
 
 def read_config(folder: Path, name: str, trust_remote_code: bool) -> Any:
-    """The config of the causal language model in `folder`."""
+    """The config of the causal language model or the encoder in `folder`."""
     path = folder / "config.json"
     if not path.is_file():
         raise ConfigError(f"{name} holds no model: it has no config.json, adapter_config.json or model.gguf.")
@@ -31,9 +32,12 @@ def read_config(folder: Path, name: str, trust_remote_code: bool) -> Any:
         _check_values(values, path)
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
         is_causal = (has_code and trust_remote_code) or _is_causal(config)
-    if not is_causal:
+    if not (is_causal or is_encoder_config(config)):
         what = ", ".join(config.architectures or [config.model_type])
-        raise ConfigError(f"{name} ({what}) is not a causal language model. Use one such as Llama, Qwen or GPT-2.")
+        raise ConfigError(
+            f"{name} ({what}) is not a causal language model, such as Llama, Qwen or GPT-2, nor an encoder of these "
+            f"families: {', '.join(family.title for family in ENCODERS.values())}."
+        )
     config.name_or_path = name
     return config
 
@@ -50,6 +54,11 @@ def _check_values(values: dict[str, Any], path: Path) -> None:
     classes = values.get("architectures") or []
     if not isinstance(classes, list) or not all(isinstance(each, str) for each in classes):
         raise ConfigError(f"{path} has architectures: {classes!r}, which is not a list of class names. Correct it.")
+
+
+def is_encoder_config(config: Any) -> bool:
+    is_stock = type(config).__module__.startswith("transformers.") and not getattr(config, "auto_map", None)
+    return config.model_type in ENCODERS and is_stock and not getattr(config, "is_decoder", False)
 
 
 def _is_causal(config: Any) -> bool:

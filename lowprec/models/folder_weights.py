@@ -22,6 +22,7 @@ from lowprec.notices import notice
 
 # Masks and frequencies that old checkpoints stored, and that a model computes from its config.
 _DERIVED = re.compile(r"(inv_freq|position_ids|causal_mask|masked_bias|\.(attn|attention)\.bias)$")
+_PRETRAINING_HEADS = re.compile(r"(^|\.)pooler\.|^cls\.|^vocab_")  # which come with every BERT, and embed nothing
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
@@ -152,10 +153,11 @@ class FolderWeights(StoredWeights):
         """A function from a tensor's name to its stored value."""
         self.files()
         places, read_stored = self.account.places, self._files.reader()
-        if self.account.spare and not self._spare_is_named:
+        spare = [key for key in self.account.spare if not _PRETRAINING_HEADS.search(key)]
+        if spare and not self._spare_is_named:
             self._spare_is_named = True
             notice(
-                f"These weights of {self._files.name} are no part of its language model: {_parts(self.account.spare)}. "
+                f"These weights of {self._files.name} are no part of its language model: {_parts(spare)}. "
                 "A fine-tune keeps them unchanged, and a GGUF leaves them out."
             )
         return lambda name: require_finite(self._files.name, name, places[name].read(read_stored))

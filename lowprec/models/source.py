@@ -12,7 +12,7 @@ import hashlib
 import math
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
@@ -48,6 +48,7 @@ class ByRole(Protocol):
 class Source(abc.ABC):
     """What decoding needs to know of a model. A GGUF file can say that much without transformers."""
 
+    kind: ClassVar[str] = "causal_lm"  # or "encoder"; the key of the tables that say how each is trained and run
     name: str
     tokenizer: Any
     generation_config: Any
@@ -74,6 +75,10 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def weight_files(self) -> list[Path]:
         """The files that hold the weights, downloaded if need be."""
+
+    def require_causal(self, purpose: str) -> None:
+        if self.kind != "causal_lm":
+            raise ConfigError(f"{self.name} is an encoder, and {purpose} needs a causal language model.")
 
     def weights_by_role(self) -> ByRole | None:
         """The weights, if they are stored as our decoder takes them."""
@@ -110,15 +115,18 @@ class ModelSource(Source):
     trust_remote_code: bool = False
     wrapper: Wrapper | None = None
     training_info: TrainingInfo = dataclasses.field(default_factory=TrainingInfo)  # saved with whatever is made of it
+    peft_task: ClassVar[str] = "CAUSAL_LM"
 
     @property
     def whole(self) -> ModelSource:
         return self
 
-    @property
-    def kind(self) -> str:
-        """What the model is, for the tables that say how each kind is trained."""
-        return "causal_lm"
+    def take_files(self, folder: Path, stock_tokenizer: Any) -> None:
+        """Take the tokenizer of a model's or an adapter's folder, and whatever `save_files` wrote there."""
+        self.tokenizer = stock_tokenizer
+
+    def save_files(self, folder: Path) -> None:
+        """Write what this kind of model keeps beside its weights, config and tokenizer."""
 
     def skeleton(self, dtype: torch.dtype) -> Any:
         from lowprec.models.skeleton import build_skeleton

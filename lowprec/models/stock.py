@@ -9,16 +9,18 @@ import torch
 
 from lowprec import hub
 from lowprec.adapters.peft_folder import BASE_BLOCKS, SIDECAR, Adapter, read_adapter
+from lowprec.encoders import modules
 from lowprec.errors import ConfigError
 from lowprec.gguf.read import GgufModel
-from lowprec.models.folder import read_config, read_generation_config, read_tokenizer
+from lowprec.models.encoder_source import EncoderGguf, EncoderSource, encoder_skeleton, open_gguf
+from lowprec.models.folder import is_encoder_config, read_config, read_generation_config, read_tokenizer
 from lowprec.models.folder_weights import FolderWeights, SeparateHead
 from lowprec.models.gguf_weights import GgufWeights, describe_gguf
 from lowprec.models.locating import locate, locate_adapter
 from lowprec.models.quiet import quiet
 from lowprec.models.reading import reading
 from lowprec.models.skeleton import Layout, build_skeleton
-from lowprec.models.source import ModelSource
+from lowprec.models.source import ModelSource, Source
 from lowprec.models.weight_files import WeightFiles, has_weights
 from lowprec.models.with_adapter import apply_adapter
 from lowprec.models.wrapper import Wrapper, wrapper_class
@@ -27,7 +29,7 @@ from lowprec.paths import split_revision
 from lowprec.training_info.info import TrainingInfo
 
 
-def open_stock_model(name: str, adapter: str | None, trust_remote_code: bool) -> ModelSource:
+def open_stock_model(name: str, adapter: str | None, trust_remote_code: bool) -> Source:
     quiet()
     path, repo = locate(name, trust_remote_code)
     adapter_path, adapter_repo = locate_adapter(os.fspath(adapter), trust_remote_code) if adapter else (path, repo)
@@ -42,7 +44,7 @@ def open_stock_model(name: str, adapter: str | None, trust_remote_code: bool) ->
         return _open(name, path, repo, trust_remote_code)
 
     if adapter_repo:
-        hub.fetch_files(adapter_repo, adapter_path, ["adapter_model.*", SIDECAR, BASE_BLOCKS])
+        hub.fetch_files(adapter_repo, adapter_path, ["adapter_model.*", SIDECAR, BASE_BLOCKS, *modules.FILES])
     loaded = read_adapter(adapter_folder)
     if adapter and _is_merged_into(path, loaded):
         raise ConfigError(f"{name} has this adapter merged in already, so it would count twice. Leave adapter= out.")
@@ -52,9 +54,11 @@ def open_stock_model(name: str, adapter: str | None, trust_remote_code: bool) ->
         except ConfigError as error:
             raise ConfigError(f"{error} It is the base of this adapter: pass model=BASE adapter={name}.") from error
         name = loaded.base_model
-    source = apply_adapter(_open(name, path, repo, trust_remote_code), loaded)
+    source = apply_adapter(_open(name, path, repo, trust_remote_code).whole, loaded)
     if (adapter_folder / "tokenizer_config.json").is_file():  # it has the template that the adapter learned
-        source.tokenizer = read_tokenizer(adapter_folder, (source.wrapper or source).config, trust_remote_code)
+        tokenizer = read_tokenizer(adapter_folder, (source.wrapper or source).config, trust_remote_code)
+        with reading(adapter_folder):
+            source.take_files(adapter_folder, tokenizer)
     elif (template := adapter_folder / "chat_template.jinja").is_file():
         with reading(template):
             source.tokenizer.chat_template = template.read_text(encoding="utf-8-sig")
@@ -82,11 +86,15 @@ def _is_merged_into(model: Path, adapter: Adapter) -> bool:
     return inside and merged and Path(adapter.base_model).resolve() != model.resolve()
 
 
-def _open(name: str, path: Path, repo: str | None, trust_remote_code: bool) -> ModelSource:
+def _open(name: str, path: Path, repo: str | None, trust_remote_code: bool) -> Source:
     if path.is_file():
-        return _open_gguf(name, path)
+        with reading(path):
+            file = open_gguf(name, path)
+        return file if isinstance(file, EncoderGguf) else _open_gguf(name, path, file)
     config = read_config(path, name, trust_remote_code)
     files = WeightFiles(name, path, repo)
+    if is_encoder_config(config):
+        return _open_encoder(files, config, repo)
     with reading(path / "config.json"):
         wrapper = Wrapper(config) if _is_wrapper(config, trust_remote_code) else None
     text_config = copy.deepcopy(wrapper.text_config) if wrapper else config
@@ -100,6 +108,19 @@ def _open(name: str, path: Path, repo: str | None, trust_remote_code: bool) -> M
     generation = read_generation_config(path, config)
     source = ModelSource(name, text_config, tokenizer, generation, layout, stored, None, trust_remote_code, wrapper)
     source.training_info = _training_info(path, is_local=repo is None)
+    return source
+
+
+def _open_encoder(files: WeightFiles, config: Any, repo: str | None) -> EncoderSource:
+    folder = files.folder
+    if repo:
+        hub.fetch_files(repo, folder, modules.FILES)
+    with reading(folder):
+        skeleton = encoder_skeleton(config, torch.float32)
+        layout = Layout(skeleton)
+        source = EncoderSource(files.name, config, None, None, layout, FolderWeights(files, skeleton, layout, None))
+        source.take_files(folder, read_tokenizer(folder, config, trust_remote_code=False))
+    source.training_info = _training_info(folder, is_local=repo is None)
     return source
 
 
@@ -124,13 +145,10 @@ def _weights(
     return layout, FolderWeights(files, skeleton, layout, wrapper)
 
 
-def _open_gguf(name: str, path: Path) -> ModelSource:
+def _open_gguf(name: str, path: Path, file: GgufModel) -> ModelSource:
     with reading(path):
-        file = GgufModel(name, path)
         config, tokenizer, generation_config = describe_gguf(name, file)
         layout = Layout(build_skeleton(config, torch.float32))
         source = ModelSource(name, config, tokenizer, generation_config, layout, GgufWeights(file, layout))
-    source.training_info = TrainingInfo.from_gguf(file.metadata, name)
-    if path.name == "model.gguf" and (path.parent / "recipe.yaml").is_file():  # still in the folder of its run
-        source.training_info = source.training_info.with_run_in(path.parent)
+    source.training_info = TrainingInfo.from_gguf(file.metadata, name).with_run_of_file(path)
     return source

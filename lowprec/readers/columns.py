@@ -14,6 +14,7 @@ NAMES = {
 }
 # Beside a text, what it is classified as.
 LABELS = ("label", "labels", "category", "intent", "class", "sentiment", "topic", "target")
+PAIRS = {"premise": "hypothesis", "sentence1": "sentence2", "text": "text_pair"}  # a first text, and its second
 KNOWN = frozenset(name for names in NAMES.values() for name in names)
 
 

@@ -20,6 +20,7 @@ from lowprec.decoding.answers import Answer
 from lowprec.errors import ConfigError, RunError
 from lowprec.paths import user_path
 from lowprec.scoring.functions import TrlFunction, has_trl_form, import_file
+from lowprec.scoring.label_stats import OVERALL, label_set, micro_f1
 from lowprec.scoring.numbers import Number, final_number
 from lowprec.storage import file_digest
 
@@ -94,6 +95,11 @@ def _word_overlap(answer: Answer, case: Case) -> float:
     return 2 * (ours & theirs).total() / (ours.total() + theirs.total())
 
 
+def _label_overlap(answer: Answer, case: Case) -> float:
+    """One answer's own F1. That of a dataset is no mean of these: `Scores` counts it."""
+    return micro_f1([(label_set(case.expected), label_set(answer.content))])
+
+
 @dataclass(frozen=True)
 class Metric:
     """A named way to score answers: `metric(answer, case)`."""
@@ -156,6 +162,7 @@ METRICS = {
         Metric("number", _same_number, _number),
         Metric("f1", _word_overlap),
         Metric("tool_call", _same_calls),
+        *(Metric(name, _label_overlap) for name in OVERALL),
     )
 }
 

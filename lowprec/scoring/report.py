@@ -19,7 +19,7 @@ LOGGED_BY_THE_LOOP = ("step", "lr", "grad_norm", "tokens", "computed_tokens", "s
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 58, 468, 10, 196  # of the plot, in report.html's 480 x 236 view box
 _MOST_POINTS = 400
-_MOST_WRONG = 200
+_MOST_WRONG, _MOST_CONFUSIONS = 200, 20
 _OPENING_SHARE = 0.1  # of a loss curve, which may be left above the chart
 
 
@@ -52,6 +52,7 @@ def _chart(title: str, points: list[tuple[float, float]], from_zero: bool) -> di
 
     return {
         "title": title if size == 1 else f"{title} (means of {size} steps)",
+        "axis": "step",
         "note": f"from {highest:.3g}, above the chart" if highest > up[-1] * (1 + 1e-9) > 0 else "",
         "points": [
             (place(x, across, _LEFT, _RIGHT), place(y, up, _BOTTOM, _TOP), f"step {x:g}: {y:.4g}") for x, y in points
@@ -59,6 +60,17 @@ def _chart(title: str, points: list[tuple[float, float]], from_zero: bool) -> di
         "across": [(place(tick, across, _LEFT, _RIGHT), f"{tick:,.0f}") for tick in across],
         "up": [(place(tick, up, _BOTTOM, _TOP), f"{tick:.5g}") for tick in up],
     }
+
+
+def _coverage_chart(scores: Scores) -> dict[str, Any] | None:
+    points = [(100 * coverage, 100 * precision) for coverage, precision in scores.precision_by_coverage()]
+    if not points:
+        return None
+    points = [*points[: -1 : -(-len(points) // _MOST_POINTS)], points[-1]]
+    chart = _chart("Precision against coverage", points, from_zero=False)
+    labels = (f"the surest {x:.0f}% of answers: {y:.1f}% right" for x, y in points)
+    chart["points"] = [(x, y, label) for (x, y, _), label in zip(chart["points"], labels, strict=True)]
+    return chart | {"note": "% right", "axis": "% of the answers, the surest first"}
 
 
 def _objectives_metrics(metrics: list[Line]) -> list[str]:
@@ -74,6 +86,7 @@ def _mistake(prediction: Prediction) -> dict[str, Any]:
         "expected": "\n".join([case.expected, *calls]).strip(),
         "completion": answer.text + ("…" if answer.cut_short else ""),
         "score": prediction.first_score,
+        "confidence": prediction.classification and prediction.classification.confidence,
     }
 
 
@@ -81,6 +94,7 @@ def _render(path: Path, config: dict[str, Any], scores: Scores | None, **values:
     if scores:
         wrong = scores.wrong()
         values |= {"labels": scores.by_label(), "wrong": map(_mistake, wrong[:_MOST_WRONG]), "wrong_count": len(wrong)}
+        values |= {"confusions": scores.confusions()[:_MOST_CONFUSIONS], "coverage": _coverage_chart(scores)}
     source = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
     page = jinja2.Template(source, autoescape=True, trim_blocks=True).render(
         **values,

@@ -1,5 +1,6 @@
 """Ask a model a dataset's questions, and score its answers."""
 
+import abc
 import dataclasses
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -15,11 +16,14 @@ from lowprec.data.cases import Case
 from lowprec.data.questions import Seen
 from lowprec.decoding.answers import Answer
 from lowprec.decoding.decoder import Decoder
+from lowprec.decoding.encoder import check_label_keys
 from lowprec.decoding.generation import Generation
 from lowprec.decoding.request import check_prompt
 from lowprec.errors import ConfigError
+from lowprec.labels.classification import Classification, Outputs, labels_text
 from lowprec.models.source import ModelSource
 from lowprec.notices import is_main_process, notice
+from lowprec.scoring.label_stats import OVERALL
 from lowprec.scoring.metrics import METRICS, load_metrics, said
 from lowprec.scoring.scores import Prediction, Scores
 from lowprec.shell import quoted
@@ -60,13 +64,16 @@ class ScoringConfig:
 
     def scorer(
         self, source: ModelSource, examples: Examples | None, seed: int, as_trained: bool = True
-    ) -> "Scorer | None":
+    ) -> "BaseScorer | None":
         """None without a metric. `examples` must have been loaded with `keep_cases`."""
-        if self.generation and not self.metric:
+        kind = _SCORERS[source.kind]
+        metric = self.metric or kind.default_metrics(source.training_info)
+        if self.generation and not metric:
             raise ConfigError("generation is for the answers that are scored. Set a metric, such as exact_match.")
         if self.metric and examples is None:
             raise ConfigError("metric needs held-out data. Set dataset_val.source or, to fine-tune, val_fraction.")
-        return Scorer(self, source, examples, seed, as_trained) if self.metric and examples else None
+        cfg = ScoringConfig(metric=metric, generation=self.generation)
+        return kind(cfg, source, examples, seed, as_trained) if metric and examples else None
 
 
 def case_prompt(case: Case, examples: Examples, source: ModelSource, generation: Generation) -> Prompt:
@@ -77,12 +84,13 @@ def case_prompt(case: Case, examples: Examples, source: ModelSource, generation:
     return dataclasses.replace(prompt, may_call=prompt.may_call or examples.answers.calls_tools)
 
 
-class Scorer:
-    """Scores any model that has the tokenizer of `source`. Making one makes every check, and needs no weights."""
+class BaseScorer(abc.ABC):
+    """A dataset's cases, and the metrics to judge answers by. Making one makes every check, and needs no weights."""
 
     def __init__(
         self, cfg: ScoringConfig, source: ModelSource, examples: Examples, seed: int = 0, as_trained: bool = True
     ) -> None:
+        self.examples = examples
         self.metrics, self._given = load_metrics(cfg.metric or ()), cfg.generation or Generation()
         self._cases = [case for case in examples.cases() if case]
         if len(self._cases) < len(examples):
@@ -90,15 +98,6 @@ class Scorer:
                 "metric needs questions and their answers, and this data was read as plain text. Say which columns "
                 "they are, as in dataset.column_map.input=text dataset.column_map.output=label."
             )
-        length = room_for(int(examples.trained.max()))
-        if not all(metric.is_built_in and metric.name in _COMPARED_WHOLE for metric in self.metrics):
-            length = max(length, USUAL_NEW_TOKENS)
-        asked = dataclasses.replace(
-            self._given, template_args=examples.answers.template_args | (self._given.template_args or {})
-        )
-        self._generation = generation = asked.for_model(source, as_trained, usual_new_tokens=length)
-        self._sampling, self._form = generation.sampling(seed), generation.form(source, examples.answers.choices)
-        self._labels = self._known_labels(source, examples)
         self._learned = (source.training_info.run.seen or Seen()).has_learned(examples.questions).tolist()
 
         for case in self._cases:
@@ -109,6 +108,46 @@ class Scorer:
                 metric.trl_function.check(list(dict.fromkeys(name for case in self._cases for name in case.record)))
         if METRICS["tool_call"] in self.metrics and not any(case.expected_calls for case in self._cases):
             raise ConfigError("metric=tool_call finds no call in the expected answers. Choose another metric.")
+
+    @staticmethod
+    def default_metrics(info: TrainingInfo) -> list[str]:
+        """For a config that sets none."""
+        return []
+
+    @property
+    def generation_keys(self) -> dict[str, Any]:
+        """Those that were set, as plain values that name no file."""
+        return self._given.plain_keys()
+
+    @property
+    @abc.abstractmethod
+    def cached_tokens(self) -> int:
+        """The most that the model holds at once."""
+
+    @abc.abstractmethod
+    def score(self, model: Any, folder: Path | None = None, name: str = "predictions.jsonl") -> Scores:
+        """Ask the model. With a `folder`, the answers are written there."""
+
+    def _prediction(self, case: Case, answer: Answer, classification: Classification | None = None) -> Prediction:
+        return Prediction(case, answer, {metric.name: metric(answer, case) for metric in self.metrics}, classification)
+
+
+class Scorer(BaseScorer):
+    """Scores any causal LM that has the tokenizer of `source`."""
+
+    def __init__(
+        self, cfg: ScoringConfig, source: ModelSource, examples: Examples, seed: int = 0, as_trained: bool = True
+    ) -> None:
+        super().__init__(cfg, source, examples)
+        length = room_for(int(examples.trained.max()))
+        if not all(metric.is_built_in and metric.name in _COMPARED_WHOLE for metric in self.metrics):
+            length = max(length, USUAL_NEW_TOKENS)
+        asked = dataclasses.replace(
+            self._given, template_args=examples.answers.template_args | (self._given.template_args or {})
+        )
+        self._generation = generation = asked.for_model(source, as_trained, usual_new_tokens=length)
+        self._sampling, self._form = generation.sampling(seed), generation.form(source, examples.answers.choices)
+        self._labels = self._known_labels(source, examples)
         self._prompts = [case_prompt(case, examples, source, generation) for case in self._cases]
 
     def _known_labels(self, source: ModelSource, examples: Examples) -> frozenset[str] | None:
@@ -119,14 +158,9 @@ class Scorer:
             notice(f"{len(missing):,} expected answer(s), such as {missing[0]!r:.60}, are not among the choices.")
         trained = source.training_info.labels or []
         are_labels = examples.answers.are_classes or examples.answers.are_mostly_among(trained)
-        if not (choices or (are_labels and self.metrics[0].name == "exact_match")):
+        if not (choices or (are_labels and self.metrics[0].name in ("exact_match", *OVERALL))):
             return None
         return frozenset(choices or [*expected, *trained])
-
-    @property
-    def generation_keys(self) -> dict[str, Any]:
-        """Those that were set, as plain values that name no file."""
-        return self._given.plain_keys()
 
     @property
     def cached_tokens(self) -> int:
@@ -148,7 +182,7 @@ class Scorer:
     def judge(self, answers: Iterable[list[Answer]]) -> Scores:
         """Score the answers to all the cases."""
         by_case = [
-            [Prediction(case, each, {metric.name: metric(each, case) for metric in self.metrics}) for each in several]
+            [self._prediction(case, each) for each in several]
             for case, several in zip(self._cases, answers, strict=True)
         ]
         return Scores(by_case, self._labels, self._learned)
@@ -170,3 +204,46 @@ class Scorer:
         if folder:
             scores.write_predictions(folder, name)
         return scores
+
+
+class LabelScorer(BaseScorer):
+    """Scores an encoder's labels, on `LabelledTexts`."""
+
+    def __init__(
+        self, cfg: ScoringConfig, source: ModelSource, examples: Any, seed: int = 0, as_trained: bool = True
+    ) -> None:
+        super().__init__(cfg, source, examples)
+        self._source, self._rows, info = source, examples.rows, source.training_info
+        check_label_keys(self._given, info.labels or ())
+        if examples.has_pairs != info.takes_pairs:
+            theirs = "pairs of texts" if info.takes_pairs else "single texts"
+            raise ConfigError(f"{self._cases[0].where} is unlike the model's {theirs}. Check column_map.pair.")
+        if unknown := sorted({label for row in self._rows for label in row.labels} - set(info.labels or ())):
+            notice(f"{len(unknown):,} expected label(s), such as {unknown[0]!r:.60}, are not among the model's.")
+
+    @staticmethod
+    def default_metrics(info: TrainingInfo) -> list[str]:
+        return ["micro_f1", "exact_match"] if info.multi_label else ["exact_match"]
+
+    @property
+    def cached_tokens(self) -> int:
+        return int(self.examples.lengths.max())
+
+    def judge_outputs(self, outputs: Outputs) -> Scores:
+        """With the calibration that the source has now. Several labels are compared as JSON lists."""
+        labeller, by_case = self._source.training_info.labeller(), []
+        for row, answer in zip(self._rows, labeller.classify(outputs), strict=True):
+            expected = labels_text(row.labels, labeller.is_multi_label or len(row.labels) != 1)
+            text = labels_text(answer.labels, labeller.is_multi_label)
+            case = dataclasses.replace(row.case, expected=expected)
+            by_case.append([self._prediction(case, Answer(text, text), answer)])
+        return Scores(by_case, frozenset(labeller.labels), self._learned, threshold=labeller.calibration.threshold())
+
+    def score(self, model: Any, folder: Path | None = None, name: str = "predictions.jsonl") -> Scores:
+        scores = self.judge_outputs(model.outputs([row.encoded for row in self._rows]))
+        if folder:
+            scores.write_predictions(folder, name)
+        return scores
+
+
+_SCORERS: dict[str, type[BaseScorer]] = {"causal_lm": Scorer, "encoder": LabelScorer}  # by `ModelSource.kind`

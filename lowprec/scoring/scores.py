@@ -1,6 +1,8 @@
 """A model's scored answers, and what they add up to."""
 
 import collections
+import functools
+import itertools
 import json
 import math
 import statistics
@@ -9,9 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from lowprec.data.cases import Case
 from lowprec.decoding.answers import Answer
-from lowprec.scoring.metrics import said
+from lowprec.labels.calibration import calibration_error, precision_curve
+from lowprec.labels.classification import Classification
+from lowprec.scoring.label_stats import OVERALL, Outcome, counts_by_label, label_set, overall_score
 from lowprec.storage import whole_file
 
 
@@ -53,6 +59,7 @@ class Prediction(NamedTuple):
     case: Case
     answer: Answer
     scores: dict[str, float]
+    classification: Classification | None = None  # of a model that gives its labels' probabilities
 
     @property
     def first_score(self) -> float:
@@ -67,13 +74,18 @@ class Prediction(NamedTuple):
         line |= {"reasoning": answer.reasoning} if answer.reasoning else {}
         if case.expected_calls or answer.tool_calls:
             line |= {"expected_tool_calls": case.expected_calls, "tool_calls": answer.tool_calls}
+        if classified := self.classification:
+            line |= {"confidence": classified.confidence, "needs_review": classified.needs_review}
+            line |= {"truncated": True} if classified.is_truncated else {}
         return line | ({"cut_short": True} if answer.cut_short else {}) | self.scores
 
 
 class LabelResult(NamedTuple):
     label: str
-    answers: int
-    score: float  # by the first metric
+    answers: int  # of which it was expected
+    precision: float
+    recall: float
+    f1: float
     mistaken_for: str  # the commonest other answer
 
 
@@ -88,6 +100,9 @@ class Scores:
     labels: frozenset[str] | None = None
     learned: Sequence[bool] = ()
     candidates: int = 1  # the trained models among which these very cases chose this one
+    threshold: float | None = None  # the confidence below which an answer needs review
+    folds: int = 0  # of the cross-validation that gave the answers
+    tfidf: Sequence[frozenset[str]] = ()  # that baseline's labels for each case
 
     def _is_learned(self, index: int) -> bool:
         return bool(self.learned) and self.learned[index]
@@ -110,19 +125,102 @@ class Scores:
             name: [statistics.fmean(each.scores[name] for each in several) for several in self._counted]
             for name in predictions[0].scores
         }
+        overall = {name: OVERALL[name](self._outcomes, self.labels) for name in values if name in OVERALL}
         summary = {
-            "scores": {name: statistics.fmean(scores) for name, scores in values.items()},
-            "intervals": {name: interval(scores, self.candidates) for name, scores in values.items()},
+            "scores": {name: overall.get(name, statistics.fmean(scores)) for name, scores in values.items()},
+            "intervals": {
+                name: None if name in overall else interval(scores, self.candidates) for name, scores in values.items()
+            },
             "scored_examples": len(self._counted),
             "cut_short": sum(each.answer.cut_short for each in predictions),
         }
         if self.labels:
-            summary["invalid_labels"] = sum(said(each.answer.text) not in self.labels for each in predictions)
-            answers = collections.Counter(said(several[0].case.expected) for several in self._counted)
-            summary["baselines"] = {"majority": max(answers.values()) / len(self._counted)}
+            summary |= self._label_summary(self.labels) | self._confidence_summary()
+        if self.folds:
+            summary["folds"] = self.folds
         if repeats := self._cases(are_learned=True):
             summary |= {"repeated_examples": len(repeats), "repeated_scores": Scores(repeats).summary()["scores"]}
         return summary
+
+    @functools.cached_property
+    def _outcomes(self) -> list[Outcome]:
+        return [(label_set(each.case.expected), label_set(each.answer.text)) for each in self.predictions]
+
+    def _label_summary(self, labels: frozenset[str]) -> dict[str, Any]:
+        known = labels.union(*map(label_set, labels))
+        by_label = {
+            label: {"precision": each.precision, "recall": each.recall, "f1": each.f1, "count": each.expected}
+            for label, each in counts_by_label(self._outcomes, known).items()
+        }
+        summary: dict[str, Any] = {name: score(self._outcomes, known) for name, score in OVERALL.items()}
+        summary["invalid_labels"] = sum(not given <= known for _, given in self._outcomes)
+        return summary | {"baselines": self._baselines(), "by_label": by_label}
+
+    def _baselines(self) -> dict[str, float]:
+        """By the first metric if that is an F1, and otherwise their accuracy."""
+        metric = next(iter(self.predictions[0].scores), "")
+        rows = [row for row in range(len(self.by_case)) if not self._is_learned(row)] or range(len(self.by_case))
+        expected = [label_set(self.by_case[row][0].case.expected) for row in rows]
+        commonest = statistics.mode([labels for labels in expected if labels] or expected)
+        answers = {"majority": [commonest] * len(expected)}
+        if self.tfidf:
+            answers["tfidf"] = [self.tfidf[row] for row in rows]
+        return {name: overall_score(metric, list(zip(expected, given, strict=True))) for name, given in answers.items()}
+
+    def _confidences(self) -> tuple[np.ndarray, np.ndarray]:
+        """Of the answers that have one, and whether each is right."""
+        pairs = zip(self.predictions, self._outcomes, strict=True)
+        rated = [(each.classification, wanted == given) for each, (wanted, given) in pairs if each.classification]
+        return np.array([answer.confidence for answer, _ in rated]), np.array([is_right for _, is_right in rated])
+
+    def _confidence_summary(self) -> dict[str, Any]:
+        confidences, are_right = self._confidences()
+        if self.threshold is None or not len(confidences):
+            return {}
+        passed = confidences >= self.threshold
+        answers = [each.classification for each in self.predictions if each.classification]
+        return {
+            "calibration_error": calibration_error(confidences, are_right),
+            "threshold": self.threshold,
+            "coverage": float(passed.mean()),
+            "precision_at_threshold": float(are_right[passed].mean()) if passed.any() else None,
+            "needs_review": sum(answer.needs_review for answer in answers),
+            "unfamiliar": sum(answer.is_unfamiliar for answer in answers),
+            "truncated": sum(answer.is_truncated for answer in answers),
+        }
+
+    def label_loss(self) -> float:
+        """The mean of -log of each case's probability of its own labels, where the model has those labels."""
+        pairs = zip(self.predictions, self._outcomes, strict=True)
+        chances = [each.classification.probability_of(wanted) for each, (wanted, _) in pairs if each.classification]
+        return statistics.fmean([-math.log(chance) for chance in chances if chance] or [math.nan])
+
+    def describe_confidence(self) -> str:
+        """A sentence on the threshold; empty if the answers have no confidence."""
+        if not (summary := self._confidence_summary()):
+            return ""
+        error = f"Calibration error {summary['calibration_error']:.3f}."
+        if summary["precision_at_threshold"] is None:
+            return f"No answer is sure enough to reach target_precision, so all need review. {error}"
+        return (
+            f"{summary['coverage']:.1%} of the answers have a confidence of {summary['threshold']:.3f} or more, and "
+            f"{summary['precision_at_threshold']:.1%} of those are right. {error}"
+        )
+
+    def precision_by_coverage(self) -> list[tuple[float, float]]:
+        """For each share of the answers, the surest first, how many of them are right."""
+        confidences, are_right = self._confidences()
+        if not len(confidences):
+            return []
+        _, precisions, coverages = precision_curve(confidences, are_right)
+        return list(zip(coverages.tolist(), precisions.tolist(), strict=True))[::-1]
+
+    def confusions(self) -> list[tuple[str, str, int]]:
+        """An expected label that was missed, one that was given in its place, and how often; the commonest first."""
+        counts: collections.Counter[tuple[str, str]] = collections.Counter()
+        for wanted, given in self._outcomes if self.labels else ():
+            counts.update(itertools.product(sorted(wanted - given), sorted(given - wanted)))
+        return [(missed, mistaken, count) for (missed, mistaken), count in counts.most_common()]
 
     def __str__(self) -> str:
         summary, parts = self.summary(), []
@@ -139,19 +237,20 @@ class Scores:
                 text += f" that are new ({apart} on {repeats:,} that the model was trained on)"
         if self.labels:
             text += f"; always giving the majority label scores {format_score(summary['baselines']['majority'])}"
+        if self.labels and self.tfidf:
+            text += f", and TF-IDF {format_score(summary['baselines']['tfidf'])}"
         return f"{text}{invalid}{cut}"
 
     def by_label(self) -> list[LabelResult]:
         """The weakest first."""
-        groups = collections.defaultdict(list)
-        for prediction in self.predictions if self.labels else ():
-            groups[said(prediction.case.expected)].append(prediction)
-        results = []
-        for label, group in groups.items():
-            others = [answer for each in group if (answer := said(each.answer.text)) != label]
-            score = statistics.fmean(each.first_score for each in group)
-            results.append(LabelResult(label, len(group), score, statistics.mode(others) if others else ""))
-        return sorted(results, key=lambda result: (result.score, result.label))
+        if not self.labels:
+            return []
+        mistaken_for = {missed: mistaken for missed, mistaken, _ in reversed(self.confusions())}
+        results = [
+            LabelResult(label, each.expected, each.precision, each.recall, each.f1, mistaken_for.get(label, ""))
+            for label, each in counts_by_label(self._outcomes, self.labels).items()
+        ]
+        return sorted(results, key=lambda result: (result.f1, result.label))
 
     def wrong(self) -> list[Prediction]:
         """Those that fall short by the first metric, the worst first."""

@@ -12,16 +12,18 @@ from lowprec.data import DatasetConfig, Examples
 from lowprec.data.load import load_examples
 from lowprec.data.questions import Seen
 from lowprec.decoding.backends import load_for_decoding
+from lowprec.decoding.encoder import EncoderModel, require_head
 from lowprec.errors import ConfigError
 from lowprec.models import open_model
 from lowprec.models.load import load_model
 from lowprec.models.source import ModelSource
 from lowprec.notices import notice
+from lowprec.scoring.baselines import with_tfidf_baseline
 from lowprec.scoring.report import write_scores
 from lowprec.scoring.scorer import ScoringConfig
 from lowprec.scoring.scores import Scores
 from lowprec.training.evaluation import evaluate
-from lowprec.training_info.history import new_questions, seen_by, trained_and_held_out
+from lowprec.training_info.history import examples_of_run, new_questions, seen_by, trained_and_held_out
 from lowprec.training_info.info import TrainingInfo
 from lowprec.training_info.inheritance import inherit_settings
 
@@ -42,6 +44,11 @@ class Evaluation:
     """Measures a model's loss and scores, beside any reference model's. `Evaluation.Config` has the keys."""
 
     Config: TypeAlias = EvaluateConfig
+
+    @staticmethod
+    def of(cfg: EvaluateConfig, source: Any, device: torch.device, dtype: torch.dtype) -> "Evaluation":
+        """The one for that kind of model."""
+        return _BY_KIND[source.kind](cfg, source, device, dtype)
 
     def __init__(self, cfg: EvaluateConfig, source: ModelSource, device: torch.device, dtype: torch.dtype) -> None:
         check_output(cfg)
@@ -64,6 +71,7 @@ class Evaluation:
         if (name := self.cfg.reference) is None:
             return None
         reference = open_model(name, None, self.cfg.trust_remote_code)
+        reference.require_causal("the reference of a causal one")
         if not self.source.shares_vocabulary(reference):
             raise ConfigError(f"reference={name} has another vocabulary than the model. Compare like with like.")
         return reference
@@ -132,7 +140,59 @@ class Evaluation:
             print(f"{name}: {value:.6g}" if isinstance(value, float) else f"{name}: {value}")
         for title, scores in zip(("score", "reference's score"), self._scores, strict=False):
             print(f"{title}: {scores}")
+            if confidence := scores.describe_confidence():
+                print(confidence)
         if self._scores:
             notice(f"Each label and the wrong answers: {output.path / 'report.html'}")
         adapter = [f"adapter={self.cfg.adapter}"] if self.cfg.adapter else []
         notice(f"Next: {command_line('generate', f'model={self.cfg.model}', *adapter)}")
+
+
+class ClassifierEvaluation(Evaluation):
+    """Of an encoder. Any reference is another classifier, which reads the data with its own tokenizer."""
+
+    def __init__(self, cfg: EvaluateConfig, source: Any, device: torch.device, dtype: torch.dtype) -> None:
+        check_output(cfg)
+        self.cfg, self.source, self.device, self.dtype = cfg, source, device, dtype
+        self.models = [source, open_model(cfg.reference)] if cfg.reference else [source]
+        if self.models[-1].kind != source.kind:
+            raise ConfigError(f"reference={cfg.reference} is not an encoder, as the model is. Compare like with like.")
+        self._scoring = cfg.with_trained_metric(source.training_info)
+        self._scorers = [self._scorer_of(each) for each in self.models]
+        self.is_scored, self._scores, self._losses = True, [], {}
+
+    def _scorer_of(self, source: Any) -> Any:
+        require_head(source)
+        cfg, info = self.cfg, source.training_info
+        if cfg.dataset == DatasetConfig(BUNDLED_DATA):
+            examples = examples_of_run(self.source.training_info, source.tokenizer, source.context_length)
+            if examples is None:
+                raise ConfigError("This model was trained for a task of its own. Give its test data as dataset.source.")
+        else:
+            dataset = inherit_settings(cfg.dataset, info.section(), "labels") if cfg.as_trained else cfg.dataset
+            examples = load_examples(
+                dataset, source.tokenizer, source.context_length, form="labels", labels=info.labels
+            )
+        return self._scoring.scorer(source, examples, cfg.seed)
+
+    def facts(self) -> dict[str, Any]:
+        memory = max(each.inference_bytes(self.dtype, 0) for each in self.models)
+        return {"parameters": self.source.parameter_count, "peak_memory_bytes": memory}
+
+    def score(self, output: Output) -> dict[str, Any]:
+        report: dict[str, Any] = {}
+        trained, _ = trained_and_held_out(self.source.training_info, self.source.tokenizer, None, "labels")
+        models: list[Any] = self.models
+        for prefix, source, scorer in zip(("", "reference_"), models, self._scorers, strict=False):
+            scores = scorer.score(EncoderModel(source), output.path, f"{prefix}predictions.jsonl")
+            self._scores.append(scores if prefix else with_tfidf_baseline(scores, trained))
+            report |= {prefix + key: value for key, value in self._scores[-1].summary().items()}
+        return report
+
+    def measure_loss(self) -> dict[str, Any]:
+        """The cross-entropy of the calibrated probabilities."""
+        self._losses = {"loss": self._scores[0].label_loss()}
+        return self._losses
+
+
+_BY_KIND: dict[str, type[Evaluation]] = {"causal_lm": Evaluation, "encoder": ClassifierEvaluation}

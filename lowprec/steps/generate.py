@@ -3,6 +3,7 @@
 import io
 import json
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -16,11 +17,14 @@ from lowprec.decoding.answers import Answer
 from lowprec.decoding.backends import load_for_decoding
 from lowprec.decoding.chat import Chat
 from lowprec.decoding.decoder import Decoder
+from lowprec.decoding.encoder import EncoderModel, TextReader, check_label_keys, require_head
 from lowprec.decoding.generation import Generation
 from lowprec.decoding.request import check_prompt
 from lowprec.errors import ConfigError
+from lowprec.labels.classification import Classification
 from lowprec.models.source import Source
 from lowprec.notices import notice
+from lowprec.readers.columns import as_spelled
 from lowprec.readers.files import read_records
 from lowprec.training_info.prompter import Prompter
 
@@ -50,10 +54,41 @@ def _show_reasoning(piece: str) -> None:
     print(piece, end="", file=sys.stderr, flush=True)
 
 
+def _after_columns(columns: dict[str, Any], ours: dict[str, Any]) -> dict[str, Any]:
+    """A row's own columns, and then the answer. A column that has a name of ours is kept as `input_NAME`."""
+    line = {f"input_{name}" if name in ours else name: value for name, value in columns.items()}
+    names = {name.lower(): name for name in line}
+    if "prompt" not in line and (asked := names.get("prompt") or names.get("text")):
+        line = {"prompt": line[asked]} | line
+    return line | ours
+
+
+def _typed_messages(reply: Callable[[str], None]) -> None:
+    """Give `reply` each line that is typed, until Ctrl-D."""
+    notice("Type a message and press Enter. Ctrl-D ends the chat.")
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")  # a stray byte then costs one message, not the chat
+    while True:
+        if sys.stdin.isatty():
+            print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            return
+        try:
+            if line.strip():
+                reply(line.strip())
+        except ConfigError as error:  # one bad message should not cost the conversation
+            notice(str(error))
+
+
 class Generator:
     """Answers a prompt, a file of prompts or a conversation. `Generator.Config` has the keys."""
 
     Config: TypeAlias = GenerateConfig
+
+    @staticmethod
+    def of(cfg: GenerateConfig, source: Any, device: torch.device, dtype: torch.dtype) -> "Generator":
+        """The one for that kind of model."""
+        return _BY_KIND[source.kind](cfg, source, device, dtype)
 
     def __init__(self, cfg: GenerateConfig, source: Source, device: torch.device, dtype: torch.dtype) -> None:
         check_output(cfg)
@@ -123,7 +158,6 @@ class Generator:
                 self._answers["completions"].append(answer.text)
 
     def _line(self, prompt: Prompt, answer: Answer, number: int) -> dict[str, Any]:
-        """The row's own columns, and then the answer. A column that has a name of ours is kept as `input_NAME`."""
         ours: dict[str, Any] = {"completion": answer.text}
         if answer.reasoning:
             ours["reasoning"] = answer.reasoning
@@ -133,28 +167,12 @@ class Generator:
             ours["tool_calls"] = answer.tool_calls
         if answer.cut_short and self._form.grammar:
             ours["cut_short"] = True
-        line = {f"input_{name}" if name in ours else name: value for name, value in prompt.columns.items()}
-        names = {name.lower(): name for name in line}
-        if "prompt" not in line and (asked := names.get("prompt") or names.get("text")):
-            line = {"prompt": line[asked]} | line
-        return line | ours
+        return _after_columns(prompt.columns, ours)
 
     def converse(self) -> None:
         """Chat until Ctrl-D. The report gets every turn, including those that the model forgets."""
         chat, self._answers = Chat(self._decoder, self._prompter), {"messages": []}
-        notice("Type a message and press Enter. Ctrl-D ends the chat.")
-        if isinstance(sys.stdin, io.TextIOWrapper):
-            sys.stdin.reconfigure(errors="surrogateescape")  # a stray byte then costs one message, not the chat
-        while True:
-            if sys.stdin.isatty():
-                print("> ", end="", file=sys.stderr, flush=True)
-            if not (line := sys.stdin.readline()):
-                return
-            try:
-                if line.strip():
-                    self._reply(chat, line.strip())
-            except ConfigError as error:  # one bad message should not cost the conversation
-                notice(str(error))
+        _typed_messages(lambda text: self._reply(chat, text))
 
     def _reply(self, chat: Chat, text: str) -> None:
         written = ""
@@ -185,3 +203,75 @@ class Generator:
             kept += [f"{key}=false" for key in ("chat", "as_trained") if not getattr(cfg, key)]
             kept += ["trust_remote_code=true"] if cfg.trust_remote_code else []
             notice(f"Next: {command_line('generate', *kept, 'interactive=true')}")
+
+
+class LabelGenerator(Generator):
+    """An encoder's answer is a label, and each message of a chat is a text by itself."""
+
+    def __init__(self, cfg: GenerateConfig, source: Any, device: torch.device, dtype: torch.dtype) -> None:
+        check_output(cfg)
+        self.cfg, self.source, self.device, self.dtype = cfg, source, torch.device("cpu"), dtype
+        self._encoder, self._answers = source, {}
+        check_label_keys(cfg, require_head(source).labels)
+        if cfg.system:
+            notice("system is not used: a classifier reads only the text.")
+        read = TextReader(source, cfg.as_trained)
+        self._rows: list[Any] = [] if cfg.interactive else [cfg.prompt]
+        if cfg.prompts_file is not None:
+            records = list(read_records(cfg.prompts_file, read.expected_columns))
+            self._rows, texts = [row for _, row in records], [read(row, None, where) for where, row in records]
+            if not any(texts):
+                raise ConfigError(f'{cfg.prompts_file} holds no prompts. Write a line such as {{"prompt": "Hello"}}.')
+            if blank := texts.count(None):
+                notice(f"{blank:,} row(s) of {cfg.prompts_file} are blank, and get an empty completion.")
+        elif self._rows and read(cfg.prompt, None, "The prompt") is None:
+            raise ConfigError("The prompt is empty. Give a text to classify.")
+
+    def facts(self) -> dict[str, Any]:
+        source = self._encoder
+        return {"parameters": source.parameter_count, "peak_memory_bytes": source.inference_bytes(self.dtype, 0)}
+
+    def load_model(self) -> None:
+        self._model = EncoderModel(self._encoder, self.cfg.as_trained)
+
+    def _say(self, text: str) -> Classification:
+        [answer] = self._model.classify([text])
+        print(answer.text, flush=True)
+        causes = {"it is unlike the training data": answer.is_unfamiliar, "it was truncated": answer.is_truncated}
+        cause = next((cause for cause, holds in causes.items() if holds), "that is below the threshold")
+        notice(
+            f"Confidence {answer.confidence:.3f}" + (f"; it needs review, as {cause}." if answer.needs_review else ".")
+        )
+        return answer
+
+    def answer(self) -> None:
+        self._answers = _label_fields(self._say(self.cfg.prompt))
+
+    def answer_each(self) -> None:
+        self._answers = {"completions": []}
+        for row, answer in zip(self._rows, self._model.classify(self._rows), strict=True):
+            columns = as_spelled(row) if isinstance(row, dict) else {}
+            for number in range(self.cfg.n):
+                ours = _label_fields(answer) | ({"sample": number} if self.cfg.n > 1 else {})
+                print(json.dumps(_after_columns(columns, ours), default=str), flush=True)
+                self._answers["completions"].append(answer.text)
+
+    def converse(self) -> None:
+        self._answers = {"messages": []}
+
+        def reply(text: str) -> None:
+            answer = self._say(text).text
+            self._answers["messages"] += [{"role": "user", "content": text}, {"role": "assistant", "content": answer}]
+
+        _typed_messages(reply)
+
+    def report(self) -> dict[str, Any]:
+        return self._answers | {"cut_short": 0, "decode_tokens_per_second": None}
+
+
+def _label_fields(answer: Classification) -> dict[str, Any]:
+    fields = {"completion": answer.text, "confidence": answer.confidence, "needs_review": answer.needs_review}
+    return fields | ({"truncated": True} if answer.is_truncated else {})
+
+
+_BY_KIND: dict[str, type[Generator]] = {"causal_lm": Generator, "encoder": LabelGenerator}

@@ -1,14 +1,18 @@
 """The steps of `quantize`."""
 
 import collections
+import math
+import statistics
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from lowprec.compression.budget import parse_size
 from lowprec.compression.quality import compare
 from lowprec.compression.quantizer import QuantizerConfig, peak_memory, quantized_weights
 from lowprec.compression.windows import calibration_windows, measuring_windows, overlap
@@ -18,16 +22,21 @@ from lowprec.config.schema import setting
 from lowprec.data import DatasetConfig, Examples
 from lowprec.data.load import load_examples
 from lowprec.decoding.backends import load_for_decoding
+from lowprec.decoding.encoder import EncoderModel, head_outputs
+from lowprec.encoders.gguf_file import write_encoder
+from lowprec.encoders.modules import to_metadata
 from lowprec.errors import ConfigError
 from lowprec.export.files import announce_file, check_exportable, write_gguf, write_modelfile
+from lowprec.labels.fitting import unit
 from lowprec.models import open_model
+from lowprec.models.encoder_source import EncoderGguf
 from lowprec.models.source import ModelSource
 from lowprec.notices import notice
 from lowprec.quant import Blocks
 from lowprec.scoring.scorer import ScoringConfig
-from lowprec.scoring.scores import format_score
-from lowprec.training_info.history import seen_by, trained_and_held_out
-from lowprec.training_info.info import TrainingInfo
+from lowprec.scoring.scores import Scores, format_score
+from lowprec.training_info.history import examples_of_run, seen_by, trained_and_held_out
+from lowprec.training_info.info import GGUF_KEY, TrainingInfo
 from lowprec.training_info.inheritance import inherit_settings
 
 
@@ -42,10 +51,25 @@ class QuantizeConfig(ScoringConfig, RecipeConfig):
     as_trained: bool = setting(True, "Ask a fine-tune as it was trained")
 
 
+def _print_scores(report: dict[str, Any]) -> None:
+    for name, score in report.get("scores", {}).items():
+        change = f"{format_score(report['initial_scores'][name])} before, {format_score(score)} after"
+        count = report["scored_examples"]
+        which = "examples that it was trained on" if report.get("repeated_examples") == count else "held-out examples"
+        print(f"{name} on {count:,} {which}: {change}")
+    if "baselines" in report:
+        print(f"Always giving the majority label scores {format_score(report['baselines']['majority'])}.")
+
+
 class Quantization:
     """Writes a model as a GGUF file, and measures what that cost. `Quantization.Config` has the keys."""
 
     Config: TypeAlias = QuantizeConfig
+
+    @staticmethod
+    def of(cfg: QuantizeConfig, source: Any, device: torch.device, dtype: torch.dtype) -> "Quantization":
+        """The one for that kind of model."""
+        return _BY_KIND[source.kind](cfg, source, device, dtype)
 
     def __init__(self, cfg: QuantizeConfig, source: ModelSource, device: torch.device, dtype: torch.dtype) -> None:
         check_output(cfg)
@@ -155,12 +179,108 @@ class Quantization:
         print(f"Against the original on {report['measured_tokens']:,} tokens: {distance}")
         if counts := collections.Counter(report.get("formats", {}).values()):
             print("Matrices:", ", ".join(f"{count} in {name}" for name, count in counts.most_common()))
-        for name, score in report.get("scores", {}).items():
-            change = f"{format_score(report['initial_scores'][name])} before, {format_score(score)} after"
-            print(f"{name} on {report['scored_examples']:,} held-out examples: {change}")
-        if "baselines" in report:
-            print(f"Always giving the majority label scores {format_score(report['baselines']['majority'])}.")
+        _print_scores(report)
         if wide := report["unquantized_tensors"]:
             print(f"Left in 16 bits, as their width is not a multiple of 32: {len(wide)} tensor(s), such as {wide[0]}")
         announce_file(output.path, self.source)
         notice(f"Next: {command_line('generate', f'model={output.path}')}")
+
+
+class EncoderQuantization(Quantization):
+    """An encoder is rounded to nearest, and measured by its embeddings and its labels."""
+
+    _FORMATS = ("q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0")  # among which max_size chooses, the largest first
+    _MOST_COMPARED = 2000  # texts
+
+    def __init__(self, cfg: QuantizeConfig, source: Any, device: torch.device, dtype: torch.dtype) -> None:
+        check_output(cfg)
+        self.cfg, self.source, self.device, self.dtype = cfg, source.whole, torch.device("cpu"), dtype
+        if cfg.quantizer.method not in (None, "rtn"):
+            raise ConfigError(f"An encoder is rounded to nearest. Remove quantizer.method={cfg.quantizer.method}.")
+        for key in ("calibration", "system"):
+            if getattr(cfg, key):
+                notice(f"{key} is not used, as {source.name} is an encoder.")
+        self._encoder, self._began = source, time.perf_counter()
+        self._scorer, self._texts = None, self._texts_to_measure()
+        if source.head and self._texts.answers.has_any:
+            self._scorer = cfg.with_trained_metric(source.training_info).scorer(source, self._texts, cfg.seed)
+        elif cfg.metric:
+            raise ConfigError("metric needs a classifier and labelled texts. Set dataset_val.source, or remove it.")
+
+    def _texts_to_measure(self) -> Any:
+        source, info = self._encoder, self.source.training_info
+        form = "labels" if source.head else "texts"
+        if section := self.cfg.dataset_val:
+            dataset = inherit_settings(section, info.section(), form) if self.cfg.as_trained else section
+            return load_examples(dataset, source.tokenizer, source.context_length, form=form, labels=info.labels)
+        if examples := examples_of_run(info, source.tokenizer, source.context_length):
+            return examples.subset(range(0, len(examples), -(-len(examples) // self._MOST_COMPARED)))
+        return load_examples(DatasetConfig("sample_task"), source.tokenizer, source.context_length, form="texts")
+
+    def facts(self) -> dict[str, Any]:
+        source = self.source
+        return {"parameters": source.parameter_count, "peak_memory_bytes": source.inference_bytes(self.dtype, 0)}
+
+    def _run(self, source: Any) -> tuple[np.ndarray, Scores | None]:
+        texts = [row.encoded for row in self._texts.rows]
+        embeddings = EncoderModel(source).embed_tokens(texts)
+        scorer: Any = self._scorer
+        return embeddings, scorer and scorer.judge_outputs(head_outputs(source.head, embeddings, texts))
+
+    def score_original(self) -> dict[str, Any]:
+        self._original, self._original_scores = self._run(self._encoder)
+        if self._original_scores is None:
+            return {}
+        summary = self._original_scores.summary()
+        return {"initial_scores": summary["scores"], "initial_intervals": summary["intervals"]}
+
+    def quantize(self) -> Any:
+        """The weights with all that goes beside them. They are rounded as they are saved."""
+        source, quantizer = self._encoder, self.cfg.quantizer
+        notice(f"Quantizing {self.cfg.model} to {quantizer.chosen_format or quantizer.max_size} with rtn.")
+        metadata = to_metadata(source.tokenizer, source.head) | {GGUF_KEY: source.training_info.to_json()}
+        return replace(source.encoder_weights(), metadata=metadata)
+
+    def save(self, weights: Any, output: Output) -> dict[str, Any]:
+        quantizer, path = self.cfg.quantizer, output.path / "model.gguf"
+        most = parse_size(quantizer.max_size) if quantizer.max_size else math.inf
+        for format in self._FORMATS if quantizer.max_size else [quantizer.format]:
+            self._llama_cpp_lacks = write_encoder(path, weights.quantized(format))
+            if (size := path.stat().st_size) <= most:
+                output.keep_private()
+                self.source.training_info.run.save(output.path)
+                bits = 8 * size / self.source.parameter_count
+                return {"format": format, "method": "rtn", "bytes": size, "bits_per_weight": bits}
+        path.unlink()
+        raise ConfigError(f"The smallest file of this encoder has {size / 1e6:.1f} MB. Raise quantizer.max_size.")
+
+    def measure(self, output: Output) -> dict[str, Any]:
+        path = output.path / "model.gguf"
+        embeddings, scores = self._run(EncoderGguf(str(path), path))
+        cosines = (unit(embeddings) * unit(self._original)).sum(1)
+        report: dict[str, Any] = {"measured_texts": len(cosines), "cosine_similarity": float(cosines.mean())}
+        if scores and self._original_scores:
+            pairs = zip(scores.predictions, self._original_scores.predictions, strict=True)
+            report["top1_agreement"] = statistics.fmean(ours.answer == theirs.answer for ours, theirs in pairs)
+            scores.write_predictions(output.path)
+            report |= scores.summary()
+        return report | {"seconds": time.perf_counter() - self._began}
+
+    def print_summary(self, report: dict[str, Any], output: Output) -> None:
+        path = output.path / "model.gguf"
+        print(f"{path}: {report['bytes'] / 1e6:.1f} MB, {report['bits_per_weight']:.2f} bits per weight")
+        same = f", same label {report['top1_agreement']:.1%}" if "top1_agreement" in report else ""
+        cosine = f"cosine similarity {report['cosine_similarity']:.4f}"
+        print(f"Against the original on {report['measured_texts']:,} texts: {cosine}{same}")
+        if report.get("repeated_examples") != report.get("scored_examples"):  # else it shows only what was memorized
+            _print_scores(report)
+        if carried := self.source.training_info.texts_carried():
+            print(f"Whoever gets this file can read: {'; '.join(carried)}.")
+        if self._llama_cpp_lacks:
+            notice(f"llama.cpp cannot give this model's embeddings, as it lacks {self._llama_cpp_lacks}.")
+        elif self._encoder.head:
+            notice("llama.cpp and Ollama give this file's embeddings, and not its labels. For those, use lowprec.")
+        notice(f"Next: {command_line('generate' if self._encoder.head else 'serve', f'model={output.path}')}")
+
+
+_BY_KIND: dict[str, type[Quantization]] = {"causal_lm": Quantization, "encoder": EncoderQuantization}

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,12 @@ from lowprec.data.examples import Examples
 from lowprec.nn.quantized import QuantizedLayer
 
 Result = TypeVar("Result")
+
+
+def decoder_layers(model: Any) -> list[nn.Module]:
+    """The repeated layers of a transformers model."""
+    kinds = set(model._no_split_modules or ())
+    return [module for module in model.modules() if type(module).__name__.removeprefix("FSDP") in kinds]
 
 
 class PackedBatch(Protocol):
@@ -26,11 +32,35 @@ class PackedBatch(Protocol):
 class Trainable(nn.Module, abc.ABC):
     """Wraps a transformers `model`. Call `calibrate` once its weights are in place."""
 
+    unsupported: ClassVar[tuple[str, ...]] = ()  # the keys of a config that cannot be set for this kind of model
+    recomputes_by_itself: ClassVar[bool] = False  # whether or not transformers has activation checkpointing for it
+
     def __init__(self, model: Any, device: torch.device) -> None:
         super().__init__()
         self.model, self.device = model, device
         self.packs = False  # whether several examples can share a row
         self.shares_prefixes = False  # whether they can also share the tokens with which they begin
+
+    @classmethod
+    def of(cls, model: Any, source: Any, device: torch.device) -> "Trainable":
+        return cls(model, device)
+
+    @staticmethod
+    def add_head(model: Any, source: Any, dtype: torch.dtype) -> dict[str, torch.Size]:
+        """Give an empty model the parameters that its source does not store, and name them. They start as zeros."""
+        return {}
+
+    @property
+    def blocks(self) -> list[nn.Module]:
+        """The repeated layers, which are compiled and sharded one by one."""
+        return decoder_layers(self.model)
+
+    def lazy_tables(self, is_alone: bool) -> list[Tensor]:
+        """The tables of which a step updates only the rows that it used. With one process, their gradient is sparse."""
+        return []
+
+    def describe_in(self, source: Any) -> None:
+        """Before a save, on every rank: give `source` whatever was learned beside the weights that it has."""
 
     @abc.abstractmethod
     def pack(self, examples: Examples, indices: Sequence[int], share_prefixes: bool = False) -> PackedBatch:

@@ -23,6 +23,7 @@ from lowprec.quant import quantize
 from lowprec.shell import quoted
 from lowprec.trainable.base import Trainable
 from lowprec.trainable.causal_lm import CausalLM
+from lowprec.trainable.encoder import Encoder
 from lowprec.trainable.train_tokens import add_token_rows, named_tokens, never_learned, token_layers
 from lowprec.trainable.transforms import (
     LoraConfig,
@@ -36,7 +37,7 @@ from lowprec.trainable.transforms import (
 )
 
 USUAL_BASE_FORMAT = "iq4_nl"
-TRAINABLES: dict[str, type[Trainable]] = {"causal_lm": CausalLM}  # by `ModelSource.kind`
+TRAINABLES: dict[str, type[Trainable]] = {"causal_lm": CausalLM, "encoder": Encoder}  # by `ModelSource.kind`
 
 
 def stored_name(name: str) -> str:
@@ -52,12 +53,6 @@ def stored_tensors(model: Any) -> dict[str, Tensor]:
     return dict(tensors.values())
 
 
-def decoder_layers(model: Any) -> list[nn.Module]:
-    """The repeated decoder layers, which are compiled and sharded one by one."""
-    kinds = set(model._no_split_modules or ())
-    return [module for module in model.modules() if type(module).__name__.removeprefix("FSDP") in kinds]
-
-
 class Blueprint:
     """What will be trained, and how each weight is stored. Making one checks the settings against the model."""
 
@@ -70,7 +65,9 @@ class Blueprint:
         self.blocks: dict[str, Tensor] = {}  # the bytes of the weights that GPTQ has rounded
         self.tokens: list[int] = []  # whose rows are trained beside the adapter
         stock = empty_model(source, torch.float32)
-        self.can_recompute: bool = stock.supports_gradient_checkpointing
+        self.trainable = TRAINABLES[source.kind]
+        self._head: dict[str, torch.Size] = {}
+        self.can_recompute: bool = self.trainable.recomputes_by_itself or stock.supports_gradient_checkpointing
         if qat_format:
             self.formats = only_blocks(source.layout.plan(qat_format))
         if lora:
@@ -176,6 +173,7 @@ class Blueprint:
             widths = [self.source.layout.shapes[name][1] for name in self.token_tables]
             embedding, head = self._token_layers
             add_token_rows(model, {embedding: widths[0], head: widths[-1]}, self.tokens, dtype)
+        self._head = self.trainable.add_head(model, self.source, dtype)
         return model
 
     def build(
@@ -187,7 +185,7 @@ class Blueprint:
         before_loading: Callable[[Trainable], None] | None = None,
     ) -> Trainable:
         """The model on `device`, with the trained tensors of `checkpoint` if one is given."""
-        model = TRAINABLES[self.source.kind](accelerate(self.empty(dtype)), device)
+        model = self.trainable.of(accelerate(self.empty(dtype)), self.source, device)
         if before_loading:
             before_loading(model)
         self.fill(model.model, device, seed, checkpoint)
@@ -230,6 +228,8 @@ class Blueprint:
         def read(name: str) -> Tensor:
             if name in lora:
                 return lora.pop(name)
+            if name in self._head:
+                return torch.zeros(self._head[name])
             if name in self.blocks:
                 return self.blocks[name]
             if self.tokens and (table := name.removesuffix(".rows") + ".weight") in self.token_tables:

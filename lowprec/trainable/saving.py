@@ -71,8 +71,11 @@ def save_adapter(folder: Path, adapter: Adapter, blueprint: Blueprint) -> None:
     spellings: list[Callable[[str], str]] = [wrapper.whole_name if wrapper else str]
     if wrapper and wrapper.also_loads_as_text:  # PEFT does not translate between the two classes, so each gets a copy
         spellings.append(str)
-    write_adapter(folder, adapter, blueprint.lora.dropout, blueprint.source.layout, spellings)
+    write_adapter(
+        folder, adapter, blueprint.lora.dropout, blueprint.source.layout, spellings, blueprint.source.peft_task
+    )
     _save_tokenizer(folder, blueprint.source.tokenizer)  # with the template that the adapter learned
+    blueprint.source.save_files(folder)
     blueprint.source.training_info.save(folder)
 
 
@@ -193,9 +196,11 @@ def _save_description(folder: Path, model: Any, blueprint: Blueprint, dtype: tor
             shutil.copyfile(file, folder / file.name)
     elif model.is_remote_code():
         custom_object_save(model, folder, config=config)
-    # The model has learned to end its turn with the template's token, which the original may not list.
-    generation.eos_token_id = stop_tokens(source.tokenizer, generation) or None
-    generation.to_json_file(folder / "generation_config.json")
+    if generation is not None:
+        # The model has learned to end its turn with the template's token, which the original may not list.
+        generation.eos_token_id = stop_tokens(source.tokenizer, generation) or None
+        generation.to_json_file(folder / "generation_config.json")
+    source.save_files(folder)
     _save_tokenizer(folder, source.tokenizer)
     source.training_info.save(folder)
     if not blueprint.lora and (formats := source.started_in):  # the weights stay near those blocks' levels

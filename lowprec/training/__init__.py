@@ -2,10 +2,10 @@
 
 from lowprec.trainable.predictions import Predictions
 from lowprec.training.datasets import FinetuneConfig, load_training_data
-from lowprec.training.loop import train
 from lowprec.training.objectives.base import Objective, Selection, Setup
 from lowprec.training.results import save_results
 from lowprec.training.run import Run
+from lowprec.training.stages import train
 from lowprec.training.summary import print_summary
 
 __all__ = [

@@ -1,13 +1,16 @@
 """Score a model's answers while it trains."""
 
 import dataclasses
+from typing import Any
 
 import torch
 
+from lowprec.decoding.encoder import head_outputs
 from lowprec.distributed.world import World
-from lowprec.scoring.scorer import Scorer
+from lowprec.labels.classification import Outputs
 from lowprec.scoring.scores import Scores
 from lowprec.trainable.base import Trainable
+from lowprec.training.embedding import embed_rows
 from lowprec.training.live_decoding import LiveDecoding
 
 
@@ -15,8 +18,9 @@ from lowprec.training.live_decoding import LiveDecoding
 class Answering:
     """A run's scorer, and the way in which its model answers."""
 
-    scorer: Scorer
+    scorer: Any  # of the model's kind
     decoding: LiveDecoding
+    budget: int  # tokens in a pass
 
     @property
     def memory_bytes(self) -> int:
@@ -29,3 +33,22 @@ class Answering:
         shares = world.gather(own)
         count = sum(map(len, shares))
         return world.broadcast(self.scorer.judge(shares[row % world.size][row // world.size] for row in range(count)))
+
+
+class LabelAnswering(Answering):
+    """An encoder answers as it is, with no decoder."""
+
+    @property
+    def memory_bytes(self) -> int:
+        return 0
+
+    def outputs(self, model: Any, world: World) -> Outputs:
+        rows = self.scorer.examples.rows
+        embeddings = embed_rows(model, rows, self.budget, world)
+        return head_outputs(model.head.exported(model.centroids), embeddings, [row.encoded for row in rows])
+
+    def scores(self, model: Trainable, world: World) -> Scores:
+        return world.broadcast(self.scorer.judge_outputs(self.outputs(model, world)))
+
+
+ANSWERING: dict[str, type[Answering]] = {"causal_lm": Answering, "encoder": LabelAnswering}  # by `ModelSource.kind`

@@ -11,9 +11,13 @@ from lowprec.data import DatasetConfig, Examples
 from lowprec.data.column_templates import input_frame
 from lowprec.data.forms.base import Form
 from lowprec.data.load import load_examples
+from lowprec.data.texts import LabelledTexts
 from lowprec.decoding.generation import Generation
 from lowprec.errors import ConfigError
 from lowprec.models.source import ModelSource
+from lowprec.notices import notice
+from lowprec.trainable.blueprint import TRAINABLES
+from lowprec.training.auto_model import choose_model, keys_that_are_set, names_an_encoder
 from lowprec.training.identity import chat_template_date, split_examples
 from lowprec.training.objectives.base import Objective
 from lowprec.training.objectives.table import objective_of
@@ -33,9 +37,22 @@ class FinetuneConfig(TrainingConfig):
     dataset: DatasetConfig = field(default_factory=DatasetConfig)
     dataset_val: DatasetConfig | None = setting(None, "Held-out data")
     val_fraction: float | None = setting(
-        0.0, "The share to hold out; null is a tenth, unless dataset_val is set", common=True
+        0.0, "The share to hold out; null is a tenth, unless dataset_val or folds give the score", common=True
     )
     as_trained: bool = setting(True, "Read the data as the starting model's was read")
+    unlabelled: DatasetConfig | None = setting(None, "Texts with no label, from which a classifier learns too")
+    for_encoder: dict[str, Any] | None = setting(None, "Keys that replace the config's where the model is an encoder")
+
+    def settle(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Choose the model for `model=auto`, and then the keys for its kind."""
+        model, decided = self.model, {}
+        if model == "auto":
+            model, reason = choose_model(self)
+            decided["model"] = model
+            notice(f"Model: {model}, {reason}.")
+        if self.for_encoder is None:
+            return {}, decided
+        return self.for_encoder if names_an_encoder(model) else {}, decided | {"for_encoder": None}
 
 
 @dataclass(frozen=True)
@@ -45,15 +62,17 @@ class TrainingData:
     examples: Examples
     validation: Examples | None = None
     info: TrainingInfo = TrainingInfo()  # how the result is to be asked
+    keeps_labels: bool = False  # whether they are the starting model's, no more and no fewer
 
 
-def _val_fraction(cfg: FinetuneConfig) -> float:
+def _val_fraction(cfg: FinetuneConfig, objective: Objective) -> float:
     if cfg.dataset_val and cfg.val_fraction:
         raise ConfigError("dataset_val and val_fraction are both set. Choose one.")
     if cfg.dataset_val and cfg.dataset_val.source == DatasetConfig.source != cfg.dataset.source:
         raise ConfigError("dataset_val has no source of its own. Set dataset_val.source, or use val_fraction.")
     if cfg.val_fraction is None:
-        return 0.0 if cfg.dataset_val else USUAL_VAL_FRACTION
+        validates = cfg.keep_best or cfg.patience or cfg.run_val_every_n_steps or cfg.folds == 0
+        return 0.0 if cfg.dataset_val or (objective.cross_validates and not validates) else USUAL_VAL_FRACTION
     return cfg.val_fraction
 
 
@@ -122,12 +141,48 @@ def _with_answers(
     )
 
 
+def _with_texts(info: TrainingInfo, earlier: TrainingInfo, examples: LabelledTexts) -> TrainingInfo:
+    """With what a classifier is to know: where its texts are, and whether one may have several labels."""
+    if len(info.labels or ()) < 2:
+        raise ConfigError("A classifier needs at least two labels, and this data has one. Add rows with another.")
+    columns = info.column_map if "input" in info.template else examples.columns | info.column_map
+    is_multi_label = examples.is_multi_label or earlier.multi_label
+    return dataclasses.replace(info, column_map=columns, multi_label=is_multi_label, system=None)
+
+
+def _unlabelled_section(cfg: FinetuneConfig, info: TrainingInfo) -> DatasetConfig:
+    assert cfg.unlabelled
+    if cfg.unlabelled.source == DatasetConfig.source:
+        raise ConfigError("unlabelled has no source of its own. Set unlabelled.source.")
+    return inherit_settings(cfg.unlabelled, info.section(), "texts")
+
+
+def _with_unlabelled(examples: LabelledTexts, more: Any, validation: Examples | None) -> LabelledTexts:
+    """Each text once, and none that is labelled or held out, which the score would then no longer be."""
+    if more and more.has_pairs != examples.has_pairs:
+        raise ConfigError("Only one of dataset and unlabelled holds pairs of texts. Set column_map.pair in both.")
+    rows = [*examples.unlabelled, *(more.rows if more else ())]
+    taken = (
+        {tuple(each.input_ids.tolist()) for part in (examples, validation or ()) for each in part} if rows else set()
+    )
+    distinct = {ids: row for row in rows if (ids := tuple(row.encoded.ids)) not in taken}
+    if rows:
+        repeats = f"; {len(rows) - len(distinct):,} more repeat another row" if len(distinct) < len(rows) else ""
+        notice(f"Learning also from {len(distinct):,} text(s) with no label{repeats}.")
+    return examples.with_unlabelled(list(distinct.values()))
+
+
 def load_training_data(cfg: FinetuneConfig, source: ModelSource, split: bool = True) -> TrainingData:
     """Read and tokenize the run's data. What the config leaves open is as the starting model was trained."""
     if split:
         check_output(cfg, resume=bool(cfg.resume_from_checkpoint))
+    source = source.whole
     objective = objective_of(cfg, source.kind)
-    fraction, form, own = _val_fraction(cfg), objective.form, _own_answer_keys(cfg, objective)
+    if unsupported := keys_that_are_set(cfg, TRAINABLES[source.kind].unsupported):
+        raise ConfigError(
+            f"{unsupported[0]} is for causal language models, and {source.name} is an encoder. Remove it."
+        )
+    fraction, form, own = _val_fraction(cfg, objective), objective.form, _own_answer_keys(cfg, objective)
     earlier = source.training_info if cfg.as_trained else TrainingInfo()
     dataset = inherit_settings(cfg.dataset, earlier.section(), form.name, keeps_own_system=True)
     load = functools.partial(
@@ -139,7 +194,9 @@ def load_training_data(cfg: FinetuneConfig, source: ModelSource, split: bool = T
         keep_cases=bool(cfg.metric),
     )
     earlier_schema = earlier.generation.get("json_schema") if own.keys().isdisjoint(CONSTRAINTS) else None
-    examples = load(dataset, schema=own.get("json_schema"), earlier_schema=earlier_schema)
+    # A head's labels are rows of its weights, so they keep their spelling.
+    known = earlier.labels if form.name == "labels" else None
+    examples = load(dataset, labels=known, schema=own.get("json_schema"), earlier_schema=earlier_schema)
     source.training_info = seen_by(source.training_info, source.tokenizer, source.context_length, dataset, examples)
     earlier = source.training_info if cfg.as_trained else earlier
 
@@ -151,4 +208,11 @@ def load_training_data(cfg: FinetuneConfig, source: ModelSource, split: bool = T
         validation = load(held_out, keep_template=True, labels=info.labels, schema=examples.answers.schema)
     elif fraction and split:
         examples, validation = split_examples(cfg, source, examples, fraction)
-    return TrainingData(examples, validation, info if form.is_supervised else info.of_prompts_only())
+    if isinstance(examples, LabelledTexts):
+        info = _with_texts(info, earlier, examples)
+        unlabelled = cfg.unlabelled and load(_unlabelled_section(cfg, info), form="texts", keep_template=True)
+        examples = _with_unlabelled(examples, unlabelled, validation)
+    elif cfg.unlabelled or cfg.folds or dataset.label_separator:
+        raise ConfigError(f"unlabelled, folds and label_separator are for encoders, and {source.name} is not one.")
+    info = info if form.is_supervised else info.of_prompts_only()
+    return TrainingData(examples, validation, info, bool(info.labels) and info.labels == earlier.labels)

@@ -2,37 +2,26 @@
 
 import collections
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from tqdm import tqdm
 
 from lowprec.data import Examples
 from lowprec.distributed.world import World
 from lowprec.errors import RunError
 from lowprec.nn.divergence import kl_divergence
-from lowprec.notices import shows_bars
 from lowprec.patching.accelerate import accelerate
 from lowprec.trainable.base import Trainable
 from lowprec.trainable.causal_lm import CausalLM
 from lowprec.training.objectives.base import Objective, Selection
 from lowprec.training.objectives.sft import Sft
-from lowprec.training.passes import Groups, Pass, token_budget
+from lowprec.training.passes import Groups, token_budget, with_progress
 from lowprec.training.sums import as_floats, over_ranks, pass_sums
 
 _COMPARED_ROWS = 128  # targets whose logits exist at once, for each of two models
 _LARGEST_EXPONENT = 700  # exp overflows a float a little above it
-
-
-def _with_progress(passes: list[Pass]) -> Iterator[Pass]:
-    total = sum(len(each.indices) for each in passes)
-    with tqdm(total=total, desc="Evaluating", unit="example", leave=False, delay=1, disable=not shows_bars()) as bar:
-        for each in passes:
-            yield each
-            bar.update(len(each.indices))
 
 
 @torch.no_grad()
@@ -45,7 +34,7 @@ def means(model: Trainable, objective: Objective, examples: Examples, budget: in
     groups = Groups(selection, objective.kept_together, model.shares_prefixes)
     passes = groups.evaluation_passes(budget if model.packs else 1, world)
     own: dict[str, float] = collections.defaultdict(float)
-    for indices, counts in _with_progress(passes):
+    for indices, counts in with_progress(passes):
         batch = groups.batch(indices, model)
         for name, value in as_floats(pass_sums(model, objective, selection.examples, batch)).items():
             own[name] += value * counts
@@ -65,7 +54,7 @@ def _compared(ours: CausalLM, theirs: CausalLM, examples: Examples) -> dict[str,
     budget = token_budget(ours.device) if ours.packs and theirs.packs else 1
     groups = Groups(Selection(examples, np.arange(len(examples))), 1, ours.shares_prefixes and theirs.shares_prefixes)
     loss = divergence = agreed = 0.0
-    for indices, _ in _with_progress(groups.evaluation_passes(budget, World())):
+    for indices, _ in with_progress(groups.evaluation_passes(budget, World())):
         batch = groups.batch(indices, ours)
         our_logits, their_logits = (model.predict(batch).logits(_COMPARED_ROWS) for model in (ours, theirs))
         for logits, expected, targets in zip(

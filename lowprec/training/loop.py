@@ -6,6 +6,7 @@ import functools
 import math
 import threading
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -46,39 +47,42 @@ class History:
     scores: Scores | None = None  # of the model to save
     initial_scores: dict[str, Any] | None = None  # the summary of the untuned model's
     answers: list[dict[str, Any]] = field(default_factory=list)  # the objective's, over time
+    suspects: list[dict[str, Any]] | None = None  # training rows whose labels may be wrong
 
 
-def train(model: Trainable, run: Run, output: Output | None, objective: Objective | None = None) -> History:
-    """Train to the last step, from the run's checkpoint if it has one.
+@contextlib.contextmanager
+def offering_resume(output: Output | None, run: Run) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        if output:
+            offer_resume(output, run.world)
+        raise
 
-    `objective` replaces the one that the config chose. Ctrl-C or SIGTERM finishes the step, saves, and raises
-    KeyboardInterrupt. With no `output`, nothing is written and Ctrl-C stops at once.
-    """
+
+def train_steps(model: Trainable, run: Run, output: Output | None, objective: Objective | None = None) -> History:
+    """All of `train` but what follows the last step."""
     with computing_on(run.device), run.world.connected(run.device):
         run.settle_objective(objective)
         model.shares_prefixes &= run.cfg.share_prefixes
         on_our_kernels = kind_of(run.device).is_cpu and run.dtype.itemsize == 2
-        try:
+        with offering_resume(output, run):
             saved = run.checkpoint.objective_state() if run.checkpoint else {}
             run.objective.start(model, run.setup, saved)
             with torch.enable_grad(), reusing(), following_load(on_our_kernels), contextlib.ExitStack() as stack:
                 stack.callback(run.objective.finish)
                 updater = stack.enter_context(contextlib.closing(_make_updater(model, run)))
                 return _train(model, updater, run, output)
-        except BaseException:
-            if output:
-                offer_resume(output, run.world)
-            raise
 
 
 def _make_updater(model: Trainable, run: Run) -> Updater:
     # The order of these numbers the parameters, and their numbers key the random bits of rounding.
     trained = {name: tensor for name, tensor in stored_tensors(model.model).items() if tensor.requires_grad}
-    replica = None
+    replica, lazy = None, model.lazy_tables(is_alone=run.strategy is None)
     if run.strategy == "ddp":
         shortest = int(run.examples.lengths.argmin())
         replica = replicate(model, run.wire_dtype, run.trial_loss(model, shortest))
-    return Updater(run.cfg, trained, run.dtype, replica, own_embedding(run.cfg, model.model))
+    return Updater(run.cfg, trained, run.dtype, replica, own_embedding(run.cfg, model.model), lazy)
 
 
 def _train(model: Trainable, updater: Updater, run: Run, output: Output | None) -> History:
@@ -95,7 +99,7 @@ def _train(model: Trainable, updater: Updater, run: Run, output: Output | None) 
         done, earlier, before = 0, [], samples.before_training(model, run)
     count = sum(parameter.numel() for parameter in updater.parameters.values())
     spread = f", on {run.world.size} ranks with {run.strategy}" if run.strategy else ""
-    size = f"{run.plan.examples_per_step // run.examples.per_row} {run.objective.reads}"
+    size = f"{run.plan.examples_per_step // run.examples.per_row} {run.objective.form.rows}"
     notice(f"Training {count:,} parameters for {last:,} steps of {size}{spread}.")
 
     signals = stop_requests() if output else contextlib.nullcontext(threading.Event())
@@ -204,6 +208,7 @@ def _save(
         output.keep_private()
     folder, keep = output.path / "checkpoints", run.cfg.keep_last_n_checkpoints
     kept = run.objective.state()
+    model.describe_in(run.blueprint.source)
     save_checkpoint(
         folder, model, run.blueprint, updater, run.dtype, state, kept, keep, run.world, validation.best_weights
     )

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from tqdm import tqdm
 
 from lowprec.distributed.world import World
+from lowprec.notices import shows_bars
 from lowprec.precision.kinds import kind_of
 from lowprec.trainable.base import Trainable
 from lowprec.trainable.prefixes import common_opening, depth_first
@@ -22,6 +24,14 @@ class Pass(NamedTuple):
 
     indices: list[int]
     counts: bool  # false for a pass that a rank runs only to keep in step with the others
+
+
+def with_progress(passes: list[Pass], title: str = "Evaluating") -> Iterator[Pass]:
+    total = sum(len(each.indices) for each in passes)
+    with tqdm(total=total, desc=title, unit="example", leave=False, delay=1, disable=not shows_bars()) as bar:
+        for each in passes:
+            yield each
+            bar.update(len(each.indices))
 
 
 def token_budget(device: torch.device, asked: int | None = None) -> int:

@@ -16,7 +16,8 @@ from lowprec.kernels import gpu
 from lowprec.models.memory import PROCESS_BYTES
 from lowprec.nn.loss import logit_budgets
 from lowprec.precision.kinds import kind_of, runtime_of
-from lowprec.trainable.blueprint import Blueprint, decoder_layers
+from lowprec.trainable.base import decoder_layers
+from lowprec.trainable.blueprint import Blueprint
 from lowprec.trainable.saving import shard_bytes
 from lowprec.trainable.transforms import LoraConfig
 from lowprec.training.optimizers import own_embedding, state_bytes_per_weight
@@ -172,7 +173,8 @@ def settings_that_fit(
     routes = [("", cfg.lora)]
     if not cfg.qat:
         routes += [] if cfg.lora else [(f"lora.rank={lora.rank}", lora)]
-        routes += [] if lora.base_format else [("lora.base_format=q4_0", dataclasses.replace(lora, base_format="q4_0"))]
+        if not lora.base_format and "lora.base_format" not in blueprint.trainable.unsupported:
+            routes.append(("lora.base_format=q4_0", dataclasses.replace(lora, base_format="q4_0")))
         word, leanest = routes[-1]
         if leanest and leanest.base_method:  # GPTQ can need more than the training does
             routes.append((f"{word} lora.base_method=rtn".strip(), dataclasses.replace(leanest, base_method=None)))

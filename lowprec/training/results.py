@@ -12,6 +12,7 @@ from lowprec.nn.lora import as_merged
 from lowprec.notices import notice
 from lowprec.precision import dtype_name
 from lowprec.scoring.report import write_page
+from lowprec.scoring.suspects import SUSPECTS_FILE, write_suspects
 from lowprec.storage import publish_into, staging
 from lowprec.trainable.base import Trainable
 from lowprec.trainable.saving import Merge, lend_weights, own_weights, save_adapter, save_folder, trained_adapter
@@ -28,6 +29,7 @@ _MERGE_TOLERANCE = 0.02  # of the loss, or in nats if that is below 1; computing
 def _summary(run: Run, history: History) -> dict[str, Any]:
     steps = [line for line in history.metrics if "loss" in line]
     report = {
+        "model": run.cfg.model,
         "steps": len(steps),
         "loss": steps[-1]["loss"],
         "tokens": sum(line["tokens"] for line in steps),
@@ -52,6 +54,8 @@ def _summary(run: Run, history: History) -> dict[str, Any]:
         report["best_step"] = history.best_step
     if history.scores:
         report |= history.scores.summary()
+    if history.suspects is not None:
+        report["suspects"] = len(history.suspects)
     if history.scores and (initial := history.initial_scores):
         report |= {"initial_scores": initial["scores"], "initial_intervals": initial["intervals"]}
     return report
@@ -60,6 +64,8 @@ def _summary(run: Run, history: History) -> dict[str, Any]:
 def save_results(model: Trainable, run: Run, history: History, output: Output) -> dict[str, Any]:
     """Write the model, report.html and report.json, and return the report. Every rank calls it; rank 0 writes."""
     dtype, rounding = _lossless_merge(model, run)
+    run.blueprint.source.training_info = run.source.training_info  # with its calibration
+    model.describe_in(run.blueprint.source)
     if run.world.is_main:
         return run.world.broadcast(_write(model, run, history, output, dtype, rounding))
     if run.strategy == "fsdp":  # the same gathers as in `_write`, in its order
@@ -104,6 +110,7 @@ def _retire_earlier_result(output: Output, writes_gguf: bool) -> None:
     for path in (
         output.path / "report.json",
         output.path / "predictions.jsonl",
+        output.path / SUSPECTS_FILE,
         output.path / _MARKER,
         *output.weight_files(),
     ):
@@ -140,6 +147,8 @@ def _write(
         notice(f"{report['skipped_steps']} of {report['steps']} steps overflowed fp16 and were skipped.")
     if history.scores:
         history.scores.write_predictions(output.path)
+    if history.suspects is not None:
+        write_suspects(output.path, history.suspects)
     write_page(
         output.path / "report.html",
         report,

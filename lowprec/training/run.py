@@ -25,11 +25,11 @@ from lowprec.notices import notice
 from lowprec.patching.accelerate import compile_layer
 from lowprec.precision import dtype_name, dtype_support
 from lowprec.precision.kinds import kind_of
-from lowprec.scoring.scorer import Scorer
+from lowprec.scoring.scorer import BaseScorer
 from lowprec.trainable.base import Trainable
-from lowprec.trainable.blueprint import Blueprint, decoder_layers
+from lowprec.trainable.blueprint import Blueprint
 from lowprec.trainable.prefixes import common_opening
-from lowprec.training.answering import Answering
+from lowprec.training.answering import ANSWERING
 from lowprec.training.checkpoints import find_checkpoint
 from lowprec.training.datasets import TrainingData
 from lowprec.training.identity import (
@@ -43,7 +43,7 @@ from lowprec.training.identity import (
 from lowprec.training.live_decoding import LiveDecoding
 from lowprec.training.loggers import require_logger
 from lowprec.training.objectives.base import Objective, Setup
-from lowprec.training.objectives.table import DEFAULT_OBJECTIVES, objective_of, section_that_is_on
+from lowprec.training.objectives.table import DEFAULT_OBJECTIVES, objective_of, require_kind, section_that_is_on
 from lowprec.training.passes import token_budget
 from lowprec.training.plan import Plan
 from lowprec.training.qlora_base import round_base, wants_gptq
@@ -91,6 +91,8 @@ class Run:
             check_exportable(source, data.info.system)
         self.corrections: Examples | None = None  # rows that the starting model learned with another answer
         self._all_held_out = validation
+        self.seen_before = source.training_info.run.seen or Seen()
+        self.earlier_calibration = source.training_info.calibration if data.keeps_labels else None
         scorer = None if embedded else self._remember(data.info)
         self.blueprint = Blueprint(source, cfg.lora, cfg.qat.format if cfg.qat else None)
         self.checkpoint = find_checkpoint(cfg.resume_from_checkpoint, cfg.output_dir)
@@ -99,11 +101,12 @@ class Run:
         self._check_settings()
         self._rounds_base = not self.checkpoint and wants_gptq(self.blueprint)
         self._decoding = LiveDecoding(self.blueprint, device, self.dtype, self.strategy == "fsdp")
-        self.answering = Answering(scorer, self._decoding) if scorer else None
+        self.answering = ANSWERING[source.kind](scorer, self._decoding, self.budget) if scorer else None
         self.answering_corrections = None
         if scorer and self.corrections:
             sample = self.corrections.subset(range(min(len(self.corrections), _CORRECTIONS_SCORED)))
-            self.answering_corrections = Answering(Scorer(cfg, source, sample, cfg.seed), self._decoding)
+            corrected = cfg.scorer(source, sample, cfg.seed)
+            self.answering_corrections = ANSWERING[source.kind](corrected, self._decoding, self.budget)
 
         self._identity: dict[str, Any] | None = None
         section = section_that_is_on(cfg)
@@ -113,22 +116,24 @@ class Run:
             self._check_checkpoint()
         self.peak_memory = 0 if embedded else self._check_resources()
 
-    def _remember(self, info: TrainingInfo) -> Scorer | None:
+    def _remember(self, info: TrainingInfo) -> BaseScorer | None:
         """Replace what the source remembers of an earlier run, and make the scorer, which reads the new labels."""
         source = self.source
         base = Path(source.name).expanduser()
         base_model = str(base.resolve()) if self.cfg.lora and base.exists() else None
         record = dataclasses.replace(info.run, seen=self._note_rows(), base_model=base_model)
         source.training_info = dataclasses.replace(info, run=record)
-        scorer = self.cfg.scorer(source, self._all_held_out and self._all_held_out.firsts(), self.cfg.seed)
+        by_folds = self._all_held_out is None and self.objective.cross_validates
+        scored = self.examples if by_folds else self._all_held_out
+        scorer = self.cfg.scorer(source, scored and scored.firsts(), self.cfg.seed)
         if scorer:
             built_in = [metric.name for metric in scorer.metrics if metric.is_built_in]
             source.training_info = dataclasses.replace(source.training_info, metric=built_in)
-        return scorer
+        return None if by_folds else scorer
 
     def _note_rows(self) -> Seen:
         """What the result will have learned. Finds the corrections, and keeps the validation loss to new questions."""
-        before, rows = self.source.training_info.run.seen or Seen(), self.examples.firsts()
+        before, rows = self.seen_before, self.examples.firsts()
         is_corrected = before.is_corrected_by(rows.questions, rows.expected)
         if self.objective.form.is_supervised and is_corrected.any():
             self.corrections = rows.divide(is_corrected)[1]
@@ -183,6 +188,7 @@ class Run:
         if given is not None and replaces:
             if self._objective_key not in (None, GIVEN_OBJECTIVE):
                 raise ConfigError(f"This recipe has its own objective, so {self._objective_key} cannot be set.")
+            require_kind(given, self.source.kind, type(given).__name__)
             self._adopt(given, None if type(given) is type(self.default_objective) else GIVEN_OBJECTIVE)
         if self._embedded:
             return
@@ -381,14 +387,14 @@ class Run:
         if cfg.enable_activation_checkpointing:
             model.recompute_activations()
         if cfg.compile:
-            for block in decoder_layers(model.model):
+            for block in model.blocks:
                 compile_layer(block, self.device)
         if self.blueprint.formats:
             self._report_unquantized()
         return model
 
     def _shard(self, model: Trainable) -> None:
-        shard(model, decoder_layers(model.model), self.device, self.wire_dtype)
+        shard(model, model.blocks, self.device, self.wire_dtype)
 
     def trial_loss(self, model: Trainable, index: int) -> torch.Tensor:
         """One example's usual loss, which shows whether the model runs, whatever the objective."""

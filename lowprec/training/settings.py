@@ -9,6 +9,7 @@ from lowprec.config.schema import setting
 from lowprec.distributed.wire import WIRE_DTYPES
 from lowprec.errors import ConfigError
 from lowprec.formats import FORMATS, parse_format
+from lowprec.labels.calibration import USUAL_PRECISION, check_precision
 from lowprec.scoring.scorer import ScoringConfig
 from lowprec.trainable.transforms import LoraConfig
 from lowprec.training.objectives.table import ObjectiveSections
@@ -124,12 +125,17 @@ class TrainingConfig(ScoringConfig, ObjectiveSections, RecipeConfig):
     distributed: DistributedConfig = field(default_factory=DistributedConfig)
     keep_best: bool = setting(False, "Save the model of the best validation")
     patience: int | None = setting(None, "Stop after so many validations with no gain")
+    target_precision: float = setting(USUAL_PRECISION, "For labels: the precision of the answers that need no review")
+    folds: int | None = setting(None, "A classifier's folds of cross-validation: 2 to 5 by the data's size; 0 for none")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for key in _POSITIVE:
             if (value := getattr(self, key)) is not None and not value > 0:
                 raise ConfigError(f"{key} must be above 0, not {value}.")
+        check_precision(self.target_precision)
+        if self.folds is not None and (self.folds < 0 or self.folds == 1):
+            raise ConfigError(f"folds must be at least 2, or 0 for none, not {self.folds}.")
         if self.keep_last_n_checkpoints < 0:
             raise ConfigError(f"keep_last_n_checkpoints must be at least 0, not {self.keep_last_n_checkpoints}.")
         if self.metric_logger is not None:

@@ -7,6 +7,7 @@ from lowprec.config.output import Output
 from lowprec.export.files import announce_file
 from lowprec.notices import is_main_process, notice
 from lowprec.scoring.scores import format_score
+from lowprec.scoring.suspects import SUSPECTS_FILE
 from lowprec.training.loop import History
 from lowprec.training.run import Run
 
@@ -19,8 +20,16 @@ def print_summary(run: Run, history: History, report: dict[str, Any], output: Ou
     pace = f" at {report['tokens_per_second']:,.0f} tokens/s" if report["tokens"] else " that changed no weight"
     held_out = f", validation loss {report['val_loss']:.4f}" if "val_loss" in report else ""
     print(f"{output.path}: {report['steps']:,} steps{pace}{held_out}")
+    print(f"Fine-tuned from {cfg.model}")
     if history.scores:
-        print(f"Held out: {history.scores}")
+        title = f"Cross-validated in {history.scores.folds} folds" if history.scores.folds else "Held out"
+        print(f"{title}: {history.scores}")
+        if confidence := history.scores.describe_confidence():
+            print(confidence)
+    if history.suspects:
+        print(
+            f"{len(history.suspects):,} row(s) may be mislabelled, the likeliest first: {output.path / SUSPECTS_FILE}"
+        )
     for name, score in report.get("initial_scores", {}).items():
         print(f"Before training: {name} {format_score(score)}")
     if "corrections_score" in report:

@@ -30,7 +30,9 @@ def new_questions(examples: Examples, seen: Seen) -> Examples:
     return new
 
 
-def _load(data: StoredData | None, tokenizer: Any, context: int | None, info: TrainingInfo) -> Examples | None:
+def _load(
+    data: StoredData | None, tokenizer: Any, context: int | None, info: TrainingInfo, form: str
+) -> Examples | None:
     if data is None:
         return None
     if not all(file.is_in_place() for file in data.files):
@@ -44,23 +46,34 @@ def _load(data: StoredData | None, tokenizer: Any, context: int | None, info: Tr
         keep_template=True,
         keep_cases=True,
         files=files,
+        form=form,
         labels=info.labels,
         earlier_schema=info.generation.get("json_schema"),
     )
 
 
 def trained_and_held_out(
-    info: TrainingInfo, tokenizer: Any, context_length: int | None
+    info: TrainingInfo, tokenizer: Any, context_length: int | None, form: str = "examples"
 ) -> tuple[Examples | None, Examples | None]:
     """The examples that a model was trained on, and those that were held out, where their files are as they were."""
     run = info.run
-    rows = _load(run.training_data, tokenizer, context_length, info)
+    rows = _load(run.training_data, tokenizer, context_length, info, form)
     if rows is None or run.validation_data:
-        return rows, _load(run.validation_data, tokenizer, context_length, info)
+        return rows, _load(run.validation_data, tokenizer, context_length, info, form)
     if run.val_fraction:
         return rows.divide(shuffled_rows(len(rows), run.val_fraction, run.seed))
     trained, held_out = rows.divide((run.seen or Seen()).has_held_out(rows.questions))
     return (trained, held_out) if held_out else (rows, None)
+
+
+def examples_of_run(info: TrainingInfo, tokenizer: Any, context_length: int | None) -> Examples | None:
+    """The labelled texts that a classifier's run held out or, if it learned them all, those."""
+    trained, held_out = trained_and_held_out(info, tokenizer, context_length, "labels")
+    if held_out:
+        notice("Measuring on the rows that training held out.")
+    elif trained:
+        notice("The model learned every row, so this shows what it memorized. Its run's report has a fair score.")
+    return held_out or trained
 
 
 def _relocated(data: StoredData, paths: list[Path]) -> StoredData:

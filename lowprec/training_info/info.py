@@ -16,6 +16,9 @@ from lowprec.config.values import from_json
 from lowprec.data.config import DatasetConfig, Template
 from lowprec.data.labels import has_contact_details
 from lowprec.data.questions import Seen
+from lowprec.labels.calibration import Calibration
+from lowprec.labels.classification import Labeller
+from lowprec.labels.head import LabelHead
 from lowprec.notices import notice
 from lowprec.readers.files import SUFFIXES, suffix
 from lowprec.readers.sources import list_files
@@ -36,11 +39,17 @@ class Reading:
     template_args: dict[str, Any] = field(default_factory=dict)
     column_map: dict[str, str] = field(default_factory=dict)
     template: dict[str, str] = field(default_factory=dict)
+    label_separator: str | None = None
 
     @staticmethod
     def keys_of(cfg: DatasetConfig) -> dict[str, Any]:
         optional = {"template_args": cfg.template_args or {}, "column_map": cfg.column_map or {}}
-        return {"system": cfg.system or None, "template": cfg.all_templates, **optional}
+        return {
+            "system": cfg.system or None,
+            "label_separator": cfg.label_separator or None,
+            "template": cfg.all_templates,
+            **optional,
+        }
 
     def section(self, **more: Any) -> DatasetConfig:
         return DatasetConfig(
@@ -48,6 +57,7 @@ class Reading:
             template_args=self.template_args or None,
             column_map=self.column_map or None,
             template=Template(**self.template) if self.template else None,
+            label_separator=self.label_separator,
             **more,
         )
 
@@ -139,6 +149,8 @@ class TrainingInfo(Reading):
     metric: list[str] = field(default_factory=list)  # built-in ones only
     generation: dict[str, Any] = field(default_factory=dict)
     longest_answer: int = 0  # in tokens; 0 if it was not trained on answers
+    multi_label: bool = False  # whether a text may have several labels, or none
+    calibration: Calibration | None = None  # of its labels' probabilities
     run: RunRecord = RunRecord()
 
     @classmethod
@@ -146,6 +158,15 @@ class TrainingInfo(Reading):
         """Of a run on these sections. `Run` adds what it knows."""
         run = RunRecord(StoredData.of(dataset), StoredData.of(held_out) if held_out else None)
         return cls(**cls.keys_of(dataset), run=run)
+
+    @property
+    def takes_pairs(self) -> bool:
+        return "pair" in self.column_map
+
+    def labeller(self, head: LabelHead | None = None) -> Labeller:
+        """For an encoder's `head`, or else for the labels that are remembered here."""
+        labels, is_multi_label = (head.labels, head.is_multi_label) if head else (self.labels or [], self.multi_label)
+        return Labeller(labels, self.calibration or Calibration(), is_multi_label, self.label_separator)
 
     def of_prompts_only(self) -> "TrainingInfo":
         """For data that holds no examples to learn, such as pairs, and so cannot be read again as such."""
@@ -157,6 +178,11 @@ class TrainingInfo(Reading):
 
     def with_run_in(self, folder: Path) -> "TrainingInfo":
         return dataclasses.replace(self, run=RunRecord.of_folder(folder) or self.run)
+
+    def with_run_of_file(self, gguf: Path) -> "TrainingInfo":
+        """With the record of the run that wrote that file, if it is still in the run's folder."""
+        is_in_place = gguf.name == "model.gguf" and (gguf.parent / "recipe.yaml").is_file()
+        return self.with_run_in(gguf.parent) if is_in_place else self
 
     def to_json(self) -> str:
         """All but the run's record."""

@@ -17,9 +17,9 @@ from lowprec.readers.files import TEXT_SUFFIXES, is_hub_name, read_records, suff
 from lowprec.readers.sources import list_files
 from lowprec.readers.text import Record
 
-_INHERITED = ("column_map", "template", "system", "template_args")
+_INHERITED = ("column_map", "template", "system", "template_args", "label_separator")
 # The roles to do without, in turn, until the data can be read.
-_LEFT_OUT_ROLES = ((), ("output",), ("input",), ("input", "output"), ROLES)
+_LEFT_OUT_ROLES = ((), ("output",), ("input", "pair"), ("input", "pair", "output"), ROLES)
 
 
 def _first_record(cfg: DatasetConfig, expected: frozenset[str]) -> Record | None:
@@ -79,6 +79,8 @@ def inherit_settings(
     if (record := _first_record(cfg, expected)) is None:
         return cfg
     result = next((each for each in candidates if _first_item(each, record, form) is not None), cfg)
+    if result.label_separator is None:
+        result = replace(result, label_separator=trained.label_separator)
     item = _first_item(result, record, form)
     if isinstance(item, str | Continuation):
         result = replace(result, template=cfg.template)

@@ -46,9 +46,14 @@ class Form:
     own_roles: tuple[str, ...] = ()  # of `column_map`, which no other form takes
     advice: str = ""  # for a user who gives those roles to another form
     is_supervised: bool = False  # whether each row is an answer to learn as it stands
-    trains_answers: bool = True  # False where the model writes its own
+    trains_answers: bool = True  # False where no token is trained: the model writes its own, or is an encoder
     takes_documents: bool = False  # whether a text file is one document, and not a row a line
     unread_columns: str = "not using"  # how the summary introduces those
+    row_name: str = ""  # in messages, where `name` would mislead
+
+    @property
+    def rows(self) -> str:
+        return self.row_name or self.name
 
 
 @dataclass(frozen=True)

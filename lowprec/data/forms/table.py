@@ -2,6 +2,7 @@
 
 from lowprec.data.forms.base import SIDES, Form
 from lowprec.data.forms.conversations import encode_conversations
+from lowprec.data.forms.labels import LabelReader, encode_labels, encode_texts
 from lowprec.data.forms.pairs import PairReader
 from lowprec.data.forms.prompts import PromptReader
 from lowprec.data.records import RecordReader
@@ -25,5 +26,7 @@ FORMS = {
             trains_answers=False,
             unread_columns="only a reward function sees",
         ),
+        Form("labels", LabelReader, encode_labels, is_supervised=True, trains_answers=False, row_name="labelled texts"),
+        Form("texts", PromptReader, encode_texts, trains_answers=False),
     )
 }

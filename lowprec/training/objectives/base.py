@@ -61,6 +61,10 @@ class Objective:
     dropout = True
     # How the recipe reads its data: as "examples", as "pairs" or as "prompts". data/forms/table.py has the forms.
     reads: ClassVar[str] = "examples"
+    # The `ModelSource.kind` of the models that it can train.
+    trains: ClassVar[str] = "causal_lm"
+    # Whether it scores its result by folds, and so needs no rows to be held out.
+    cross_validates: ClassVar[bool] = False
     # The name of a logged number that says more than the loss, to be shown beside it.
     headline: ClassVar[str | None] = None
 

@@ -7,12 +7,14 @@ from typing import Any
 from lowprec.config.schema import setting
 from lowprec.errors import ConfigError
 from lowprec.training.objectives.base import Objective
+from lowprec.training.objectives.classifier import Classifier
 from lowprec.training.objectives.distillation import Distillation
 from lowprec.training.objectives.dpo import Dpo
 from lowprec.training.objectives.grpo import Grpo
 from lowprec.training.objectives.sft import Sft
 
-DEFAULT_OBJECTIVES: dict[str, type[Objective]] = {"causal_lm": Sft}  # by `ModelSource.kind`, where no section is on
+# By `ModelSource.kind`, where no section is on.
+DEFAULT_OBJECTIVES: dict[str, type[Objective]] = {"causal_lm": Sft, "encoder": Classifier}
 
 
 @dataclass(kw_only=True)
@@ -35,4 +37,11 @@ def section_that_is_on(cfg: Any) -> str | None:
 def objective_of(cfg: Any, kind: str) -> Objective:
     """That of the section that is on, or else the usual one for that kind of model."""
     section = section_that_is_on(cfg)
-    return getattr(cfg, section) if section else DEFAULT_OBJECTIVES[kind]()
+    return require_kind(getattr(cfg, section), kind, section) if section else DEFAULT_OBJECTIVES[kind]()
+
+
+def require_kind(objective: Objective, kind: str, name: str) -> Objective:
+    if objective.trains != kind:
+        words = {"causal_lm": "a causal language model", "encoder": "an encoder"}
+        raise ConfigError(f"{name} trains {words[objective.trains]}, and this model is {words[kind]}. Use another.")
+    return objective
