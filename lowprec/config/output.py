@@ -30,7 +30,9 @@ _WEIGHTS = ("model.safetensors", "model-?????-of-?????.safetensors", "model.safe
 _RESULT = (
     *("report.json", "report.html", "adapter", "model.gguf", "Modelfile", "config.json", "generation_config.json"),
     *("lowprec_training.json", "lowprec_run.json", "lowprec.json", "predictions.jsonl"),
-    *("reference_predictions.jsonl", "answer.gbnf", "answer_schema.json"),
+    *("reference_predictions.jsonl", "answer.gbnf", "answer_schema.json", "suspects.csv"),
+    *("modules.json", "1_Pooling", "3_Dense", "sentence_bert_config.json", "config_sentence_transformers.json"),
+    *("lowprec_classifier.json", "vocab.txt"),
     *_WEIGHTS,
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "merges.txt", "chat_template.jinja", "additional_chat_templates", "*processor_config.json"),
@@ -40,7 +42,10 @@ _WRITTEN = ("recipe.yaml", "metrics.jsonl", "checkpoints/step-*", ".best.safeten
 _SET_ASIDE = "superseded"
 _LOGS = ("tensorboard", "wandb", _SET_ASIDE)  # other programs use these names, so they are ours only beside recipe.yaml
 # These hold paths on this machine, rows of the data, or digests of them.
-_PRIVATE = ("recipe.yaml", "report.html", "predictions.jsonl", "lowprec_run.json", "checkpoints", ".partial", *_LOGS)
+_PRIVATE = (
+    *("recipe.yaml", "report.html", "predictions.jsonl", "suspects.csv", "lowprec_run.json", "checkpoints", ".partial"),
+    *_LOGS,
+)
 
 
 class _HasWeights(Protocol):
