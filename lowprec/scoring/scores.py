@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lowprec.data.cases import Case
+from lowprec.data.labels import has_contact_details
 from lowprec.decoding.answers import Answer
 from lowprec.labels.calibration import calibration_error, precision_curve
 from lowprec.labels.classification import Classification
@@ -154,7 +155,8 @@ class Scores:
         }
         summary: dict[str, Any] = {name: score(self._outcomes, known) for name, score in OVERALL.items()}
         summary["invalid_labels"] = sum(not given <= known for _, given in self._outcomes)
-        return summary | {"baselines": self._baselines(), "by_label": by_label}
+        summary["baselines"] = self._baselines()
+        return summary if has_contact_details(by_label) else summary | {"by_label": by_label}  # a report is uploaded
 
     def _baselines(self) -> dict[str, float]:
         """By the first metric if that is an F1, and otherwise their accuracy."""

@@ -29,7 +29,6 @@ _MERGE_TOLERANCE = 0.02  # of the loss, or in nats if that is below 1; computing
 def _summary(run: Run, history: History) -> dict[str, Any]:
     steps = [line for line in history.metrics if "loss" in line]
     report = {
-        "model": run.cfg.model,
         "steps": len(steps),
         "loss": steps[-1]["loss"],
         "tokens": sum(line["tokens"] for line in steps),
