@@ -99,6 +99,9 @@ def encode_prompt(
     With `continues`, they ask for the rest of the last one. A prompt far beyond `context` is refused early.
     """
     check_template_args(template_args)
+    # Rendering takes time too. Answers do not count yet, since a template may leave out their reasoning.
+    asked = (message["content"] for message in conversation.messages if message["role"] != "assistant")
+    check_length(tokenizer, "".join(asked), context)
     render = _to_continue if continues else chat_prompt
     rendered = render(tokenizer, conversation, template_args) if chat else None
     if rendered is not None:

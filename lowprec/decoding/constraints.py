@@ -27,7 +27,8 @@ from lowprec.errors import ConfigError
 from lowprec.json_schema import Schema
 from lowprec.notices import notice_once
 
-_BYTES_A_CHARACTER = 500  # of a compiled grammar, for each of its rules' characters
+_BYTES_A_CHARACTER = 100  # of a plain schema's compiled rules. Other schemas are measured.
+_BYTES_A_CHOICE_CHARACTER = 40
 _LARGE_BYTES = 2**23
 _COMPILING_A_LARGE_ONE = threading.Lock()  # a server's threads would otherwise need that memory many times over
 
@@ -146,12 +147,16 @@ class Grammar:
 
     @classmethod
     def of_choices(cls, choices: Sequence[str], tokenizer: Any, stops: Sequence[int]) -> "Grammar":
+        if sum(map(len, choices)) > MAX_CHARACTERS:
+            raise ConfigError(f"choices have over {MAX_CHARACTERS:,} characters in all. Give fewer, or shorter ones.")
         strict = f"answer: CHOICE\nCHOICE: {' | '.join(map(json.dumps, choices))}"
         # A model that ends a choice with a newline must not be pushed on to a longer one.
         ordered = sorted(choices)
         stems = [first for first, second in zip(ordered, ordered[1:], strict=False) if second.startswith(first)]
         lax = strict + (f" | ({' | '.join(map(json.dumps, stems))}) /\\n{{1,2}}/" if stems else "")
-        return cls(strict, lambda: lax, "choices", tokenizer, stops)
+        grammar = cls(strict, lambda: lax, "choices", tokenizer, stops)
+        grammar.bytes = _BYTES_A_CHOICE_CHARACTER * len(lax)
+        return grammar
 
     @classmethod
     def of_schema(cls, schema: dict[str, Any], tokenizer: Any, stops: Sequence[int]) -> "Grammar":

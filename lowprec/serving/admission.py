@@ -33,7 +33,9 @@ class Ticket:
                 f"This request could need {count / 1e6:,.0f} MB, and the limit is half of max_held_bytes={budget:,}. "
                 "Lower n, max_tokens or logprobs, or split it."
             )
-        if self._all.bytes - self._bytes + count > budget:
+        is_large = count > budget // 200  # a tenth is kept for the others
+        room = budget - budget // 10 if is_large else budget
+        if count > self._bytes and self._all.bytes - self._bytes + count > room:
             raise _busy(f"Other requests hold the server's memory (max_held_bytes={budget:,}).")
         self._all.bytes += count - self._bytes
         self._bytes = count

@@ -89,11 +89,12 @@ async def _events(
     def written(several: list[Progress]) -> str:
         return "".join(event for delta in answers.deltas(several) for event in reply.step(delta))
 
+    is_parsed = answers.job.form.grammar or answers.job.prompts[0].may_call
     yield "".join(reply.opening())
     try:
         async for several in steps:
-            # An ending may be checked against a schema, and an echo may list thousands of tokens.
-            is_slow = answers.job.echoes or (answers.job.form.grammar and any(each.is_finished for each in several))
+            # An ending may be searched for calls or checked against a schema. An echo may list thousands of tokens.
+            is_slow = answers.job.echoes or (is_parsed and any(each.is_finished for each in several))
             yield await in_thread(written, several) if is_slow else written(several)
     except ClientDisconnect:
         raise

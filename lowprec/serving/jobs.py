@@ -36,7 +36,8 @@ _UNCONSTRAINED = {"choices": ["any"], "json_schema": None}
 _NO_ARGUMENTS = {"additionalProperties": False}
 _USUAL_NEW_TOKENS = 1024
 # What Python holds for each, from the engine's record of it to its JSON.
-_BYTES_AN_ANSWER, _BYTES_A_PROMPT_TOKEN, _BYTES_A_NEW_TOKEN, _BYTES_A_LOG_PROB = 10_000, 48, 200, 600
+_BYTES_AN_ANSWER, _BYTES_A_PROMPT_TOKEN, _BYTES_A_NEW_TOKEN = 10_000, 48, 200
+_BYTES_A_COMPLETION_LOG_PROB, _BYTES_A_CHAT_LOG_PROB = 600, 1300
 
 
 @dataclass
@@ -65,7 +66,8 @@ class Job:
         listed = (
             0 if self.top_log_probs is None else (written + (read if self.echoes else 0)) * (self.top_log_probs + 1)
         )
-        each = read * _BYTES_A_PROMPT_TOKEN + written * _BYTES_A_NEW_TOKEN + listed * _BYTES_A_LOG_PROB
+        per_log_prob = _BYTES_A_COMPLETION_LOG_PROB if isinstance(self.body, CompletionBody) else _BYTES_A_CHAT_LOG_PROB
+        each = read * _BYTES_A_PROMPT_TOKEN + written * _BYTES_A_NEW_TOKEN + listed * per_log_prob
         grammar = self.form.grammar.bytes if self.form.grammar else 0
         return self.form.n * each + self.size * _BYTES_AN_ANSWER + grammar
 

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+import tracemalloc
 
 import openai
 import pytest
@@ -21,6 +22,9 @@ from lowprec.decoding.backends import as_backend
 from lowprec.models.load import load_model
 from lowprec.serving import Server
 from lowprec.serving.access import Access
+from lowprec.serving.admission import Admission, Ticket
+from lowprec.serving.bodies import ChatBody, CompletionBody
+from lowprec.serving.jobs import JobReader
 from lowprec.serving.refusal import Refusal
 from lowprec.serving.settings import ServerConfig
 from tests.decoding.test_schema_limits import chain, optional_strings
@@ -265,6 +269,38 @@ def test_a_client_that_stops_reading_locks_nobody_out_and_is_dropped(stream, sou
             assert exchange(client, CHAT, asking("a") | {"max_tokens": 1})[0] == 200 and time.monotonic() < deadline
             time.sleep(0.1)
         assert metrics(client)["lowprec_held_bytes",] == metrics(client)["lowprec_answers",] == 0
+
+
+@pytest.mark.parametrize("path", [CHAT, PLAIN])
+def test_a_request_needs_no_more_memory_than_it_is_counted_for(path, source):
+    fields = {"n": 6, "max_tokens": 40, "temperature": 1}
+    if path == CHAT:
+        kind, body = ChatBody, asking("a") | fields | {"logprobs": True, "top_logprobs": 20}
+    else:
+        kind, body = CompletionBody, {"prompt": [*range(60, 160)], "echo": True, "logprobs": 20} | fields
+    reader = JobReader(ServerConfig(model="tiny"), source)
+    job = (reader.chat if path == CHAT else reader.completion)(kind.parse(json.dumps(body).encode()))
+    with serving(source, min_new_tokens=40, max_new_tokens=40) as client:
+        exchange(client, path, body)  # which makes what is made only once
+        tracemalloc.start()
+        try:
+            send(client, path, body).getresponse().read()
+            assert tracemalloc.get_traced_memory()[1] < job.bytes
+        finally:
+            tracemalloc.stop()
+
+
+def test_large_requests_leave_memory_for_small_ones():
+    admission = Admission(ServerConfig(max_held_bytes=1000))
+    first, second, third, small = (Ticket(admission) for _ in range(4))
+    first.hold_bytes(500)
+    second.hold_bytes(400)
+    with pytest.raises(Refusal, match="Other requests hold"):
+        third.hold_bytes(100)
+    small.hold_bytes(5)
+    first.close()
+    third.hold_bytes(100)
+    assert admission.bytes == 505
 
 
 def test_new_connections_take_the_place_of_idle_ones(source, monkeypatch):
