@@ -35,7 +35,7 @@ def main(cfg: Config) -> dict[str, Any]:
         weights = job.quantize()
         report |= job.save(weights, output)
         report |= job.measure(output)
-        output.write_report(report)
+        job.write_report(report, output)
 
     job.print_summary(report, output)
     return report

@@ -18,6 +18,7 @@ RECIPES = {
     "finetune": ("full", "lora", "qlora", "qat", "task", "dpo", "distillation", "grpo"),
     "quantize": ("quantization",),
     "generate": ("generation",),
+    "predict": ("prediction",),
     "evaluate": ("evaluation",),
     "serve": ("server",),
 }

@@ -12,8 +12,8 @@ from lowprec.readers.columns import KNOWN, LABELS, NAMES, PAIRS, column_name
 from lowprec.readers.text import Record
 
 # Beside an instruction or a question, these hold the material that it is about, as in Alpaca, Dolly and SQuAD.
-_MATERIAL = ("input", "context")
-_ROW_NUMBER = re.compile(r"(.*[\W_])?(id|idx|index|uuid)")  # the name of a column that nothing is learned from
+MATERIAL = ("input", "context")
+ROW_NUMBER = re.compile(r"(.*[\W_])?(id|idx|index|uuid)")  # the name of a column that nothing is learned from
 
 Roles = dict[str, tuple[str, ...]]  # role to columns; none where a template gives the role
 
@@ -107,7 +107,7 @@ class RoleFinder:
         def pick(role: str) -> tuple[str, ...]:
             if role in chosen:
                 return chosen[role]
-            material = [name for name in _MATERIAL if role == "input" and name in free and name != found[role][0]]
+            material = [name for name in MATERIAL if role == "input" and name in free and name != found[role][0]]
             if len(rivals := [name for name in found[role] if name not in material]) > 1:
                 raise ConfigError(
                     f"{where}: the {role} could be any of the columns {', '.join(rivals)}. "
@@ -136,7 +136,7 @@ class RoleFinder:
             others = [column for column in free if column not in (*labels, *found["system"])]
             if has & {"input", "text"}:
                 return system | self._classified(pick("input" if "input" in has else "text"), labels, where)
-            if len(others) == 1 and not _ROW_NUMBER.fullmatch(others[0]):
+            if len(others) == 1 and not ROW_NUMBER.fullmatch(others[0]):
                 return system | self._classified((others[0],), labels, where)
         known = {role: (*chosen.get(role, ()), *found[role], "")[0] for role in has & {"input", "output"}}
         unused = [name for name in free if name not in (*found["input"], *found["output"], *found["system"])]

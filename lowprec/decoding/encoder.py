@@ -10,7 +10,7 @@ from lowprec.chat.prompts import read_prompt
 from lowprec.chat.templates import check_text
 from lowprec.data.texts import PAIR_JOINER, Encoded
 from lowprec.decoding.generation import Generation
-from lowprec.decoding.replies import Question, Reply, as_questions, split_keys
+from lowprec.decoding.replies import Question, Reply, split_keys
 from lowprec.encoders.runtime import Embedder
 from lowprec.errors import ConfigError
 from lowprec.labels.calibration import check_precision
@@ -18,6 +18,8 @@ from lowprec.labels.classification import Classification, Outputs
 from lowprec.labels.head import LabelHead
 from lowprec.models.encoder_source import AnyEncoder
 from lowprec.notices import notice, notice_once
+from lowprec.predicting.frames import predict_table
+from lowprec.readers.frames import rows_of
 from lowprec.readers.json_files import as_record
 from lowprec.training_info.info import TrainingInfo
 from lowprec.training_info.prompter import Prompter
@@ -110,7 +112,7 @@ class EncoderModel:
         """float32 [texts, width], pooled as the model's files say. `kind` chooses the prompt: document or query."""
         if isinstance(texts, str):
             return self.embed([texts], kind)[0]
-        texts, cut = _checked(as_questions(texts)), 0
+        texts, cut = _checked(rows_of(texts)), 0
         parts = [self.embed_tokens(self.tokenizer.encode([], kind))]
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
             encoded = self.tokenizer.encode(texts[start : start + _TEXTS_AT_ONCE], kind)
@@ -149,6 +151,10 @@ class EncoderModel:
         replies = [Reply.of_labels(answer) for answer in answers]
         return replies if generation.n == 1 else [[reply] * generation.n for reply in replies]
 
+    def predict(self, table: Any, **keys: Any) -> Any:
+        """A copy of a DataFrame, a Dataset or a list, with the columns that `tune run predict` adds."""
+        return predict_table(self, self._source.training_info, table, keys)
+
     def chat(self, prompt: Question, **keys: Any) -> Any:
         """The label, as a text that also has its `confidence`, `probabilities` and `needs_review`."""
         if self._read(prompt, None, "The prompt") is None:
@@ -166,8 +172,8 @@ def with_pairs(texts: Any, pairs: Iterable[str | None] | None) -> Iterator[tuple
     """Each question with its second text, if it has one, and its name for a message."""
     if isinstance(texts, str | dict) or isinstance(pairs, str):
         raise ConfigError("Give a list of texts. For one, use chat.")
-    questions = list(as_questions(texts))
-    seconds: list[Any] = [None] * len(questions) if pairs is None else [each or "" for each in as_questions(pairs)]
+    questions = list(rows_of(texts))
+    seconds: list[Any] = [None] * len(questions) if pairs is None else [each or "" for each in rows_of(pairs)]
     if len(seconds) != len(questions):
         raise ConfigError(f"There are {len(questions):,} texts and {len(seconds):,} pairs. Give one for each.")
     return ((question, seconds[row], f"Text {row + 1}") for row, question in enumerate(questions))

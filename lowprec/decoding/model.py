@@ -10,7 +10,7 @@ from lowprec.decoding.answers import Answer
 from lowprec.decoding.backends import load_for_decoding
 from lowprec.decoding.decoder import Decoder
 from lowprec.decoding.encoder import EncoderModel
-from lowprec.decoding.replies import Question, Reply, as_questions, split_keys
+from lowprec.decoding.replies import Question, Reply, split_keys
 from lowprec.decoding.request import check_prompt
 from lowprec.decoding.sampling import Sampling
 from lowprec.errors import ConfigError
@@ -19,6 +19,9 @@ from lowprec.models.source import Source
 from lowprec.notices import notice
 from lowprec.paths import at_revision
 from lowprec.precision import get_device, get_dtype
+from lowprec.predicting.frames import predict_table
+from lowprec.readers.frames import rows_of
+from lowprec.training_info.info import TrainingInfo
 from lowprec.training_info.prompter import Prompter
 
 
@@ -50,10 +53,14 @@ class Model:
         """What `chat` gives for each of `prompts`, or for each row of a table. A blank one gets an empty answer."""
         if isinstance(prompts, str | dict) or batch_size < 1:
             raise ConfigError("batch takes a list of prompts, and a batch_size of at least 1. For one, use chat.")
-        asked = self._prepare(as_questions(prompts), keys)
+        asked = self._prepare(rows_of(prompts), keys)
         if blank := [number for number, prompt in enumerate(asked, 1) if not prompt.ids]:
             notice(f"{len(blank):,} prompt(s), such as number {blank[0]}, are blank, and get an empty answer.")
         return self._replies(asked, batch_size)
+
+    def predict(self, table: Any, **keys: Any) -> Any:
+        """A copy of a DataFrame, a Dataset or a list, with the columns that `tune run predict` adds."""
+        return predict_table(self, self._source.training_info if self._as_trained else TrainingInfo(), table, keys)
 
     def _replies(self, prompts: list[Prompt], batch_size: int) -> list[Any]:
         decoder, blank = self._decoder, [Answer("", "")] * self._decoder.form.n

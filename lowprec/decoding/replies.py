@@ -1,6 +1,5 @@
 """What goes into a loaded model's methods, and what comes back, whatever its kind."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from lowprec.chat.tool_calls import Call
@@ -38,16 +37,6 @@ class Reply(str):
         reply.confidence, reply.probabilities = answer.confidence, answer.probabilities
         reply.needs_review = answer.needs_review
         return reply
-
-
-def as_questions(prompts: Any) -> Iterable[Question]:
-    """Iterating over a table of pandas, Polars or Arrow would give its columns."""
-    if hasattr(prompts, "iloc") and hasattr(prompts, "columns"):
-        return prompts.astype(object).where(prompts.notna(), None).rename(columns=str).to_dict("records")
-    for method in ("to_dicts", "to_pylist"):
-        if hasattr(prompts, method):
-            return getattr(prompts, method)()
-    return prompts.astype(object).where(prompts.notna(), None) if hasattr(prompts, "iloc") else prompts
 
 
 def split_keys(keys: dict[str, Any]) -> tuple[Generation, dict[str, Any]]:

@@ -19,6 +19,7 @@ from lowprec.data.json_answers import may_be_json, split_reasoning
 from lowprec.decoding.answers import Answer
 from lowprec.errors import ConfigError, RunError
 from lowprec.paths import user_path
+from lowprec.scoring.fields import field_f1, fields_of
 from lowprec.scoring.functions import TrlFunction, has_trl_form, import_file
 from lowprec.scoring.label_stats import OVERALL, label_set, micro_f1
 from lowprec.scoring.numbers import Number, final_number
@@ -162,6 +163,7 @@ METRICS = {
         Metric("number", _same_number, _number),
         Metric("f1", _word_overlap),
         Metric("tool_call", _same_calls),
+        Metric("field_f1", lambda answer, case: field_f1([(case.expected, answer.content)]), fields_of),
         *(Metric(name, _label_overlap) for name in OVERALL),
     )
 }

@@ -1,23 +1,20 @@
 """suspects.csv: the training rows whose labels are likeliest to be wrong."""
 
 import collections
-import csv
-import io
-import json
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from lowprec.chat.messages import is_missing
 from lowprec.scoring.label_stats import label_set
 from lowprec.scoring.scores import Scores
 from lowprec.storage import whole_file
+from lowprec.writers.added import as_cell
+from lowprec.writers.tables import write_csv
 
 SUSPECTS_FILE = "suspects.csv"
 Suspect = dict[str, Any]
 _OURS = ("prediction", "confidence", "label_probability", "reason", "row")
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def find_suspects(scores: Scores, questions: np.ndarray) -> list[Suspect]:
@@ -39,23 +36,10 @@ def find_suspects(scores: Scores, questions: np.ndarray) -> list[Suspect]:
     return sorted(suspects, key=lambda suspect: suspect["label_probability"])
 
 
-def _cell(value: Any) -> Any:
-    """A spreadsheet would run text that begins as a formula does, unless an apostrophe comes first."""
-    if is_missing(value):
-        return ""
-    if isinstance(value, list | dict):
-        return json.dumps(value, ensure_ascii=False, default=str)
-    return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS) else value
-
-
 def write_suspects(folder: Path, suspects: list[Suspect]) -> None:
     columns = [*dict.fromkeys(name for row in suspects for name in row if name not in _OURS), *_OURS]
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(map(_cell, columns))
-    for row in suspects:
-        rounded = row | {name: f"{row[name]:.4g}" for name in ("confidence", "label_probability")}
-        writer.writerow(_cell(rounded.get(name)) for name in columns)
+    rounded = [row | {name: round(row[name], 4) for name in ("confidence", "label_probability")} for row in suspects]
+    rows: list[list[Any]] = [columns, *([row.get(name) for name in columns] for row in rounded)]
+    is_ascii = all(as_cell(cell).isascii() for row in rows for cell in row)
     with whole_file(folder / SUSPECTS_FILE) as file:
-        content = text.getvalue()  # Excel reads UTF-8 only after a byte order mark
-        file.write(content.encode("utf-8" if content.isascii() else "utf-8-sig", errors="backslashreplace"))
+        write_csv(file, rows, encoding="utf-8" if is_ascii else "utf-8-sig")  # by the mark, Excel knows UTF-8

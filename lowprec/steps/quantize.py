@@ -26,6 +26,7 @@ from lowprec.decoding.encoder import EncoderModel, head_outputs
 from lowprec.encoders.gguf_file import write_encoder
 from lowprec.encoders.modules import to_metadata
 from lowprec.errors import ConfigError
+from lowprec.export.card import write_card
 from lowprec.export.files import announce_file, check_exportable, write_gguf, write_modelfile
 from lowprec.labels.fitting import unit
 from lowprec.models import open_model
@@ -171,6 +172,11 @@ class Quantization:
         if self._scorer:
             report |= self._scorer.score(load_for_decoding(written, self.device, self.dtype), output.path).summary()
         return report | {"seconds": time.perf_counter() - self._began}
+
+    def write_report(self, report: dict[str, Any], output: Output) -> None:
+        """Write report.json and the model card."""
+        write_card(output.path, self.source, report)
+        output.write_report(report)
 
     def print_summary(self, report: dict[str, Any], output: Output) -> None:
         size = f"{report['bytes'] / 1e6:.1f} MB, {report['bits_per_weight']:.2f} bits per weight"

@@ -56,7 +56,7 @@ class Footprint:
         budget = max(budget, work.longest_example)
         tokens = work.largest_step if cfg.optimizer_in_bwd else min(budget, work.largest_step)
         on_cpu, (chunk, part) = kind_of(self._device).is_cpu, logit_budgets(self._device)
-        fused = on_cpu or (kind_of(self._device).triton and gpu.installed())
+        fused = on_cpu or gpu.runs_on(self._device)
         model = self._blueprint.source.size
         block = max(layer.kept_for_backward(fused) for layer in model.layers)
         if cfg.enable_activation_checkpointing:  # only each layer's input

@@ -6,6 +6,7 @@ import torch
 
 from lowprec.config.output import Output
 from lowprec.distributed.world import World
+from lowprec.export.card import write_card
 from lowprec.export.files import write_gguf, write_modelfile
 from lowprec.kernels import kernel_set
 from lowprec.nn.lora import as_merged
@@ -157,5 +158,6 @@ def _write(
         history.scores,
         history.answers,
     )
+    write_card(output.path, run.source, report)
     output.write_report(report)
     return report

@@ -23,7 +23,8 @@ from lowprec.kernels import gpu, kernel_set
 from lowprec.models.source import ModelSource
 from lowprec.notices import notice
 from lowprec.patching.accelerate import compile_layer
-from lowprec.precision import dtype_name, dtype_support
+from lowprec.precision import dtype_name
+from lowprec.precision.dtype import instead_of_fp16
 from lowprec.precision.kinds import kind_of
 from lowprec.scoring.scorer import BaseScorer
 from lowprec.trainable.base import Trainable
@@ -97,7 +98,7 @@ class Run:
         self.blueprint = Blueprint(source, cfg.lora, cfg.qat.format if cfg.qat else None)
         self.checkpoint = find_checkpoint(cfg.resume_from_checkpoint, cfg.output_dir)
         if self.checkpoint and self._may_leave_fp16 and self.checkpoint.state["identity"]["dtype"] != "fp16":
-            self.dtype = self._instead_of_fp16()
+            self.dtype = instead_of_fp16(self.device)
         self._check_settings()
         self._rounds_base = not self.checkpoint and wants_gptq(self.blueprint)
         self._decoding = LiveDecoding(self.blueprint, device, self.dtype, self.strategy == "fsdp")
@@ -284,7 +285,7 @@ class Run:
             )
         if cfg.enable_activation_checkpointing and not self.blueprint.can_recompute:
             raise ConfigError("transformers has no activation checkpointing for this model. Remove that setting.")
-        if cfg.compile and kind_of(self.device).triton and not gpu.installed():
+        if cfg.compile and kind_of(self.device).triton and not gpu.runs_on(self.device):
             raise ConfigError("compile=true needs a working Triton on this GPU. Remove that setting.")
         for key in ("run_val_every_n_steps", "keep_best", "patience"):
             if getattr(cfg, key) and self.validation is None:
@@ -362,9 +363,6 @@ class Run:
     def _may_leave_fp16(self) -> bool:
         return self.dtype == torch.float16 and self.cfg.dtype.strip().lower() == "auto"
 
-    def _instead_of_fp16(self) -> torch.dtype:
-        return torch.float32 if dtype_support("bf16", self.device).level == "unsupported" else torch.bfloat16
-
     def load_model(self) -> Trainable:
         """The model, transformed as the config asks, with the checkpoint's weights when resuming."""
         cfg, checkpoint = self.cfg, self.checkpoint.path if self.checkpoint else None
@@ -379,7 +377,7 @@ class Run:
             if not self._may_leave_fp16:
                 raise SharedError("This model's forward pass overflows fp16. Use dtype=bf16 or dtype=fp32.")
             del model
-            self.dtype = self._instead_of_fp16()
+            self.dtype = instead_of_fp16(self.device)
             self._identity = None
             self._decoding.dtype = self.dtype
             notice(f"This model's forward pass overflows fp16, so dtype=auto trains it in {dtype_name(self.dtype)}.")

@@ -6,6 +6,7 @@ from dataclasses import replace
 from lowprec.chat.messages import Conversation, own_system
 from lowprec.data.column_templates import input_frame
 from lowprec.data.config import QUESTION_FIELD, ROLES, DatasetConfig, Template
+from lowprec.data.corrections import with_corrections
 from lowprec.data.forms.base import Continuation
 from lowprec.data.forms.table import FORMS
 from lowprec.data.hub import read_hub
@@ -26,7 +27,7 @@ def _first_record(cfg: DatasetConfig, expected: frozenset[str]) -> Record | None
     """None for text files, and for a source with no records."""
     files = list_files(cfg.source, cfg.split).files
     if files and suffix(files[0]) not in TEXT_SUFFIXES:
-        records = read_records(files[0], expected, cfg.name)
+        records = with_corrections(read_records(files[0], expected, cfg.name), cfg)
     elif not files and is_hub_name(cfg.source):
         records = read_hub(cfg)
     else:

@@ -24,4 +24,4 @@ def as_cell(value: Any) -> str:
     """As a spreadsheet would spell it."""
     if value is None or isinstance(value, str):
         return value or ""
-    return str(value).upper() if isinstance(value, bool) else json.dumps(value, ensure_ascii=False)
+    return str(value).upper() if isinstance(value, bool) else json.dumps(value, ensure_ascii=False, default=str)

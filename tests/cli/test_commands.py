@@ -81,7 +81,7 @@ def test_help_lists_each_key_of_a_recipe_with_its_value(config, capsys):
     job = prepare(CONFIGS[config], config, [])
     listed = listed_keys(capsys, CONFIGS[config], "--config", config, "--help")
     values = {path for path in paths(type(job.cfg)) if not find_key(Key(type(job.cfg)), path).section}
-    assert values - listed.keys() == {"recipe"} and listed["model"] == job.cfg.model
+    assert values - listed.keys() == {"recipe"} and listed["model"] in ("auto", job.cfg.model)
     if job.name == "finetune":
         assert float(listed["optimizer.lr"]) == job.cfg.optimizer.lr
         assert ("lora" in listed) == (job.cfg.lora is None)

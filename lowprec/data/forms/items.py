@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from lowprec.data.corrections import with_corrections
 from lowprec.data.forms.base import Reading
 from lowprec.data.hub import read_hub
 from lowprec.data.summary import Summary
@@ -29,4 +30,4 @@ def read_items(reading: Reading, summary: Summary) -> Iterator[tuple[str, Any]]:
         if suffix(path) in TEXT_SUFFIXES and reading.form.takes_documents:
             yield str(path), path
         else:
-            yield from reader.read(read_records(path, reader.expected, cfg.name))
+            yield from reader.read(with_corrections(read_records(path, reader.expected, cfg.name), cfg))

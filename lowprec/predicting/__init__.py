@@ -1,0 +1,1 @@
+"""Answer each row of a table, for `tune run predict` and `model.predict`."""
