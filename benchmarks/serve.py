@@ -6,6 +6,7 @@ fairness     a short request's first token, alone and beside 16 prompts of 2,000
 soak         2,000 requests, among them malformed ones, hang-ups, half-sent bodies and readers that stall
 fuzz         nearly right bodies and schemas, as in the tests but more of them; it needs hypothesis
 constraints  decoding with 77 choices or a schema, against as many free tokens
+classify     /v1/classify with 16 clients against the same model's classify in Python; --model is a classifier
 
 BANKING77 is a folder with that dataset's test.csv. A model that is no GGUF is first rounded to Q4_0, and `tiny` is a
 random one.
@@ -30,6 +31,7 @@ from urllib.parse import urlsplit
 import psutil
 import torch
 
+import lowprec
 from benchmarks.kernels import race
 from benchmarks.random_models import SMALL
 from benchmarks.servers import lowprec_server, post
@@ -162,6 +164,32 @@ def fairness(path, rows, args):
     return True
 
 
+def classify(path, rows, args):
+    model, texts = lowprec.load(path), [row["text"] for row in rows[: args.requests]]
+    expected, are_right = [answer.text for answer in model.classify(texts)], []
+    with lowprec_server(path) as (url, _), ThreadPoolExecutor(CLIENTS) as pool:
+
+        def client(own, at_once):
+            labels = []
+            with contextlib.closing(http.client.HTTPConnection(urlsplit(url).netloc, timeout=300)) as connection:
+                for start in range(0, len(own), at_once):
+                    connection.request(
+                        "POST", "/v1/classify", json.dumps({"input": own[start : start + at_once]}).encode()
+                    )
+                    labels += [item["label"] for item in json.load(connection.getresponse())["data"]]
+            return labels
+
+        def ask(at_once):
+            heard = pool.map(lambda number: client(texts[number::CLIENTS], at_once), range(CLIENTS))
+            are_right.append(list(heard) == [expected[number::CLIENTS] for number in range(CLIENTS)])
+
+        seconds = race([lambda: model.classify(texts), lambda: ask(1), lambda: ask(32)], args.rounds)
+    print("| Way | Texts/s | Share |\n|---|---|---|")
+    for name, each in zip(("In Python", "One text a request", "32 texts a request"), seconds, strict=True):
+        print(f"| {name} | {len(texts) / each:.0f} | {seconds[0] / each:.0%} |")
+    return all(are_right)
+
+
 def fuzz(path, rows, args):
     import hypothesis
 
@@ -292,7 +320,7 @@ def constraints(path, rows, args):
 
 
 def main():
-    parts = {part.__name__: part for part in (clients, throughput, fairness, soak, fuzz, constraints)}
+    parts = {part.__name__: part for part in (clients, throughput, fairness, soak, fuzz, classify, constraints)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("part", choices=parts)
     parser.add_argument("banking77", type=Path)
@@ -306,7 +334,7 @@ def main():
         random.Random(0).shuffle(rows := list(csv.DictReader(file)))
     with tempfile.TemporaryDirectory() as folder:
         path = str(tiny_model(folder)) if args.model == "tiny" else args.model
-        if not path.endswith(".gguf"):
+        if not path.endswith(".gguf") and args.part != "classify":
             source, path = open_model(path), str(Path(folder, "model.gguf"))
             write_gguf(Path(path), source, read_weights(source), "q4_0")
         if not parts[args.part](path, rows, args):

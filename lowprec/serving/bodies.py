@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import ErrorDetails, from_json
 
 from lowprec.chat.messages import MAX_MESSAGES
@@ -213,6 +213,17 @@ class ResponsesBody(_Conversing):
 
 class ClassifyBody(Body):
     input: str | Annotated[list[str], Field(min_length=1, max_length=MAX_INPUTS, fail_fast=True)]
+
+    @field_validator("input", mode="before")
+    @classmethod
+    def _is_no_ids(cls, given: Any) -> Any:
+        if isinstance(given, list) and given and isinstance(given[0], int | list):
+            raise ValueError("must be texts, not token ids. In LangChain, set check_embedding_ctx_length=False")
+        return given
+
+    @property
+    def texts(self) -> list[str]:
+        return [self.input] if isinstance(self.input, str) else self.input
 
 
 class EmbeddingsBody(ClassifyBody):

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import json
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from http import HTTPStatus
 from typing import Any, TypeVar
 
@@ -24,6 +24,7 @@ Result = TypeVar("Result")
 Endpoint = Callable[["Exchange"], Awaitable[Response]]
 
 _PIECE_BYTES = 2**16
+_SMALL_BYTES = 2**12
 
 
 def json_response(value: Any, status: int = HTTPStatus.OK) -> Response:
@@ -31,7 +32,7 @@ def json_response(value: Any, status: int = HTTPStatus.OK) -> Response:
     return Response(json.dumps(value), status, media_type="application/json")
 
 
-def stream_response(events: AsyncIterator[str] | Iterator[str]) -> Response:
+def stream_response(events: AsyncIterator[str]) -> Response:
     return StreamingResponse(events, headers={"Cache-Control": "no-cache"}, media_type="text/event-stream")
 
 
@@ -87,8 +88,11 @@ class Exchange:
         """So many beside its body."""
         self.ticket.hold_bytes(self._body_bytes + count)
 
-    async def read(self, kind: type[Parsed], prepare: Callable[[Parsed], Result]) -> Result:
-        """What `prepare` makes of the body, off the event loop. A request takes a place only once its body is whole."""
+    async def read(self, kind: type[Parsed], prepare: Callable[[Parsed], Result], is_quick: bool = False) -> Result:
+        """What `prepare` makes of the body. A request takes a place only once its body is whole.
+
+        It runs off the event loop, unless it `is_quick` and the body is small.
+        """
         body = await self._body()
         self.ticket.hold_answers(1)
         self._body_bytes = PARSED_BYTES * len(body)
@@ -104,6 +108,8 @@ class Exchange:
                 notice_once(f"A request's {name} is not used.")
             return prepare(parsed)
 
+        if is_quick and len(body) <= _SMALL_BYTES:
+            return parse()
         prepared = await in_thread(parse)  # to its end even after a hang-up, since it holds memory until then
         if self.hang_up.done():
             raise ClientDisconnect

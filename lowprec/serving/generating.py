@@ -1,15 +1,23 @@
-"""The endpoints of a model that generates text."""
+"""Serving a model that generates text."""
 
 import asyncio
 import contextlib
 import functools
+import threading
 import time
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
+import torch
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
+from lowprec.decoding.backends import load_for_decoding
+from lowprec.decoding.backends.base import Backend
+from lowprec.decoding.engine import LOG_PROB_CHUNK, Engine
+from lowprec.decoding.json_grammar import MATCHER_BYTES
+from lowprec.decoding.schema_limits import COMPILING_BYTES
+from lowprec.models.source import ModelSource
 from lowprec.serving.answers import Answers
 from lowprec.serving.bodies import ChatBody, CompletionBody, Generating, ResponsesBody
 from lowprec.serving.exchange import Endpoint, Exchange, in_thread, json_response, stream_response
@@ -18,19 +26,36 @@ from lowprec.serving.logprobs import LogprobWriter
 from lowprec.serving.refusal import as_refusal
 from lowprec.serving.replies import ChatReply, CompletionReply, Reply
 from lowprec.serving.responses import ResponseReply
+from lowprec.serving.settings import ServerConfig
 from lowprec.serving.worker import Progress, Worker
 
 _STEPS_A_WRITE = 64  # before other requests get the event loop
+_LOGIT_COPIES = 3  # as they are capped, normalized and sampled
 
 
-class Generator:
-    def __init__(self, name: str, reader: JobReader, worker: Worker, logprobs: LogprobWriter) -> None:
-        self._name, self._worker, self._logprobs = name, worker, logprobs
-        self.endpoints: dict[str, Endpoint] = {
-            "/chat/completions": functools.partial(self._answer, ChatBody, reader.chat, ChatReply),
-            "/completions": functools.partial(self._answer, CompletionBody, reader.completion, CompletionReply),
-            "/responses": functools.partial(self._answer, ResponsesBody, reader.response, ResponseReply),
+class LanguageService:
+    def __init__(self, cfg: ServerConfig, source: ModelSource) -> None:
+        self._cfg, self._source, self._reader = cfg, source, JobReader(cfg, source)
+        self._logprobs = LogprobWriter(source.tokenizer)
+
+    def peak_bytes(self, dtype: torch.dtype) -> int:
+        places = self._cfg.batch_size + 1  # with the spare one
+        # Beside those, the engine holds a cached prefix, and the old copy of a cache that is growing.
+        model = self._source.inference_bytes(dtype, (places + 2) * self._reader.context)
+        logits = _LOGIT_COPIES * max(places, LOG_PROB_CHUNK) * self._source.embedding_rows * torch.float32.itemsize
+        return model + logits + places * MATCHER_BYTES + COMPILING_BYTES
+
+    def load(self, device: torch.device, dtype: torch.dtype) -> Backend:
+        return load_for_decoding(self._source, device, dtype)
+
+    def start(self, model: Backend) -> tuple[dict[str, Endpoint], Callable[[threading.Event], None]]:
+        self._worker = Worker(Engine(model, self._source.tokenizer, self._cfg.batch_size, chunked_prefill=True))
+        endpoints: dict[str, Endpoint] = {
+            "/responses": functools.partial(self._answer, ResponsesBody, self._reader.chat, ResponseReply),
+            "/chat/completions": functools.partial(self._answer, ChatBody, self._reader.chat, ChatReply),
+            "/completions": functools.partial(self._answer, CompletionBody, self._reader.completion, CompletionReply),
         }
+        return endpoints, self._worker.run
 
     async def _answer(
         self, kind: type[Generating], read: Callable[[Any], Job], form: type[Reply], exchange: Exchange
@@ -38,7 +63,7 @@ class Generator:
         answers = await exchange.read(kind, lambda body: Answers(read(body), self._logprobs))
         exchange.hold_bytes(answers.job.bytes)
         exchange.ticket.hold_answers(answers.job.size)
-        reply, steps = form(answers.job.body, self._name, answers.job.size), self._submit(answers, exchange)
+        reply, steps = form(answers.job.body, self._cfg.model, answers.job.size), self._submit(answers, exchange)
         if answers.job.body.stream:
             return stream_response(_events(reply, answers, steps, exchange))
         endings = [ending async for several in steps for ending in several]

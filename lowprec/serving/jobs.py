@@ -19,20 +19,16 @@ from lowprec.notices import notice_once
 from lowprec.serving.bodies import (
     ChatBody,
     CompletionBody,
-    Function,
     Generating,
     Json,
-    ResponseFormat,
     ResponsesBody,
-    ToolChoice,
 )
-from lowprec.serving.items import as_messages
+from lowprec.serving.chats import UNCONSTRAINED, Chat, constraint_keys, offered_tools
 from lowprec.serving.refusal import Refusal
 from lowprec.serving.settings import ServerConfig
 from lowprec.training_info.prompter import Prompter
 
 _SEEDS = 2**63
-_UNCONSTRAINED = {"choices": ["any"], "json_schema": None}
 _NO_ARGUMENTS = {"additionalProperties": False}
 _USUAL_NEW_TOKENS = 1024
 # What Python holds for each, from the engine's record of it to its JSON.
@@ -83,20 +79,6 @@ class Job:
         return requests
 
 
-@dataclass
-class _Chat:
-    """What a chat request and a Responses request both come to."""
-
-    body: ChatBody | ResponsesBody
-    messages: list[Any]
-    tools: list[tuple[Function, Json]]  # each also as the template is to show it
-    response_format: ResponseFormat | None
-    longest: int | None
-    effort: str | None
-    top_log_probs: int | None
-    continues: bool = False
-
-
 class JobReader:
     """Checks and tokenizes requests to one model, on any thread. A fault raises Refusal or ConfigError."""
 
@@ -110,34 +92,11 @@ class JobReader:
         self._defaults = Generation(**defaults)
         self._defaults.for_model(source, cfg.as_trained).form(source)  # which checks the keys
 
-    def chat(self, body: ChatBody) -> Job:
-        if body.top_logprobs and not body.logprobs:
-            raise Refusal("top_logprobs needs logprobs to be true.", param="top_logprobs")
-        if body.add_generation_prompt is body.continue_final_message:
-            message = "add_generation_prompt must be false with continue_final_message, and true without it."
-            raise Refusal(message, param="add_generation_prompt")
-        tools = [(tool.function, given) for tool, given in zip(body.tools, body.given_tools, strict=True)]
-        longest = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
-        top_log_probs = (body.top_logprobs or 0) if body.logprobs else None
-        chat = _Chat(body, body.messages, tools, body.response_format, longest, body.reasoning_effort, top_log_probs)
-        return self._chat(dataclasses.replace(chat, continues=body.continue_final_message), "messages")
-
-    def response(self, body: ResponsesBody) -> Job:
-        shown = {"name", "description", "parameters"}
-        tools: list[tuple[Function, Json]] = [
-            (tool, {"type": "function", "function": tool.model_dump(include=shown, exclude_none=True)})
-            for tool in body.tools
-        ]
-        top_log_probs = (body.top_logprobs or 0) if "message.output_text.logprobs" in body.include else None
-        messages, effort = as_messages(body.input, body.instructions), body.reasoning.effort
-        chat = _Chat(body, messages, tools, body.text.format, body.max_output_tokens, effort, top_log_probs)
-        return self._chat(chat, "input")
-
     def completion(self, body: CompletionBody) -> Job:
         given: Any = body.prompt
         given = [given] if isinstance(given, str) or not given or type(given[0]) is int else given
         longest = 1 if body.max_tokens == 0 else body.max_tokens
-        generation = self._generation(body, _constraint(body.response_format), longest, chat=False)
+        generation = self._generation(body, constraint_keys(body.response_format), longest, chat=False)
         if body.best_of not in (None, 1, generation.n):
             raise Refusal("best_of is not supported by this server. Leave it out.", param="best_of")
         self._check_size(len(given) * generation.n)  # before the work of tokenizing them
@@ -148,18 +107,18 @@ class JobReader:
         texts = (each if isinstance(each, str) else self._source.tokenizer.decode(each) for each in given)
         return dataclasses.replace(job, echoes=list(texts) if body.echo else None, writes=body.max_tokens != 0)
 
-    def _chat(self, chat: _Chat, param: str) -> Job:
-        body, source = chat.body, self._source
-        offered, must_call = _offered(body.tool_choice, chat.tools)
+    def chat(self, body: ChatBody | ResponsesBody) -> Job:
+        chat, source, param = Chat.of(body), self._source, "messages" if isinstance(body, ChatBody) else "input"
+        offered, must_call = offered_tools(body.tool_choice, chat.tools)
         functions = {
             function.name: {"parameters": function.parameters or _NO_ARGUMENTS, "strict": function.strict}
             for function, _ in offered
         }
-        keys = _constraint(chat.response_format)
+        keys = constraint_keys(chat.response_format)
         if arguments := self._effort_arguments(chat.effort) | body.chat_template_kwargs:
             keys["template_args"] = (self._defaults.template_args or {}) | arguments
         if must_call:
-            keys |= _UNCONSTRAINED | {"stop": None, "min_new_tokens": 0}
+            keys |= UNCONSTRAINED | {"stop": None, "min_new_tokens": 0}
         generation = self._generation(body, keys, chat.longest, chat=True)
         self._check_size(generation.n)
 
@@ -276,30 +235,6 @@ class JobReader:
 
 def _too_long(error: PromptTooLong, param: str) -> Refusal:
     return Refusal(str(error), param=param, code="context_length_exceeded")
-
-
-def _constraint(given: ResponseFormat | None) -> Json:
-    """The keys of `Generation` that it stands for."""
-    if given is None:
-        return {}
-    if given.type == "text":
-        return dict(_UNCONSTRAINED)
-    named = given.json_schema if given.type == "json_schema" else None
-    return _UNCONSTRAINED | {"json_schema": named.schema_ if named else {"type": "object"}}
-
-
-def _offered(choice: str | ToolChoice, tools: list[tuple[Function, Json]]) -> tuple[list[tuple[Function, Json]], bool]:
-    """The tools that `tool_choice` leaves the model, and whether it must call one."""
-    if isinstance(choice, str):
-        names, must_call = [function.name for function, _ in tools if choice != "none"], choice == "required"
-    elif allowed := choice.allowed_tools:
-        names, must_call = [each.name or "" for each in allowed.tools], allowed.mode == "required"
-    else:
-        names, must_call = [choice.name or ""], True
-    if (must_call and not names) or set(names) - {function.name for function, _ in tools}:
-        message = "tool_choice must be auto or none or, with tools, required or the functions of some of them."
-        raise Refusal(message, param="tool_choice")
-    return [tool for tool in tools if tool[0].name in names], must_call
 
 
 def _forcing_a_call(prompt: Prompt, form: AnswerForm, tools: dict[str, Json]) -> tuple[Prompt, AnswerForm]:

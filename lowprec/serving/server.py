@@ -4,29 +4,41 @@ import contextlib
 import importlib.util
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import torch
 
-from lowprec.decoding.backends import load_for_decoding
-from lowprec.decoding.backends.base import Backend
-from lowprec.decoding.engine import LOG_PROB_CHUNK, Engine
-from lowprec.decoding.json_grammar import MATCHER_BYTES
-from lowprec.decoding.schema_limits import COMPILING_BYTES
 from lowprec.errors import ConfigError
+from lowprec.models.encoder_source import AnyEncoder
 from lowprec.models.source import ModelSource
 from lowprec.notices import notice
 from lowprec.serving.access import Access, open_listener
-from lowprec.serving.jobs import JobReader
-from lowprec.serving.logprobs import LogprobWriter
 from lowprec.serving.settings import ServerConfig
 from lowprec.serving.signals import StopSignals
-from lowprec.serving.worker import Worker
 
 _EXTRA = ("starlette", "uvicorn", "prometheus_client")
-_LOGIT_COPIES = 3  # as they are capped, normalized and sampled
+
+
+class _Service(Protocol):
+    """What serving one kind of model takes. Making one checks the keys."""
+
+    def peak_bytes(self, dtype: torch.dtype) -> int:
+        """Beside `max_held_bytes`."""
+
+    def load(self, device: torch.device, dtype: torch.dtype) -> Any: ...
+
+    def start(self, model: Any) -> tuple[dict[str, Any], Callable[[threading.Event], None]]:
+        """The endpoints by their paths, and the loop that runs the model until the event is set."""
+
+
+def _service(cfg: ServerConfig, source: Any) -> _Service:
+    from lowprec.serving.encoding import EncoderService  # these need the extra
+    from lowprec.serving.generating import LanguageService
+
+    by_kind: dict[str, Callable[..., _Service]] = {"causal_lm": LanguageService, "encoder": EncoderService}
+    return by_kind[source.kind](cfg, source)
 
 
 class Server:
@@ -34,29 +46,27 @@ class Server:
 
     Config: TypeAlias = ServerConfig
 
-    def __init__(self, cfg: ServerConfig, source: ModelSource, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, cfg: ServerConfig, source: ModelSource | AnyEncoder, device: torch.device, dtype: torch.dtype
+    ) -> None:
         cfg.check()
         if not all(map(importlib.util.find_spec, _EXTRA)):
             raise ConfigError(f"serve needs {', '.join(_EXTRA)}. Install them with: pip install 'lowprec[serve]'")
         if cfg.output_dir is not None:
             notice("output_dir is not used: serve writes no files.")
         self._cfg, self.source, self.device, self.dtype = cfg, source, device, dtype
-        self._reader = JobReader(cfg, source)
+        self._service = _service(cfg, source)
         self._listening: tuple[socket.socket, Access] | None = None
         self._stopping = threading.Event()
         self._signals = StopSignals(self._stopping)
 
     def facts(self) -> dict[str, Any]:
         """What `tune validate` prints. The peak holds whatever is asked, within the server's limits."""
-        places = self._cfg.batch_size + 1  # with the spare one
-        # Beside those, the engine holds a cached prefix, and the old copy of a cache that is growing.
-        model = self.source.inference_bytes(self.dtype, (places + 2) * self._reader.context)
-        logits = _LOGIT_COPIES * max(places, LOG_PROB_CHUNK) * self.source.embedding_rows * torch.float32.itemsize
-        requests = self._cfg.max_held_bytes + places * MATCHER_BYTES + COMPILING_BYTES
-        return {"parameters": self.source.parameter_count, "peak_memory_bytes": model + logits + requests}
+        peak = self._service.peak_bytes(self.dtype) + self._cfg.max_held_bytes
+        return {"parameters": self.source.parameter_count, "peak_memory_bytes": peak}
 
-    def load_model(self) -> Backend:
-        return load_for_decoding(self.source, self.device, self.dtype)
+    def load_model(self) -> Any:
+        return self._service.load(self.device, self.dtype)
 
     @contextlib.contextmanager
     def listen(self) -> Iterator[str]:
@@ -68,17 +78,14 @@ class Server:
                 notice(f"host={self._cfg.host} lets in other machines, so clients need this API key: {access.made_key}")
             yield f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
 
-    def run(self, model: Backend) -> None:
+    def run(self, model: Any) -> None:
         """Answer until `stop`. Ctrl-C and SIGTERM raise KeyboardInterrupt."""
         from lowprec.serving.api import Api  # these need the extra
         from lowprec.serving.connection import HttpServer
-        from lowprec.serving.generating import Generator
 
         if self._listening is None:
             raise RuntimeError("Call run within `with server.listen()`")
-        (listener, access), tokenizer = self._listening, self.source.tokenizer
-        worker = Worker(Engine(model, tokenizer, self._cfg.batch_size, chunked_prefill=True))
-        endpoints = Generator(self._cfg.model, self._reader, worker, LogprobWriter(tokenizer)).endpoints
+        (listener, access), (endpoints, run_model) = self._listening, self._service.start(model)
         api = Api(self._cfg, access, endpoints)
         http = HttpServer(api, self._cfg.client_timeout)
         with self._signals.deferred(), contextlib.closing(api.monitor), ThreadPoolExecutor(1) as serving:
@@ -86,7 +93,7 @@ class Server:
             served = serving.submit(http.run, [listener])
             served.add_done_callback(lambda _: self.stop())
             try:
-                worker.run(self._stopping)
+                run_model(self._stopping)
             finally:
                 http.should_exit = True
             served.result()
