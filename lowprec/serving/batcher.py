@@ -8,8 +8,12 @@ from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import Any
 
+from lowprec.kernels.dispatch import active_library
+from lowprec.kernels.threads import following_load
 from lowprec.serving.refusal import STOPPING, Refusal
 from lowprec.serving.worker import IDLE_SECONDS
+
+_LINGER_SECONDS = 0.003  # after a request, for the next of those that are expected
 
 Operation = Callable[[list[Any]], Sequence[Any]]  # from texts to a result for each
 
@@ -33,6 +37,7 @@ class Batcher:
         self._tokens = tokens
         self._new: queue.SimpleQueue[Order] = queue.SimpleQueue()
         self._orders: list[Order] = []
+        self._expected = 0  # orders: as many as there were around the last batch
 
     def add(self, order: Order) -> None:
         self._new.put(order)
@@ -52,11 +57,14 @@ class Batcher:
         new = []
         try:
             new.append(self._new.get(block=may_wait, timeout=IDLE_SECONDS))
+            # Clients that have just been answered are likely to ask again, and a fuller batch is quicker for all.
             while True:
-                new.append(self._new.get_nowait())
+                is_short = may_wait and len(new) < self._expected
+                new.append(self._new.get(block=is_short, timeout=_LINGER_SECONDS))
         except queue.Empty:
             # The one at the head keeps its turn, or a stream of new ones could pass it for good.
-            self._orders = [order for order in (*self._orders[:1], *new, *self._orders[1:]) if not order.is_cancelled]
+            orders = (*self._orders[:1], *new, *self._orders[1:])
+            self._orders = [order for order in orders if not order.is_cancelled]
 
     def _next_batch(self) -> list[tuple[Order, Any]]:
         operation, batch, tokens = self._orders[0].operation, [], 0
@@ -76,11 +84,13 @@ class Batcher:
         served = dict.fromkeys(order for order, _ in batch)
         self._orders = [order for order in self._orders if order not in served]
         try:
-            results = batch[0][0].operation([text for _, text in batch])
+            with following_load(active_library() is not None):
+                results = batch[0][0].operation([text for _, text in batch])
         except Exception as error:  # such as a lack of memory, which the next batch may not meet
             for order in served:
                 order.settle(None, error)
             return
+        self._expected = len(served) + self._new.qsize()
         for (order, _), result in zip(batch, results, strict=True):
             order.results.append(result)
         for order in served:
