@@ -96,7 +96,7 @@ def fetch_file(repo: str, name: str, folder: Path | None = None, token: str | No
         return Path(huggingface_hub.hf_hub_download(bare, name, revision=revision, local_dir=folder, token=token))
 
 
-def fetch_files(repo: str, folder: Path, names: list[str]) -> None:
+def fetch_files(repo: str, folder: Path, names: list[str], quietly: bool = False) -> None:
     """Download `names` into the cached `folder`, at the revision that it holds."""
-    with _explained(repo):
+    with _explained(repo), utils.disable_progress_bars() if quietly else contextlib.nullcontext():
         huggingface_hub.snapshot_download(split_revision(repo)[0], revision=folder.name, allow_patterns=names)

@@ -1,5 +1,6 @@
 """Paths and hub names as users type them."""
 
+import json
 import os
 from pathlib import Path
 
@@ -32,3 +33,13 @@ def at_revision(name: str, revision: str | None) -> str:
     if is_local(name):
         raise ConfigError(f"revision applies to a model on the hub, and {name} is local. Remove it.")
     return f"{split_revision(name)[0]}@{revision}"
+
+
+def listed_sources(source: str) -> list[str]:
+    """The names in `[a.csv, b.xlsx]`, or else the one. In JSON's quotes, a name may hold a comma."""
+    if not (source.startswith("[") and source.endswith("]")) or os.path.exists(source):  # noqa: PTH110
+        return [source]
+    try:
+        return [str(name) for name in json.loads(source)]
+    except ValueError:
+        return [name.strip().strip("'\"") for name in source[1:-1].split(",") if name.strip()]

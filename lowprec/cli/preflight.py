@@ -38,6 +38,7 @@ def preview(job: Job, count: int | None, as_json: bool) -> None:
     from lowprec.data import DatasetConfig
     from lowprec.data.forms.base import SIDES
     from lowprec.data.load import load_examples
+    from lowprec.data.texts import LabelledTexts
     from lowprec.models import open_model
     from lowprec.training import FinetuneConfig, load_training_data
     from lowprec.training.objectives.table import objective_of
@@ -49,16 +50,24 @@ def preview(job: Job, count: int | None, as_json: bool) -> None:
     if count is not None and count < 1:
         raise ConfigError(f"--count must be at least 1, not {count}.")
     source = open_model(cfg.model, cfg.adapter, cfg.trust_remote_code)
+    objective = objective_of(cfg, source.kind)
     if isinstance(cfg, FinetuneConfig):
         examples = load_training_data(cfg, source, split=False).examples
     else:
-        examples = load_examples(section, source.tokenizer, source.context_length)
+        examples = load_examples(section, source.tokenizer, source.context_length, form=objective.reads)
     size = examples.per_row
     if as_json:
         for example in itertools.islice(examples, count and count * size):
             print(json.dumps({"input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()}))
         return
-    marked = "Trained tokens are" if objective_of(cfg, source.kind).form.trains_answers else "The model writes what is"
+    if isinstance(examples, LabelledTexts):
+        for number, row in enumerate(examples.rows[: count or 3], 1):
+            print(
+                f"--- Text {number} of {len(examples):,}: {len(row.encoded.ids)} tokens, labelled {row.case.expected!r}"
+            )
+            print(_marked(examples[number - 1], source.tokenizer, colour=False))
+        return
+    marked = "Trained tokens are" if objective.form.trains_answers else "The model writes what is"
     notice(f"{marked} between ⟦ and ⟧.")
     for index, example in enumerate(itertools.islice(examples, (count or 3) * size)):
         title = f"{'Example' if size == 1 else 'Pair'} {index // size + 1} of {len(examples) // size:,}"

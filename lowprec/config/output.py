@@ -19,7 +19,7 @@ from lowprec.config.redact import redact
 from lowprec.config.schema import Key, to_tree
 from lowprec.errors import ConfigError
 from lowprec.notices import is_main_process
-from lowprec.paths import user_path
+from lowprec.paths import listed_sources, user_path
 from lowprec.storage import ignore_in_uploads, whole_file
 
 _STAMP = "# lowprec config, format 1"
@@ -132,7 +132,12 @@ def _inputs(tree: dict[str, Any]) -> dict[str, Path]:
                     named["its adapter's base"] = base
                     break
     named["prompts_file"] = tree.get("prompts_file")
-    named |= {f"{key}.source": value.get("source") for key, value in tree.items() if isinstance(value, dict)}
+    for key, section in tree.items():
+        if isinstance(section, dict) and isinstance(source := section.get("source"), str):
+            names = enumerate(listed_sources(source), 1)
+            named |= {
+                f"{key}.source" if number == 1 else f"file {number} of {key}.source": name for number, name in names
+            }
     return {key: user_path(value).resolve() for key, value in named.items() if isinstance(value, str)}
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import enum
 import functools
+import json
 import types
 import typing
 from collections.abc import Iterator
@@ -124,6 +125,10 @@ def with_defaults(section: Any, given: Tree) -> Tree:
     return given | tree
 
 
+def _is_list_of_texts(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str) for item in value)
+
+
 def build(root: Key, given: Tree, path: str = "") -> Any:
     """The instance that `given` describes; `path` names a section of `root`."""
     section = (find_key(root, path) if path else root).section
@@ -148,6 +153,8 @@ def build(root: Key, given: Tree, path: str = "") -> Any:
         elif key.section and value is not None:
             example = f"{prefix}{name}.{next(iter(keys(key.section)), 'KEY')}"
             raise ConfigError(f"{prefix}{name} is a section, not a value. Set its keys, as in {example}=VALUE.")
+        elif key.field and key.field.metadata.get("takes_list") and _is_list_of_texts(value):
+            values[name] = json.dumps(value, ensure_ascii=False)  # as the command line spells it
         else:
             values[name] = convert(value, key.kind, prefix + name)
     return section(**values)

@@ -6,6 +6,7 @@ from typing import Any
 from lowprec.chat.templates import check_template_args
 from lowprec.config.schema import setting
 from lowprec.errors import ConfigError
+from lowprec.paths import listed_sources
 
 ROLES = ("system", "input", "pair", "output", "messages", "text", "chosen", "rejected")
 QUESTION_FIELD = "{_question}"  # in template.input: each of the user's messages, however the record holds them
@@ -24,7 +25,9 @@ class Template:
 class DatasetConfig:
     """Where a dataset is and how to read it. docs/data.md describes each key."""
 
-    source: str = setting("sample", "A file, a folder, a glob or a hub dataset", common=True)
+    source: str = setting(
+        "sample", "A file, [several], a folder, a glob or a hub dataset", common=True, takes_list=True
+    )
     name: str | None = setting(None, "A workbook's sheet, or a hub dataset's configuration")
     split: str | None = setting(None, "A hub dataset's split, or a word in the files' paths")
     revision: str | None = setting(None, "A hub dataset's branch, tag or commit")
@@ -40,7 +43,7 @@ class DatasetConfig:
     template_args: dict[str, Any] | None = setting(None, "Variables for the chat template")
 
     def __post_init__(self) -> None:
-        if not self.source.strip():
+        if not any(name.strip() for name in listed_sources(self.source)):
             raise ConfigError("A dataset's source is empty. Give a file, a folder, a glob or a hub name.")
         if self.max_seq_len is not None and self.max_seq_len < 2:
             raise ConfigError(f"max_seq_len must be at least 2, not {self.max_seq_len}.")

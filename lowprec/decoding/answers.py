@@ -5,15 +5,18 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from lowprec.chat.prompts import Prompt
 from lowprec.chat.tool_calls import Call, CallForm, call_form, function_of
 from lowprec.decoding.constraints import Grammar
+from lowprec.decoding.label_tracking import LabelIndex, LabelTracker
 from lowprec.decoding.request import Request
 from lowprec.decoding.sampling import Sampling, random_stream
 from lowprec.decoding.text import AnswerText, ReasoningParser, Speller
 from lowprec.errors import RunError
 from lowprec.json_schema import Schema
+from lowprec.labels.classification import Classification, Labeller
 from lowprec.notices import notice_once
 
 
@@ -27,6 +30,7 @@ class Answer:
     cut_short: bool = False  # by a length limit
     reasoning: str = ""
     before_text: str = ""  # the reasoning with its marks, as it was written
+    classification: Classification | None = None  # of an answer that was held to the model's labels
 
     @property
     def whole(self) -> str:
@@ -59,6 +63,13 @@ class AnswerForm:
     n: int = 1
     grammar: Grammar | None = None
     keeps_spaces: bool = False  # around a constrained answer, as text that continues a prompt must
+    labeller: Labeller | None = None  # if the grammar is that of the model's labels
+    # By request, which lets go of its mask as it ends.
+    _trackers: WeakKeyDictionary[Request, LabelTracker] = field(default_factory=WeakKeyDictionary, compare=False)
+
+    @functools.cached_property
+    def _label_index(self) -> LabelIndex | None:
+        return LabelIndex(self.labeller, self.tokenizer, self.end_tokens) if self.labeller else None
 
     @functools.cached_property
     def _speller(self) -> Speller:
@@ -97,6 +108,8 @@ class AnswerForm:
             text = AnswerText(self._speller, self.stop, shown, held_from, trim, parser, held_ending)
             mask = self.grammar.mask(prompt.reasoning, text) if self.grammar else None
             requests.append(Request(list(prompt.ids), sampling, random_stream(sampling.seed, index), mask, text))
+            if mask and self._label_index:
+                requests[-1].mask = self._trackers[requests[-1]] = LabelTracker(mask, text, self._label_index)
         return requests
 
     def answer(self, prompt: Prompt, request: Request) -> Answer:
@@ -117,4 +130,6 @@ class AnswerForm:
                     _check_value(text, schema)
                 content = text = schema.completed_text(text) if schema.implies_values else text
         before = request.text.parser.written if request.text.parser else ""
-        return Answer(text, content, calls, is_cut, request.text.reasoning, before)
+        tracker = self._trackers.get(request)
+        classification = tracker.classification(text, len(prompt.ids)) if tracker else None
+        return Answer(text, content, calls, is_cut, request.text.reasoning, before, classification)

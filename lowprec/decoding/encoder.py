@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from lowprec.chat.messages import as_text, is_missing
+from lowprec.chat.messages import is_missing
 from lowprec.chat.prompts import read_prompt
 from lowprec.chat.templates import check_text
 from lowprec.data.texts import PAIR_JOINER, Encoded
@@ -64,8 +64,7 @@ class TextReader(Prompter):
             messages = self._conversation(
                 row, {name: cell for name, cell in row.items() if not is_missing(cell)}, where
             )
-            if pair is None and (column := self._columns.get("pair", "")) in row:
-                pair = as_text(row[column], where, column)
+            pair = self._pair_of(row, where) if pair is None else pair
         elif isinstance(question, str | list):
             messages = [self._framed(message) for message in read_prompt(question).messages]
         elif is_missing(question):

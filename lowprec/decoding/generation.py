@@ -138,7 +138,9 @@ class Generation:
             grammar = Grammar.of_choices(choices, source.tokenizer, ends)
         elif (schema := self.schema()) is not None:
             grammar = Grammar.of_schema(schema, source.tokenizer, ends)
-        return AnswerForm(source.tokenizer, ends, stop, self.n, grammar)
+        info = source.training_info
+        labeller = info.labeller() if choices and set(choices) == set(info.labels or ()) else None
+        return AnswerForm(source.tokenizer, ends, stop, self.n, grammar, labeller=labeller)
 
     def choice_list(self, labels: Sequence[str] | None) -> list[str] | None:
         """`choices`, or `labels` if it asks for those."""

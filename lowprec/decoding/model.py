@@ -2,18 +2,21 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from lowprec.chat.messages import is_missing
 from lowprec.chat.prompts import Prompt
+from lowprec.data.texts import PAIR_JOINER
 from lowprec.decoding.answers import Answer
 from lowprec.decoding.backends import load_for_decoding
 from lowprec.decoding.decoder import Decoder
-from lowprec.decoding.encoder import EncoderModel
+from lowprec.decoding.encoder import EncoderModel, with_pairs
 from lowprec.decoding.replies import Question, Reply, split_keys
 from lowprec.decoding.request import check_prompt
 from lowprec.decoding.sampling import Sampling
 from lowprec.errors import ConfigError
+from lowprec.labels.classification import Classification
 from lowprec.models import open_model
 from lowprec.models.source import Source
 from lowprec.notices import notice
@@ -57,6 +60,22 @@ class Model:
         if blank := [number for number, prompt in enumerate(asked, 1) if not prompt.ids]:
             notice(f"{len(blank):,} prompt(s), such as number {blank[0]}, are blank, and get an empty answer.")
         return self._replies(asked, batch_size)
+
+    def classify(
+        self, texts: Any, pairs: Iterable[str | None] | None = None, *, target_precision: float | None = None
+    ) -> list[Classification]:
+        """For a model that was tuned on labels: the label of each text, conversation or row, with probabilities."""
+        if not self.labels:
+            raise ConfigError(f"{self._source.name} was not tuned on labels, so it cannot classify.")
+        threshold = self._source.training_info.labeller().calibration.threshold(target_precision)
+        questions = []
+        for text, pair, where in with_pairs(texts, pairs):
+            if pair is not None and not isinstance(text, str):
+                raise ConfigError(f"{where} must be a text, since it has a pair.")
+            questions.append(text if pair is None else text + PAIR_JOINER + pair)
+        replies = self.batch(questions, choices=["labels"], temperature=0, n=1)
+        answers = [reply.classification or Classification() for reply in replies]
+        return [replace(answer, needs_review=not answer.labels or answer.confidence < threshold) for answer in answers]
 
     def predict(self, table: Any, **keys: Any) -> Any:
         """A copy of a DataFrame, a Dataset or a list, with the columns that `tune run predict` adds."""

@@ -24,19 +24,21 @@ class Reply(str):
     confidence: float | None = None
     probabilities: dict[str, float] | None = None
     needs_review: bool | None = None
+    classification: Classification | None = None  # those three, and more
 
     @classmethod
     def of(cls, answer: Answer) -> "Reply":
         reply = cls(answer.text)
         reply.reasoning, reply.tool_calls, reply.cut_short = answer.reasoning, answer.tool_calls, answer.cut_short
+        if classified := answer.classification:
+            reply.classification = classified
+            reply.confidence, reply.probabilities = classified.confidence, classified.probabilities
+            reply.needs_review = classified.needs_review
         return reply
 
     @classmethod
     def of_labels(cls, answer: Classification) -> "Reply":
-        reply = cls.of(Answer(answer.text, answer.text))
-        reply.confidence, reply.probabilities = answer.confidence, answer.probabilities
-        reply.needs_review = answer.needs_review
-        return reply
+        return cls.of(Answer(answer.text, answer.text, classification=answer))
 
 
 def split_keys(keys: dict[str, Any]) -> tuple[Generation, dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 import bisect
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -28,14 +29,20 @@ def probabilities_of(logits: np.ndarray, is_multi_label: bool) -> np.ndarray:
     return np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))
 
 
-def decide(probabilities: np.ndarray, is_multi_label: bool) -> tuple[np.ndarray, np.ndarray]:
-    """A flag for each label that is given, and each text's probability that all of its flags are right."""
+def decide(
+    probabilities: np.ndarray, is_multi_label: bool, chosen: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """A flag for each label that is given, and each text's probability that all of its flags are right.
+
+    `chosen` has the place of each text's label, for a model that has chosen already.
+    """
     if is_multi_label:
         given = probabilities > 0.5
         confidences = np.where(given, probabilities, 1 - probabilities).prod(1)
     else:
-        given = np.arange(probabilities.shape[1]) == probabilities.argmax(1)[:, None]
-        confidences = probabilities.max(1)
+        places = probabilities.argmax(1) if chosen is None else chosen
+        given = np.arange(probabilities.shape[1]) == places[:, None]
+        confidences = probabilities[given]
     return given, np.minimum(confidences, _ALMOST_SURE)
 
 
@@ -53,19 +60,16 @@ def calibration_error(confidences: np.ndarray, are_right: np.ndarray) -> float:
     return float(np.abs(np.bincount(bins, confidences - are_right)).sum() / len(confidences))
 
 
-def _fitted_temperature(logits: np.ndarray, expected: np.ndarray, is_multi_label: bool) -> float:
+def _fitted_temperature(confidences_at: Callable[[float], np.ndarray], are_right: np.ndarray) -> float:
     """The one under which the confidences best predict which answers are right."""
     from scipy.optimize import minimize_scalar
 
-    given, _ = decide(probabilities_of(logits, is_multi_label), is_multi_label)
-    are_right = (given == expected).all(1)
     # Platt's targets: a few rows that are all right do not show that the model is never wrong.
     right, wrong = are_right.sum(), (~are_right).sum()
     targets = np.where(are_right, (right + 1) / (right + 2), 1 / (wrong + 2) if wrong else 0)
 
     def loss(log_temperature: float) -> float:
-        _, confidences = decide(probabilities_of(logits / math.exp(log_temperature), is_multi_label), is_multi_label)
-        confidences = np.maximum(confidences, np.finfo(float).tiny)
+        confidences = np.maximum(confidences_at(math.exp(log_temperature)), np.finfo(float).tiny)
         return -float(np.mean(targets * np.log(confidences) + (1 - targets) * np.log1p(-confidences)))
 
     return math.exp(minimize_scalar(loss, bounds=np.log(_TEMPERATURES), method="bounded").x)
@@ -94,11 +98,16 @@ class Calibration:
         target_precision: float = USUAL_PRECISION,
         is_multi_label: bool = False,
         similarities: np.ndarray | None = None,
+        chosen: np.ndarray | None = None,
     ) -> "Calibration":
         """From held-out rows. `expected` has a flag for each of their logits."""
-        temperature = _fitted_temperature(logits, expected, is_multi_label)
-        given, confidences = decide(probabilities_of(logits / temperature, is_multi_label), is_multi_label)
-        thresholds, precisions, _ = precision_curve(confidences, (given == expected).all(1))
+
+        def decided(temperature: float) -> tuple[np.ndarray, np.ndarray]:
+            return decide(probabilities_of(logits / temperature, is_multi_label), is_multi_label, chosen)
+
+        are_right = (decided(1.0)[0] == expected).all(1)
+        temperature = _fitted_temperature(lambda each: decided(each)[1], are_right)
+        thresholds, precisions, _ = precision_curve(decided(temperature)[1], are_right)
         # The lowest threshold for any target is one whose precision no lower threshold has.
         best = np.maximum.accumulate(precisions)
         steps = np.unique(np.floor(best * _PRECISION_STEPS + 1e-9), return_index=True)[1]

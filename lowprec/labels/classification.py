@@ -49,6 +49,7 @@ class Outputs:
     similarities: np.ndarray  # to the training data
     tokens: Sequence[int]
     are_truncated: Sequence[bool]
+    chosen: np.ndarray | None = None  # the place of each one's label, if the model wrote one
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class Labeller:
     def classify(self, outputs: Outputs, target_precision: float | None = None) -> list[Classification]:
         calibration, threshold = self.calibration, self.calibration.threshold(target_precision)
         probabilities = probabilities_of(outputs.logits / calibration.temperature, self.is_multi_label)
-        given, confidences = decide(probabilities, self.is_multi_label)
+        given, confidences = decide(probabilities, self.is_multi_label, outputs.chosen)
         others = np.where(given, -np.inf, outputs.logits).argmax(1)
         results = []
         for row, confidence in enumerate(confidences.tolist()):

@@ -1,15 +1,18 @@
-"""Fit a head to fixed embeddings, as the start of a fine-tune. A random head learns little from a few rows a label."""
+"""What can be learned from fixed embeddings: a head to start from, and labels for texts that have none."""
 
 import re
 
 import numpy as np
 
+from lowprec.labels.calibration import decide
 from lowprec.labels.head import LabelHead
 
 NAME_WEIGHT = 0.3  # of the embedding of a label's name, beside the mean of its rows'
 _WORD = re.compile(r"[^\W\d_]{3}|[^\x00-\x7f]")
 _CAMEL_CASE = re.compile(r"(?<=[a-z])(?=[A-Z][a-z])")
 _INVERSE_PENALTY = 30.0  # scikit-learn's C
+_NEIGHBOURS, _ROUNDS = 10, 20
+_SPREAD = 0.6  # the neighbours' share of a text's guess
 
 
 def name_as_text(label: str) -> str | None:
@@ -38,3 +41,20 @@ def one_versus_rest(labels: list[str], embeddings: np.ndarray, flags: np.ndarray
         fitted = LogisticRegression(C=_INVERSE_PENALTY, max_iter=1000).fit(embeddings, flags[:, place])
         weight[place], bias[place] = fitted.coef_[0], fitted.intercept_[0]
     return LabelHead(labels, weight, bias.astype(np.float32), is_multi_label=True)
+
+
+def pseudo_labels(embeddings: np.ndarray, known: np.ndarray, guessed: np.ndarray, is_multi_label: bool) -> np.ndarray:
+    """Flags for texts that have no label, by label propagation: a guess moves towards those of the nearest texts.
+
+    `embeddings` are of the rows with the `known` flags, and then of those with the `guessed` probabilities.
+    """
+    from sklearn.neighbors import kneighbors_graph
+    from sklearn.preprocessing import normalize
+
+    graph = kneighbors_graph(embeddings, min(_NEIGHBOURS, len(embeddings) - 1), mode="distance", metric="cosine")
+    graph.data = np.maximum(1 - graph.data, 0) ** 3
+    graph = normalize(graph + graph.T, "l1")[len(known) :]
+    spread = guessed
+    for _ in range(_ROUNDS):
+        spread = _SPREAD * (graph @ np.vstack([known, spread])) + (1 - _SPREAD) * guessed
+    return decide(spread, is_multi_label)[0]

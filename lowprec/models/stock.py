@@ -114,7 +114,7 @@ def _open(name: str, path: Path, repo: str | None, trust_remote_code: bool) -> S
 def _open_encoder(files: WeightFiles, config: Any, repo: str | None) -> EncoderSource:
     folder = files.folder
     if repo:
-        hub.fetch_files(repo, folder, modules.FILES)
+        hub.fetch_files(repo, folder, modules.FILES, quietly=True)
     with reading(folder):
         skeleton = encoder_skeleton(config, torch.float32)
         layout = Layout(skeleton)

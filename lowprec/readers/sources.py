@@ -9,8 +9,8 @@ from importlib import resources
 from pathlib import Path
 
 from lowprec.errors import ConfigError
-from lowprec.paths import user_path
-from lowprec.readers.files import SUFFIXES, TEXT_SUFFIXES, suffix
+from lowprec.paths import listed_sources, user_path
+from lowprec.readers.files import SUFFIXES, TEXT_SUFFIXES, missing, suffix
 
 BUNDLED = ("sample", "sample_val", "sample_task", "sample_pairs", "sample_prompts")
 _NOT_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos")
@@ -123,8 +123,24 @@ def _in_folder(folder: Path, split: str | None) -> Listing:
     return _listing(entries | dict.fromkeys(other_splits, _OTHER_SPLIT), folder)
 
 
+def _of_several(names: list[str], split: str | None) -> Listing:
+    files: dict[Path, Path] = {}  # each once, by where it leads
+    passed_over: dict[Path, str] = {}
+    for name in names:
+        if not (listing := list_files(name, split)).files:
+            raise missing(name)
+        passed_over |= listing.passed_over
+        for path in listing.files:
+            files.setdefault(path.resolve(), path)
+    return Listing(
+        list(files.values()), {path: why for path, why in passed_over.items() if path.resolve() not in files}
+    )
+
+
 def list_files(source: str, split: str | None = None) -> Listing:
-    """The files of a bundled name, a file, a folder or a glob."""
+    """The files of a bundled name, a file, a folder or a glob, or of a list of those in its order."""
+    if (names := listed_sources(source)) != [source]:
+        return _of_several(names, split)
     if source in BUNDLED:
         return Listing([Path(str(resources.files("lowprec.configs") / f"{source}.jsonl"))])
     path = user_path(source)

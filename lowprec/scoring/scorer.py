@@ -44,14 +44,15 @@ class ScoringConfig:
     )
     generation: Generation | None = setting(None, "How the answers to score are written")
 
-    def with_trained_metric(self, info: TrainingInfo) -> "ScoringConfig":
+    def with_trained_metric(self, info: TrainingInfo, quietly: bool = False) -> "ScoringConfig":
         """With the metric of the run that trained the model, unless one is set. `metric=[]` sets none."""
         metric = self.metric
         built_in = [name for name in info.metric if name in METRICS]  # a model never names code to run
         if metric is None and built_in:
             metric = built_in
+        if metric != self.metric and not quietly:
             notice(
-                f"Scoring by {', '.join(metric)}, as the run that trained the model did. "
+                f"Scoring by {', '.join(built_in)}, as the run that trained the model did. "
                 f"{quoted('metric=[]')} would not."
             )
         return ScoringConfig(metric=metric, generation=self.generation)
@@ -182,10 +183,11 @@ class Scorer(BaseScorer):
     def judge(self, answers: Iterable[list[Answer]]) -> Scores:
         """Score the answers to all the cases."""
         by_case = [
-            [self._prediction(case, each) for each in several]
+            [self._prediction(case, each, each.classification) for each in several]
             for case, several in zip(self._cases, answers, strict=True)
         ]
-        return Scores(by_case, self._labels, self._learned)
+        threshold = self._form.labeller.calibration.threshold() if self._form.labeller else None
+        return Scores(by_case, self._labels, self._learned, threshold=threshold)
 
     def score(self, model: Any, folder: Path | None = None, name: str = "predictions.jsonl") -> Scores:
         """With a `folder`, the answers are written there: those made so far, if Ctrl-C or an error ends it."""

@@ -116,6 +116,10 @@ class Scores:
         return self._cases(are_learned=False) or self.by_case
 
     @property
+    def cases(self) -> list[Case]:
+        return [several[0].case for several in self.by_case]
+
+    @property
     def predictions(self) -> list[Prediction]:
         return [prediction for several in self._counted for prediction in several]
 

@@ -1,13 +1,15 @@
 """suspects.csv: the training rows whose labels are likeliest to be wrong."""
 
 import collections
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from lowprec.data.cases import Case
+from lowprec.labels.classification import Classification
 from lowprec.scoring.label_stats import label_set
-from lowprec.scoring.scores import Scores
 from lowprec.storage import whole_file
 from lowprec.writers.added import as_cell
 from lowprec.writers.tables import write_csv
@@ -17,21 +19,20 @@ Suspect = dict[str, Any]
 _OURS = ("prediction", "confidence", "label_probability", "reason", "row")
 
 
-def find_suspects(scores: Scores, questions: np.ndarray) -> list[Suspect]:
+def find_suspects(cases: Sequence[Case], answers: Sequence[Classification], questions: np.ndarray) -> list[Suspect]:
     """The rows that a model which had not learned them gave other labels, and equal texts whose labels differ."""
-    predictions = [several[0] for several in scores.by_case]
-    expected = [label_set(each.case.expected) for each in predictions]
+    expected = [label_set(case.expected) for case in cases]
     given_to: dict[int, set[frozenset[str]]] = collections.defaultdict(set)
     for question, labels in zip(questions.tolist(), expected, strict=True):
         given_to[question].add(labels)
     suspects = []
-    for prediction, question, labels in zip(predictions, questions.tolist(), expected, strict=True):
-        answer, has_conflict = prediction.classification, len(given_to[question]) > 1
-        if answer is None or (frozenset(answer.labels) == labels and not has_conflict):
+    for case, answer, question, labels in zip(cases, answers, questions.tolist(), expected, strict=True):
+        has_conflict = len(given_to[question]) > 1
+        if frozenset(answer.labels) == labels and not has_conflict:
             continue
         reason = "the same text has another label" if has_conflict else "the model gives another label"
-        ours = (answer.text, answer.confidence, answer.probability_of(labels), reason, prediction.case.where)
-        own = {f"input_{name}" if name in _OURS else name: cell for name, cell in prediction.case.record.items()}
+        ours = (answer.text, answer.confidence, answer.probability_of(labels), reason, case.where)
+        own = {f"input_{name}" if name in _OURS else name: cell for name, cell in case.record.items()}
         suspects.append(own | dict(zip(_OURS, ours, strict=True)))
     return sorted(suspects, key=lambda suspect: suspect["label_probability"])
 

@@ -113,6 +113,9 @@ class Evaluation:
         for prefix, source in zip(("", "reference_"), self.models, strict=False):
             backend = load_for_decoding(source, self.device, self.dtype)
             self._scores.append(self._scorer.score(backend, output.path, f"{prefix}predictions.jsonl"))
+            if self._scores[-1].labels and not prefix:
+                trained, _ = trained_and_held_out(self._info, source.tokenizer, source.context_length)
+                self._scores[-1] = with_tfidf_baseline(self._scores[-1], trained)
             report |= {prefix + key: value for key, value in self._scores[-1].summary().items()}
             del backend  # before the next model loads
         return report
@@ -157,7 +160,7 @@ class ClassifierEvaluation(Evaluation):
         self.models = [source, open_model(cfg.reference)] if cfg.reference else [source]
         if self.models[-1].kind != source.kind:
             raise ConfigError(f"reference={cfg.reference} is not an encoder, as the model is. Compare like with like.")
-        self._scoring = cfg.with_trained_metric(source.training_info)
+        self._scoring = cfg.with_trained_metric(source.training_info, quietly=True)
         self._scorers = [self._scorer_of(each) for each in self.models]
         self.is_scored, self._scores, self._losses = True, [], {}
 

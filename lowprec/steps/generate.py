@@ -167,6 +167,8 @@ class Generator:
             ours["tool_calls"] = answer.tool_calls
         if answer.cut_short and self._form.grammar:
             ours["cut_short"] = True
+        if classified := answer.classification:
+            ours |= {"confidence": classified.confidence, "needs_review": classified.needs_review}
         return _after_columns(prompt.columns, ours)
 
     def converse(self) -> None:

@@ -209,7 +209,9 @@ class EncoderQuantization(Quantization):
         self._encoder, self._began = source, time.perf_counter()
         self._scorer, self._texts = None, self._texts_to_measure()
         if source.head and self._texts.answers.has_any:
-            self._scorer = cfg.with_trained_metric(source.training_info).scorer(source, self._texts, cfg.seed)
+            self._scorer = cfg.with_trained_metric(source.training_info, quietly=True).scorer(
+                source, self._texts, cfg.seed
+            )
         elif cfg.metric:
             raise ConfigError("metric needs a classifier and labelled texts. Set dataset_val.source, or remove it.")
 

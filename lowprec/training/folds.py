@@ -103,7 +103,9 @@ def conclude_classifier(model: Any, run: Run, history: History) -> History:
         scorer: Any = run.cfg.scorer(run.source, examples, run.cfg.seed)
         learned = run.seen_before.has_learned(examples.questions).tolist()
         scores = dataclasses.replace(scorer.judge_outputs(outputs), learned=learned, folds=count)
-        suspects = find_suspects(scores, examples.questions)
+        suspects = find_suspects(
+            scores.cases, run.source.training_info.labeller().classify(outputs), examples.questions
+        )
     elif validated:
         _calibrate(run, answering.scorer.examples, validated)
     else:

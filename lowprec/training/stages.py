@@ -5,13 +5,17 @@ from collections.abc import Callable
 from lowprec.config.output import Output
 from lowprec.precision.device import computing_on
 from lowprec.trainable.base import Trainable
+from lowprec.training.causal_labels import conclude_causal_lm
 from lowprec.training.folds import conclude_classifier
 from lowprec.training.loop import History, offering_resume, train_steps
 from lowprec.training.objectives.base import Objective
 from lowprec.training.run import Run
 
 # By the form of the data.
-_CONCLUSIONS: dict[str, Callable[[Trainable, Run, History], History]] = {"labels": conclude_classifier}
+_CONCLUSIONS: dict[str, Callable[[Trainable, Run, History], History]] = {
+    "labels": conclude_classifier,
+    "examples": conclude_causal_lm,
+}
 
 
 def train(model: Trainable, run: Run, output: Output | None, objective: Objective | None = None) -> History:

@@ -7,9 +7,10 @@ from lowprec.chat.messages import Message, as_list, as_text, is_missing, own_sys
 from lowprec.chat.prompts import Prompt, encode_prompt, read_prompt
 from lowprec.chat.reasoning import reasoning_marks
 from lowprec.data.column_templates import empty_fields, fill, framed, input_frame, template_columns
+from lowprec.data.texts import PAIR_JOINER
 from lowprec.errors import ConfigError
 from lowprec.notices import notice_once
-from lowprec.readers.columns import KNOWN, as_spelled, column_name
+from lowprec.readers.columns import KNOWN, PAIRS, as_spelled, column_name
 from lowprec.readers.json_files import as_record
 from lowprec.readers.text import Record
 from lowprec.training_info.info import TrainingInfo
@@ -38,7 +39,7 @@ class Prompter:
     @property
     def expected_columns(self) -> frozenset[str]:
         """The names by which to find the header of a table of prompts."""
-        return KNOWN.union(self._columns.values(), template_columns(self._input_template or ""))
+        return KNOWN.union(PAIRS, PAIRS.values(), self._columns.values(), template_columns(self._input_template or ""))
 
     def of(
         self, question: str | list[dict], system: str | None = None, tools: Any = None, continues: bool = False
@@ -63,10 +64,19 @@ class Prompter:
         if not isinstance(system, str | None):
             raise ConfigError(f"{where}: the system prompt is not text. Put it in quotes.")
         try:
-            prompt = self._of_messages(self._conversation(row, given, where), system, given.get("tools"))
+            messages = self._conversation(row, given, where)
+            if messages and (pair := self._pair_of(row, where)) is not None:
+                messages[-1]["content"] += PAIR_JOINER + pair
+            prompt = self._of_messages(messages, system, given.get("tools"))
         except ConfigError as error:
             raise ConfigError(str(error) if str(error).startswith(where) else f"{where}: {error}") from None
         return replace(prompt, columns=as_spelled(row))
+
+    def _pair_of(self, row: Record, where: str) -> str | None:
+        """A row's second text, if it has a column for one."""
+        known = [second for first, second in PAIRS.items() if first in row and not self._input_template]
+        column = next((name for name in (self._columns.get("pair"), *known) if name in row), None)
+        return None if column is None else as_text(row[column], where, column)
 
     def _conversation(self, row: Record, given: Record, where: str) -> list[Message]:
         for column in ("messages", self._columns.get("messages")):
@@ -82,7 +92,7 @@ class Prompter:
                 return []
             _used("template")
             return [{"role": "user", "content": fill(self._input_template, row, where)}]
-        names = ("prompt", self._columns.get("input"), "text")
+        names = ("prompt", self._columns.get("input"), "text", *PAIRS)
         column = next((name for name in names if name in given), None)
         if column is None and not row.keys().isdisjoint((*names, "messages", self._columns.get("messages"))):
             return []

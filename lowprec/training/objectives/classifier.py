@@ -5,17 +5,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from lowprec.data import Examples
 from lowprec.data.cases import Case
 from lowprec.data.texts import LabelledTexts, TextRow, label_flags
-from lowprec.labels.fitting import name_as_text, one_versus_rest, prototypes
+from lowprec.labels.calibration import probabilities_of
+from lowprec.labels.fitting import name_as_text, one_versus_rest, prototypes, pseudo_labels
 from lowprec.labels.head import LabelHead
 from lowprec.trainable.encoder import COSINE_SCALE
 from lowprec.training.embedding import embed_rows
 from lowprec.training.objectives.base import Objective, Selection, Setup
+
+_SELF_TRAINING_FROM = 0.4  # of the steps
 
 
 class Classifier(Objective):
@@ -53,9 +57,12 @@ class Classifier(Objective):
 
     def start(self, model: Any, setup: Setup, saved: dict[str, Tensor]) -> None:
         self._examples: Any = setup.examples
-        self._head = model.head
+        self._head, self._setup = model.head, setup
+        self._step, self._steps = 0, sum(1 for _ in setup.steps())
+        self._guesses: Tensor | None = None  # flags for the unlabelled texts
         if saved:
             self._head.restore(saved)
+            self._step, self._guesses = int(saved["step"]), saved.get("guesses")
             return
         if not self._frozen:
             rows = [*self._all.rows, *self.names]
@@ -96,10 +103,35 @@ class Classifier(Objective):
         # Each name goes with one of the rows, and so comes once in an epoch.
         owners = np.arange(len(self.names)) * len(examples) // max(1, len(self.names))
         rows += [self.names[place] for place in np.flatnonzero(np.isin(owners, indices))]
+        self._step += 1
+        rows += self._pseudo_labelled(model)
         return Selection(LabelledTexts.of(rows), np.arange(len(rows)))
 
+    def _pseudo_labelled(self, model: Any) -> list[TextRow]:
+        """Self-training: once the labelled rows have been learned for a while, each later step has a share of these."""
+        texts, first = self._examples.unlabelled, int(self._steps * _SELF_TRAINING_FROM) + 1
+        if not texts or self._step < first:
+            return []
+        if self._guesses is None:
+            self._guesses = torch.from_numpy(self._guess(model))
+        order = np.argsort(np.random.PCG64(self._setup.seed).random_raw(len(texts)), kind="stable")
+        labels, flags = self._head.labels, self._guesses.numpy()
+        return [
+            dataclasses.replace(texts[index], labels=tuple(labels[place] for place in np.flatnonzero(flags[index])))
+            for index in order[self._step - first :: self._steps - first + 1]
+        ]
+
+    def _guess(self, model: Any) -> np.ndarray:
+        rows, setup, head = self._examples.rows, self._setup, self._head.exported()
+        embeddings = embed_rows(model, [*rows, *self._examples.unlabelled], setup.max_tokens_per_pass, setup.world)
+        guessed = probabilities_of(head.logits(embeddings[len(rows) :]), head.is_multi_label)
+        return setup.world.broadcast(
+            pseudo_labels(embeddings, label_flags(rows, head.labels), guessed, head.is_multi_label)
+        )
+
     def state(self) -> dict[str, Tensor]:
-        return self._head.stored()
+        guesses = {} if self._guesses is None else {"guesses": self._guesses}
+        return self._head.stored() | {"step": torch.tensor(self._step)} | guesses
 
 
 def _name_rows(source: Any, has_pairs: bool) -> list[TextRow]:

@@ -44,7 +44,9 @@ class Distillation(Objective):
 
     @functools.cached_property
     def _source(self) -> ModelSource:
-        return open_model(self.teacher)
+        source = open_model(self.teacher)
+        source.require_causal("distillation")
+        return source
 
     def identity(self) -> dict[str, Any]:
         return super().identity() | {"teacher": self._source.digest()}  # by content, so that it may move
