@@ -95,7 +95,7 @@ class Model:
         generation = asked.for_model(source, self._as_trained, chat)
         self._decoder.sampling, self._decoder.form = generation.sampling(seed), generation.form(source)
         info = source.training_info if self._as_trained else None
-        prompter = Prompter(source.tokenizer, info, system, chat, generation.template_args)
+        prompter = Prompter(source.tokenizer, info, system, chat, generation.template_args, source.context_length)
         prompts = []
         for number, question in enumerate(questions, 1):
             where = f"Prompt {number}"

@@ -102,7 +102,7 @@ class Body(_Part):
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}  # each is refused unless it has one of these values
 
     model: str | None = None
-    ignored: list[str] = Field([], exclude=True)  # those of `unused` that were given
+    ignored: list[str] = Field(default=[], exclude=True)  # those of `unused` that were given
 
     @classmethod
     def parse(cls, body: bytes) -> Self:

@@ -22,6 +22,7 @@ from lowprec.serving.bodies import ChatBody, ClassifyBody, EmbeddingsBody, Json,
 from lowprec.serving.chats import Chat, constraint_keys, offered_tools
 from lowprec.serving.deltas import Delta, Usage
 from lowprec.serving.exchange import Endpoint, Exchange, in_thread, json_response, promise
+from lowprec.serving.listings import BYTES_A_NUMBER, classified, listing, marked
 from lowprec.serving.logprobs import entry
 from lowprec.serving.refusal import Refusal
 from lowprec.serving.replies import ChatReply, Reply
@@ -31,7 +32,6 @@ from lowprec.serving.settings import ServerConfig
 _BATCH_TOKENS = 1024
 _CHARACTERS_A_TOKEN = 4  # about, for filling a batch
 _WORKING_WIDTHS = 32  # fp32 values for a token in a layer, as a multiple of the model's width
-_BYTES_A_NUMBER = 100  # in a reply, as a Python object and as JSON
 _FEW_NUMBERS = 5000  # a reply with no more is quicker to write than to hand to a thread
 
 
@@ -69,7 +69,7 @@ class EncoderService:
 
     async def _results(self, exchange: Exchange, operation: Operation, texts: list[Any], numbers: int) -> list[Any]:
         """A result for each text. `numbers` is how many the reply will hold for one."""
-        exchange.hold_bytes(len(texts) * (numbers + 10) * _BYTES_A_NUMBER)
+        exchange.hold_bytes(len(texts) * (numbers + 10) * BYTES_A_NUMBER)
         future, settle = promise()
         sizes = [min(2 + len(str(text)) // _CHARACTERS_A_TOKEN, self._model.max_tokens) for text in texts]
         self._batcher.add(order := Order(operation, texts, sizes, settle))
@@ -83,9 +83,7 @@ class EncoderService:
         self, exchange: Exchange, item: Callable[[Any], Json], results: list[Any], numbers: int
     ) -> Response:
         def write() -> Response:
-            data = [{"index": index} | item(result) for index, result in enumerate(results)]
-            usage = dict.fromkeys(("prompt_tokens", "total_tokens"), exchange.visit.usage.prompt)
-            return json_response({"object": "list", "model": self._cfg.model, "data": data, "usage": usage})
+            return json_response(listing(map(item, results), self._cfg.model, exchange.visit.usage.prompt))
 
         return write() if len(results) * numbers <= _FEW_NUMBERS else await in_thread(write)
 
@@ -105,7 +103,7 @@ class EncoderService:
             vector = _shortened(embedding.vector, width)
             is_packed = body.encoding_format == "base64"
             written = base64.b64encode(vector.astype("<f4").tobytes()).decode() if is_packed else vector.tolist()
-            return {"object": "embedding", "embedding": written} | _if_truncated(embedding)
+            return marked({"object": "embedding", "embedding": written}, embedding.is_truncated)
 
         results = await self._results(exchange, self._embedders[body.input_type], body.texts, width)
         return await self._listing(exchange, item, results, width)
@@ -118,7 +116,7 @@ class EncoderService:
 
         texts, labels = await exchange.read(ClassifyBody, checked, is_quick=True), len(self._model.labels or ())
         results = await self._results(exchange, self._model.classify, texts, labels)
-        return await self._listing(exchange, _classified, results, labels)
+        return await self._listing(exchange, classified, results, labels)
 
     def _checked_chat(self, body: ChatBody | ResponsesBody) -> tuple[Chat, int]:
         """And how many answers it asks for."""
@@ -157,20 +155,6 @@ def _shortened(vector: np.ndarray, width: int) -> np.ndarray:
     if width < len(vector) and math.isclose(np.linalg.norm(vector), 1, abs_tol=1e-3) and first.any():
         return first / np.linalg.norm(first)
     return first
-
-
-def _if_truncated(result: _Embedding | Classification) -> Json:
-    return {"truncated": True} if result.is_truncated else {}
-
-
-def _classified(answer: Classification) -> Json:
-    return {
-        "object": "classification",
-        "label": list(answer.labels) if answer.is_multi_label else answer.text,
-        "confidence": answer.confidence,
-        "needs_review": answer.needs_review,
-        "probabilities": answer.probabilities,
-    } | _if_truncated(answer)
 
 
 def _label_logprobs(answer: Classification, alternatives: int) -> list[Json]:

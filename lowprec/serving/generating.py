@@ -17,11 +17,13 @@ from lowprec.decoding.backends.base import Backend
 from lowprec.decoding.engine import LOG_PROB_CHUNK, Engine
 from lowprec.decoding.json_grammar import MATCHER_BYTES
 from lowprec.decoding.schema_limits import COMPILING_BYTES
+from lowprec.labels.classification import Classification
 from lowprec.models.source import ModelSource
 from lowprec.serving.answers import Answers
-from lowprec.serving.bodies import ChatBody, CompletionBody, Generating, ResponsesBody
+from lowprec.serving.bodies import ChatBody, ClassifyBody, CompletionBody, Generating, ResponsesBody
 from lowprec.serving.exchange import Endpoint, Exchange, in_thread, json_response, stream_response
 from lowprec.serving.jobs import Job, JobReader
+from lowprec.serving.listings import BYTES_A_NUMBER, classified, listing
 from lowprec.serving.logprobs import LogprobWriter
 from lowprec.serving.refusal import as_refusal
 from lowprec.serving.replies import ChatReply, CompletionReply, Reply
@@ -55,7 +57,29 @@ class LanguageService:
             "/chat/completions": functools.partial(self._answer, ChatBody, self._reader.chat, ChatReply),
             "/completions": functools.partial(self._answer, CompletionBody, self._reader.completion, CompletionReply),
         }
+        if self._source.training_info.labels:
+            endpoints["/classify"] = self._classify
         return endpoints, self._worker.run
+
+    async def _classify(self, exchange: Exchange) -> Response:
+        def read(body: ClassifyBody) -> tuple[list[str], Answers]:
+            job = self._reader.labels([text for text in body.texts if text.strip()])
+            return body.texts, Answers(job, self._logprobs)
+
+        texts, answers = await exchange.read(ClassifyBody, read)
+        job, labels = answers.job, self._source.training_info.labels or ()
+        exchange.hold_bytes(job.bytes + len(texts) * (len(labels) + 10) * BYTES_A_NUMBER)
+        exchange.ticket.hold_answers(job.size)
+        async for _ in self._submit(answers, exchange):
+            pass
+
+        def write() -> Response:
+            written = map(job.form.answer, job.prompts, answers.requests)
+            found = (next(written).classification if text.strip() else None for text in texts)
+            items = (classified(each or Classification()) for each in found)
+            return json_response(listing(items, self._cfg.model, answers.usage.prompt))
+
+        return await in_thread(write)
 
     async def _answer(
         self, kind: type[Generating], read: Callable[[Any], Job], form: type[Reply], exchange: Exchange

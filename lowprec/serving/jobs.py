@@ -92,6 +92,23 @@ class JobReader:
         self._defaults = Generation(**defaults)
         self._defaults.for_model(source, cfg.as_trained).form(source)  # which checks the keys
 
+    def labels(self, texts: list[str]) -> Job:
+        """For a model that was tuned on labels: one answer for each text, none of which is blank."""
+        body = Generating(choices=["labels"], temperature=0.0)
+        generation = self._generation(body, {"n": 1, "stop": None, "min_new_tokens": 0}, None, chat=True)
+        self._check_size(len(texts))
+        prompts = [self._prompt(generation, text, "input") for text in texts]
+        return self._job(body, generation, generation.form(self._source), prompts, None)
+
+    def _prompt(self, generation: Generation, question: Any, param: str, **keys: Any) -> Prompt:
+        tokenizer, info = self._source.tokenizer, self._source.training_info if self._cfg.as_trained else None
+        prompter = Prompter(tokenizer, info, self._cfg.system, True, generation.template_args, self.context)
+        with self._templates:
+            try:
+                return self._checked(prompter.of(question, **keys), param)
+            except PromptTooLong as error:
+                raise _too_long(error, param) from None
+
     def completion(self, body: CompletionBody) -> Job:
         given: Any = body.prompt
         given = [given] if isinstance(given, str) or not given or type(given[0]) is int else given
@@ -108,7 +125,7 @@ class JobReader:
         return dataclasses.replace(job, echoes=list(texts) if body.echo else None, writes=body.max_tokens != 0)
 
     def chat(self, body: ChatBody | ResponsesBody) -> Job:
-        chat, source, param = Chat.of(body), self._source, "messages" if isinstance(body, ChatBody) else "input"
+        chat, param = Chat.of(body), "messages" if isinstance(body, ChatBody) else "input"
         offered, must_call = offered_tools(body.tool_choice, chat.tools)
         functions = {
             function.name: {"parameters": function.parameters or _NO_ARGUMENTS, "strict": function.strict}
@@ -122,17 +139,11 @@ class JobReader:
         generation = self._generation(body, keys, chat.longest, chat=True)
         self._check_size(generation.n)
 
-        info = source.training_info if self._cfg.as_trained else None
-        prompter = Prompter(source.tokenizer, info, self._cfg.system, True, generation.template_args, self.context)
         # One that is singled out is still shown among the others, as the model saw them in training.
         shown = [given for _, given in (chat.tools if must_call else offered)]
-        with self._templates:
-            try:
-                prompt = prompter.of(chat.messages, tools=shown, continues=chat.continues)
-            except PromptTooLong as error:
-                raise _too_long(error, param) from None
+        prompt = self._prompt(generation, chat.messages, param, tools=shown, continues=chat.continues)
         prompt = dataclasses.replace(prompt, may_call=prompt.may_call and body.tool_choice != "none")
-        prompt, form = self._form(self._checked(prompt, param), generation, functions, must_call)
+        prompt, form = self._form(prompt, generation, functions, must_call)
         if chat.continues and form.grammar:
             message = "continue_final_message cannot be set with choices, a schema or a forced call."
             raise Refusal(message, param="continue_final_message")

@@ -96,7 +96,9 @@ class Generator:
         generation = cfg.for_model(source, cfg.as_trained, cfg.chat)
         self._sampling, self._form = generation.sampling(cfg.seed), generation.form(source)
         info = source.training_info if cfg.as_trained else None
-        self._prompter = Prompter(source.tokenizer, info, cfg.system, cfg.chat, generation.template_args)
+        self._prompter = Prompter(
+            source.tokenizer, info, cfg.system, cfg.chat, generation.template_args, source.context_length
+        )
         self._prompts = self._read_prompts()
         self._answers: dict[str, Any] = {}  # for the report
         if cfg.prompt != GenerateConfig.prompt and (cfg.interactive or cfg.prompts_file is not None):

@@ -69,7 +69,7 @@ def test_later_commands_need_only_the_model(tuned, settings, tmp_path, capsys):
     report = lowprec.run("evaluate", None, {"model": "q", "dataset.source": data, "reference": settings["model"]})
     predictions = lines(tmp_path / "runs" / "evaluate-1" / "predictions.jsonl")
     assert predictions[0].keys() == {
-        *"prompt expected completion confidence needs_review exact_match".split(),
+        *["prompt", "expected", "completion", "confidence", "needs_review", "exact_match"],
         "trained_on",
     }
     right = sum(row["completion"] == row["expected"] for row in predictions if "trained_on" not in row) / 9

@@ -13,7 +13,7 @@ from openai.types import CreateEmbeddingResponse
 import lowprec
 from lowprec.models import open_model
 from lowprec.serving.batcher import Batcher, Order
-from lowprec.testing import tiny_encoder
+from lowprec.testing import tiny_encoder, tiny_model
 from tests.serving.conftest import serving
 from tests.serving.test_answers import asking
 from tests.serving.test_api import responded
@@ -107,6 +107,20 @@ def test_an_embedder_has_no_labels(tmp_path):
         assert len(client.embeddings.create(model="a", input="the").data) == 1
         with pytest.raises(openai.NotFoundError, match="/v1/embeddings"):
             client.chat.completions.create(**asking("a"))
+
+
+def test_a_causal_lm_that_learned_labels_classifies(classifier, tmp_path):
+    keys = {"model": str(tiny_model(tmp_path / "base")), "dataset.source": str(classifier.parent / "rows.jsonl")}
+    lowprec.run("finetune", "task", keys | {"max_steps": 2, "output_dir": str(tmp_path / "run")})
+    texts = [TEXTS[0], " ", *TEXTS[1:]]
+    expected = lowprec.load(tmp_path / "run", device="cpu", dtype="fp16").classify(texts)
+    with serving(open_model(tmp_path / "run")) as client:
+        data = exchange(client, "/v1/classify", {"input": texts})[1]["data"]
+        [blank] = exchange(client, "/v1/classify", {"input": ""})[1]["data"]
+    assert (blank["label"], blank["needs_review"]) == ("", True)
+    for item, answer in zip(data, expected, strict=True):
+        assert (item["label"], item["needs_review"]) == (answer.text, answer.needs_review)
+        assert item["probabilities"] == pytest.approx(answer.probabilities)
 
 
 def test_orders_share_batches_and_take_turns():

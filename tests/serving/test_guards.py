@@ -209,6 +209,17 @@ def test_a_huge_prompt_is_refused_before_it_is_all_tokenized(path, client):
     assert error["code"] == "context_length_exceeded" and "characters" in error["message"]  # and not tokens
 
 
+def test_the_limits_hold_outside_the_server_too(source):
+    for keys, cause in (
+        ({"prompt": "the and " * 240_000}, "characters"),
+        ({"json_schema": chain(1000)}, "levels deep"),
+    ):
+        with pytest.raises(lowprec.ConfigError, match=cause):
+            lowprec.run("generate", None, {"model": source.name} | keys)
+        with pytest.raises(lowprec.ConfigError, match=cause):
+            lowprec.load(source.name).chat(**{"prompt": "a"} | keys)
+
+
 def test_a_preflight_from_an_allowed_origin_is_answered(source):
     with serving(source, api_key="key", allowed_hosts=["https://app.example"]) as client:
         for origin, status in (
