@@ -31,7 +31,10 @@ def main(cfg: Config) -> dict[str, Any]:
     announce(job.device, job.dtype)
 
     # A loss alone needs no folder, so there is one only with scores or an output_dir.
-    with open_output(cfg, "evaluate", optional=not job.is_scored, models=job.models) as output:
+    folder = open_output(
+        cfg, "evaluate", resume=cfg.resume_from_checkpoint, optional=not job.is_scored, models=job.models
+    )
+    with folder as output:
         scores = job.score(output)
         report = job.measure_loss() | scores
         job.save(report, output)

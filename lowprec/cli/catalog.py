@@ -15,7 +15,7 @@ from lowprec.shell import quoted
 
 # Each recipe's configs; the first is its default.
 RECIPES = {
-    "finetune": ("full", "lora", "qlora", "qat", "task", "dpo", "distillation", "grpo"),
+    "finetune": ("full", "lora", "qlora", "qat", "task", "embedding", "dpo", "distillation", "grpo"),
     "quantize": ("quantization",),
     "generate": ("generation",),
     "predict": ("prediction",),

@@ -8,7 +8,8 @@ from lowprec.config.schema import setting
 from lowprec.errors import ConfigError
 from lowprec.paths import listed_sources
 
-ROLES = ("system", "input", "pair", "output", "messages", "text", "chosen", "rejected")
+SEARCH_ROLES = ("query", "document", "negative")
+ROLES = ("system", "input", "pair", "output", "messages", "text", "chosen", "rejected", *SEARCH_ROLES)
 QUESTION_FIELD = "{_question}"  # in template.input: each of the user's messages, however the record holds them
 
 
@@ -58,7 +59,7 @@ class DatasetConfig:
                     f"column_map has no role {role!r}. It maps a role ({', '.join(ROLES)}) to one of the file's "
                     f"columns, as in column_map.input={role}."
                 )
-        chosen = {*(self.column_map or {}), *self.templates} - {"system", "chosen", "rejected"}
+        chosen = {*(self.column_map or {}), *self.templates} - {"system", "chosen", "rejected", *SEARCH_ROLES}
         if len(chosen) > 1 and not chosen <= {"input", "pair", "output"}:
             raise ConfigError(
                 f"column_map and template name {' and '.join(sorted(chosen))} together. "

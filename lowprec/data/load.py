@@ -22,7 +22,7 @@ def _max_length(cfg: DatasetConfig, context_length: int | None) -> int | None:
 
 def _check_roles(cfg: DatasetConfig, form: str) -> None:
     for other in FORMS.values():
-        if other.name != form and (roles := (cfg.column_map or {}).keys() & other.own_roles):
+        if roles := ((cfg.column_map or {}).keys() & other.own_roles) - set(FORMS[form].own_roles):
             raise ConfigError(f"column_map.{min(roles)} is for {other.name}. {other.advice}")
 
 

@@ -34,7 +34,7 @@ class Answerer:
             raise ConfigError(f"This model is an encoder, which writes no text, so it takes no {unused[0]}.")
         if is_encoder and self._choices:
             self._answer, self._names = self._nearest, self._unit(self._readable(self._choices), "document")
-        elif model.labels and hasattr(model, "classify") and (is_encoder or not asks_otherwise):
+        elif model.labels and (is_encoder or not asks_otherwise):
             self._answer = self._classified
         elif is_encoder:
             raise ConfigError(

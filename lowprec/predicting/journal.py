@@ -2,14 +2,25 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from lowprec.config.schema import to_tree
 from lowprec.errors import ConfigError
-from lowprec.storage import writing
+from lowprec.models.source import Source
+from lowprec.storage import file_digest, writing
 
 FORMAT_VERSION = 1
+_FREE_TO_CHANGE = ("recipe", "model", "reference", "output_dir", "overwrite", "resume_from_checkpoint", "threads")
+
+
+def run_identity(cfg: Any, sources: Iterable[Source], data: str) -> dict[str, Any]:
+    """All that decides an answer. `data` is a digest, as the models' are, so that the files may move."""
+    settings = {key: value for key, value in to_tree(cfg).items() if key not in _FREE_TO_CHANGE}
+    del settings["dataset"]["source"]
+    weights = [sorted(map(file_digest, source.weight_files())) for source in sources]
+    return {"the data": data, "the model": weights, **settings}
 
 
 class Journal:
@@ -35,7 +46,7 @@ class Journal:
 
     def _write(self, value: Any) -> None:
         with writing(self.path.parent, self.path.name), self.path.open("a", encoding="ascii") as file:
-            file.write(json.dumps(value) + "\n")
+            file.write(json.dumps(value, default=float) + "\n")
 
     def append(self, answers: list[Any]) -> None:
         self._write(answers)

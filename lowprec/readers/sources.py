@@ -12,7 +12,7 @@ from lowprec.errors import ConfigError
 from lowprec.paths import listed_sources, user_path
 from lowprec.readers.files import SUFFIXES, TEXT_SUFFIXES, missing, suffix
 
-BUNDLED = ("sample", "sample_val", "sample_task", "sample_pairs", "sample_prompts")
+BUNDLED = ("sample", "sample_val", "sample_task", "sample_pairs", "sample_prompts", "sample_search")
 _NOT_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos")
 # The spellings of each split in a file's path.
 _TRAIN = "train|training"

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import inspect
 import json
 import math
@@ -23,6 +24,7 @@ from lowprec.scoring.fields import field_f1, fields_of
 from lowprec.scoring.functions import TrlFunction, has_trl_form, import_file
 from lowprec.scoring.label_stats import OVERALL, label_set, micro_f1
 from lowprec.scoring.numbers import Number, final_number
+from lowprec.scoring.ranking import RANKING_METRICS
 from lowprec.storage import file_digest
 
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Yi}\p{Line_Break=Complex_Context}]"  # the last is Thai and its kin
@@ -101,6 +103,10 @@ def _label_overlap(answer: Answer, case: Case) -> float:
     return micro_f1([(label_set(case.expected), label_set(answer.content))])
 
 
+def _ranked(score: Callable[[Any], float], answer: Answer, case: Case) -> float:
+    return score(answer)
+
+
 @dataclass(frozen=True)
 class Metric:
     """A named way to score answers: `metric(answer, case)`."""
@@ -164,6 +170,7 @@ METRICS = {
         Metric("f1", _word_overlap),
         Metric("tool_call", _same_calls),
         Metric("field_f1", lambda answer, case: field_f1([(case.expected, answer.content)]), fields_of),
+        *(Metric(name, functools.partial(_ranked, score)) for name, score in RANKING_METRICS.items()),
         *(Metric(name, _label_overlap) for name in OVERALL),
     )
 }

@@ -90,8 +90,13 @@ def _mistake(prediction: Prediction) -> dict[str, Any]:
     }
 
 
-def _render(path: Path, config: dict[str, Any], scores: Scores | None, **values: Any) -> None:
+def _render(
+    path: Path, config: dict[str, Any], scores: Scores | None, before: Sequence[float] = (), **values: Any
+) -> None:
+    """`before` has each case's first score from the model that this one is compared with."""
     if scores:
+        worse = [_mistake(prediction) | {"before": then} for prediction, then in scores.worse_than(before)]
+        values |= {"worse": worse[:_MOST_WRONG], "worse_count": len(worse)}
         wrong = scores.wrong()
         values |= {"labels": scores.by_label(), "wrong": map(_mistake, wrong[:_MOST_WRONG]), "wrong_count": len(wrong)}
         values |= {"confusions": scores.confusions()[:_MOST_CONFUSIONS], "coverage": _coverage_chart(scores)}
@@ -114,6 +119,7 @@ def write_page(
     config: dict[str, Any],
     scores: Scores | None = None,
     answers: Sequence[dict[str, Any]] = (),
+    before: Sequence[float] = (),
 ) -> None:
     """The page of a fine-tune."""
 
@@ -136,6 +142,7 @@ def write_page(
         path,
         config,
         scores,
+        before,
         kind="Fine-tune",
         report=report,
         models=models,
@@ -145,8 +152,16 @@ def write_page(
     )
 
 
-def write_scores(output: Output, report: dict[str, Any], scores: Scores) -> None:
+def write_scores(output: Output, report: dict[str, Any], scores: Scores, reference: Scores | None = None) -> None:
     """Write an evaluation's predictions.jsonl and report.html. `report` may have `reference_scores` to show beside."""
     scores.write_predictions(output.path)
     models = {"Model": "", "Reference": "reference_"}
-    _render(output.path / "report.html", output.config, scores, kind="Evaluation", report=report, models=models)
+    _render(
+        output.path / "report.html",
+        output.config,
+        scores,
+        reference.first_scores if reference else (),
+        kind="Evaluation",
+        report=report,
+        models=models,
+    )

@@ -2,18 +2,22 @@
 
 import abc
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from tqdm import tqdm
 
 from lowprec.chat.prompts import Prompt
 from lowprec.config.schema import setting
-from lowprec.data import Examples
+from lowprec.config.values import from_json
+from lowprec.data import DatasetConfig, Examples
 from lowprec.data.cases import Case
+from lowprec.data.load import load_examples
 from lowprec.data.questions import Seen
+from lowprec.data.search_pairs import SearchPairs
 from lowprec.decoding.answers import Answer
 from lowprec.decoding.decoder import Decoder
 from lowprec.decoding.encoder import check_label_keys
@@ -21,10 +25,13 @@ from lowprec.decoding.generation import Generation
 from lowprec.decoding.request import check_prompt
 from lowprec.errors import ConfigError
 from lowprec.labels.classification import Classification, Outputs, labels_text
+from lowprec.labels.fitting import unit
 from lowprec.models.source import ModelSource
-from lowprec.notices import is_main_process, notice
+from lowprec.notices import notice, shows_bars
+from lowprec.predicting.journal import Journal
 from lowprec.scoring.label_stats import OVERALL
 from lowprec.scoring.metrics import METRICS, load_metrics, said
+from lowprec.scoring.ranking import DEPTH, RANKING_METRICS, rank
 from lowprec.scoring.scores import Prediction, Scores
 from lowprec.shell import quoted
 from lowprec.training_info.answer_defaults import USUAL_NEW_TOKENS, room_for
@@ -32,7 +39,12 @@ from lowprec.training_info.info import TrainingInfo
 from lowprec.training_info.prompter import Prompter
 
 _BATCH_SIZE = 16
-_COMPARED_WHOLE = ("exact_match", "json", "tool_call")  # by these, an answer far longer than the expected one is wrong
+_COMPARED_WHOLE = (
+    "exact_match",
+    "json",
+    "field_f1",
+    "tool_call",
+)  # by these, an answer far longer than the expected one is wrong
 
 
 @dataclass(kw_only=True)
@@ -43,6 +55,7 @@ class ScoringConfig:
         None, "How answers are scored: exact_match, json, number, f1, ... or FILE.py:FUNCTION", common=True
     )
     generation: Generation | None = setting(None, "How the answers to score are written")
+    corpus: DatasetConfig | None = setting(None, "More documents, against which an embedder's queries are ranked")
 
     def with_trained_metric(self, info: TrainingInfo, quietly: bool = False) -> "ScoringConfig":
         """With the metric of the run that trained the model, unless one is set. `metric=[]` sets none."""
@@ -55,7 +68,7 @@ class ScoringConfig:
                 f"Scoring by {', '.join(built_in)}, as the run that trained the model did. "
                 f"{quoted('metric=[]')} would not."
             )
-        return ScoringConfig(metric=metric, generation=self.generation)
+        return ScoringConfig(metric=metric, generation=self.generation, corpus=self.corpus)
 
     def schemas(self, info: TrainingInfo) -> dict[str, Any]:
         """For `load_examples`: the schema that expected answers are checked against."""
@@ -67,13 +80,15 @@ class ScoringConfig:
         self, source: ModelSource, examples: Examples | None, seed: int, as_trained: bool = True
     ) -> "BaseScorer | None":
         """None without a metric. `examples` must have been loaded with `keep_cases`."""
-        kind = _SCORERS[source.kind]
+        kind = RankingScorer if isinstance(examples, SearchPairs) else _SCORERS[source.kind]
+        if kind is not RankingScorer and (self.corpus or not RANKING_METRICS.keys().isdisjoint(self.metric or ())):
+            raise ConfigError("corpus, ndcg, recall and mrr are for an embedder, with held-out queries and documents.")
         metric = self.metric or kind.default_metrics(source.training_info)
         if self.generation and not metric:
             raise ConfigError("generation is for the answers that are scored. Set a metric, such as exact_match.")
         if self.metric and examples is None:
             raise ConfigError("metric needs held-out data. Set dataset_val.source or, to fine-tune, val_fraction.")
-        cfg = ScoringConfig(metric=metric, generation=self.generation)
+        cfg = ScoringConfig(metric=metric, generation=self.generation, corpus=self.corpus)
         return kind(cfg, source, examples, seed, as_trained) if metric and examples else None
 
 
@@ -92,6 +107,7 @@ class BaseScorer(abc.ABC):
         self, cfg: ScoringConfig, source: ModelSource, examples: Examples, seed: int = 0, as_trained: bool = True
     ) -> None:
         self.examples = examples
+        self.journal: Journal | None = None  # keeps slow answers as they are made, for a run that is resumed
         self.metrics, self._given = load_metrics(cfg.metric or ()), cfg.generation or Generation()
         self._cases = [case for case in examples.cases() if case]
         if len(self._cases) < len(examples):
@@ -171,14 +187,15 @@ class Scorer(BaseScorer):
 
     def answers(self, model: Any, share: slice = slice(None)) -> Iterator[list[Answer]]:
         """Those of what `load_for_decoding` gave, or of any transformers model, to that share of the cases."""
-        made = dict(self._answers_as_finished(model, share))
-        return (made[row] for row in range(len(made)))
+        rows = range(len(self._cases))[share]
+        made = dict(self._answers_as_finished(model, rows))
+        return (made[row] for row in rows)
 
-    def _answers_as_finished(self, model: Any, share: slice = slice(None)) -> Iterator[tuple[int, list[Answer]]]:
-        prompts, hidden = self._prompts[share], None if is_main_process() else True  # None: on a terminal only
+    def _answers_as_finished(self, model: Any, rows: Sequence[int]) -> Iterator[tuple[int, list[Answer]]]:
         decoder = Decoder(model, self._form.tokenizer, self._sampling, self._form)
-        answers = decoder.answers_as_finished(prompts, _BATCH_SIZE)
-        yield from tqdm(answers, "Answering", len(prompts), False, delay=1, disable=hidden)
+        answers = decoder.answers_as_finished([self._prompts[row] for row in rows], _BATCH_SIZE)
+        for place, several in tqdm(answers, "Answering", len(rows), False, delay=1, disable=not shows_bars()):
+            yield rows[place], several
 
     def judge(self, answers: Iterable[list[Answer]]) -> Scores:
         """Score the answers to all the cases."""
@@ -191,10 +208,13 @@ class Scorer(BaseScorer):
 
     def score(self, model: Any, folder: Path | None = None, name: str = "predictions.jsonl") -> Scores:
         """With a `folder`, the answers are written there: those made so far, if Ctrl-C or an error ends it."""
-        made: dict[int, list[Answer]] = {}
+        saved = self.journal or ()
+        made = {row: from_json(list[Answer], several) for file, row, several in saved if file == name}
         try:
-            for row, several in self._answers_as_finished(model):
+            for row, several in self._answers_as_finished(model, sorted(set(range(len(self._cases))) - made.keys())):
                 made[row] = several
+                if self.journal is not None:
+                    self.journal.append([[name, row, list(map(dataclasses.asdict, several))]])
             scores = self.judge(made[row] for row in range(len(made)))
         except BaseException:
             if folder and made:
@@ -243,6 +263,54 @@ class LabelScorer(BaseScorer):
 
     def score(self, model: Any, folder: Path | None = None, name: str = "predictions.jsonl") -> Scores:
         scores = self.judge_outputs(model.outputs([row.encoded for row in self._rows]))
+        if folder:
+            scores.write_predictions(folder, name)
+        return scores
+
+
+class RankingScorer(BaseScorer):
+    """Ranks each distinct query of `SearchPairs` against its dataset's documents, and those of the `corpus`."""
+
+    def __init__(
+        self, cfg: ScoringConfig, source: ModelSource, examples: Any, seed: int = 0, as_trained: bool = True
+    ) -> None:
+        queries = examples.subset(np.sort(np.unique(examples.questions, return_index=True)[1]))
+        super().__init__(cfg, source, queries)
+        if cfg.generation or any(metric.name not in RANKING_METRICS for metric in self.metrics):
+            raise ConfigError(f"An embedder writes nothing. Its metrics are {', '.join(RANKING_METRICS)}.")
+        documents = list(examples.documents)
+        if cfg.corpus:
+            if cfg.corpus.source == DatasetConfig.source:
+                raise ConfigError("corpus has no source of its own. Set corpus.source.")
+            more: Any = load_examples(
+                cfg.corpus, source.tokenizer, source.context_length, keep_template=True, form="corpus"
+            )
+            known = {row.case.expected for row in documents}
+            documents += [row for row in more.documents if row.case.expected not in known]
+        self.texts = [*queries.rows, *documents]
+        self._relevant = [examples.relevant[question] for question in queries.questions.tolist()]
+        if len(documents) <= DEPTH:
+            notice(
+                f"There are only {len(documents)} documents to rank, so recall is always 1. corpus.source adds more."
+            )
+
+    @staticmethod
+    def default_metrics(info: TrainingInfo) -> list[str]:
+        return list(RANKING_METRICS)
+
+    @property
+    def cached_tokens(self) -> int:
+        return max(len(row.encoded.ids) for row in self.texts)
+
+    def judge_embeddings(self, embeddings: np.ndarray) -> Scores:
+        """From those of `texts`."""
+        queries, documents = np.split(unit(embeddings), [len(self._cases)])
+        texts = [row.case.expected for row in self.texts[len(self._cases) :]]
+        rankings = zip(self._cases, rank(queries, documents, self._relevant, texts), strict=True)
+        return Scores([[self._prediction(case, ranking)] for case, ranking in rankings], learned=self._learned)
+
+    def score(self, model: Any, folder: Path | None = None, name: str = "predictions.jsonl") -> Scores:
+        scores = self.judge_embeddings(model.embed_tokens([row.encoded for row in self.texts]))
         if folder:
             scores.write_predictions(folder, name)
         return scores

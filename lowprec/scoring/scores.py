@@ -18,8 +18,12 @@ from lowprec.data.labels import has_contact_details
 from lowprec.decoding.answers import Answer
 from lowprec.labels.calibration import calibration_error, precision_curve
 from lowprec.labels.classification import Classification
+from lowprec.readers.columns import as_spelled, column_name
+from lowprec.scoring.fields import counts_by_field, field_f1
 from lowprec.scoring.label_stats import OVERALL, Outcome, counts_by_label, label_set, overall_score
 from lowprec.storage import whole_file
+
+_MOST_FIELDS = 100
 
 
 def _deviations(candidates: int) -> float:
@@ -56,6 +60,13 @@ def format_interval(score: float, ends: list[float] | None) -> str:
     return format_score(score) + (f" (95% interval {format_score(ends[0])} to {format_score(ends[1])})" if ends else "")
 
 
+def _own_columns(case: Case, line: dict[str, Any]) -> dict[str, Any]:
+    """The row's columns. One that has a name of ours is kept as `input_NAME`, unless it says the same."""
+    taken = {*line, "trained_on", "cut_short"}
+    own = {name: cell for name, cell in as_spelled(case.record).items() if line.get(column_name(name), ...) != cell}
+    return {f"input_{name}" if column_name(name) in taken else name: cell for name, cell in own.items()}
+
+
 class Prediction(NamedTuple):
     case: Case
     answer: Answer
@@ -78,7 +89,8 @@ class Prediction(NamedTuple):
         if classified := self.classification:
             line |= {"confidence": classified.confidence, "needs_review": classified.needs_review}
             line |= {"truncated": True} if classified.is_truncated else {}
-        return line | ({"cut_short": True} if answer.cut_short else {}) | self.scores
+        line |= ({"cut_short": True} if answer.cut_short else {}) | self.scores
+        return line | _own_columns(case, line)
 
 
 class LabelResult(NamedTuple):
@@ -131,6 +143,8 @@ class Scores:
             for name in predictions[0].scores
         }
         overall = {name: OVERALL[name](self._outcomes, self.labels) for name in values if name in OVERALL}
+        if "field_f1" in values:
+            overall["field_f1"] = field_f1(self._answer_texts)
         summary = {
             "scores": {name: overall.get(name, statistics.fmean(scores)) for name, scores in values.items()},
             "intervals": {
@@ -141,6 +155,8 @@ class Scores:
         }
         if self.labels:
             summary |= self._label_summary(self.labels) | self._confidence_summary()
+        if by_field := self.by_field():
+            summary["by_field"] = by_field
         if self.folds:
             summary["folds"] = self.folds
         if repeats := self._cases(are_learned=True):
@@ -150,6 +166,22 @@ class Scores:
     @functools.cached_property
     def _outcomes(self) -> list[Outcome]:
         return [(label_set(each.case.expected), label_set(each.answer.text)) for each in self.predictions]
+
+    @property
+    def _answer_texts(self) -> list[tuple[str, str]]:
+        return [(each.case.expected, each.answer.content) for each in self.predictions]
+
+    def by_field(self) -> dict[str, dict[str, float]]:
+        """For JSON answers. A report is uploaded, so it has none where the keys are data, as a mapping's are."""
+        if self.predictions[0].scores.keys().isdisjoint(("json", "field_f1")):
+            return {}
+        counts = {path: each for path, each in counts_by_field(self._answer_texts).items() if each.expected}
+        if len(counts) > _MOST_FIELDS or has_contact_details(counts):
+            return {}
+        return {
+            path: {"precision": each.precision, "recall": each.recall, "f1": each.f1, "count": each.expected}
+            for path, each in counts.items()
+        }
 
     def _label_summary(self, labels: frozenset[str]) -> dict[str, Any]:
         known = labels.union(*map(label_set, labels))
@@ -257,6 +289,19 @@ class Scores:
             for label, each in counts_by_label(self._outcomes, self.labels).items()
         ]
         return sorted(results, key=lambda result: (result.f1, result.label))
+
+    @property
+    def first_scores(self) -> list[float]:
+        """Each case's, by the first metric."""
+        return [statistics.fmean(each.first_score for each in several) for several in self.by_case]
+
+    def worse_than(self, before: Sequence[float]) -> list[tuple[Prediction, float]]:
+        """The cases that scored higher `before`, each with that score; the largest fall first."""
+        falls = zip(self.by_case, before, self.first_scores, strict=True) if len(before) == len(self.by_case) else ()
+        worse = sorted(
+            ((now - then, several[0], then) for several, then, now in falls if now < then), key=lambda each: each[0]
+        )
+        return [(prediction, then) for _, prediction, then in worse]
 
     def wrong(self) -> list[Prediction]:
         """Those that fall short by the first metric, the worst first."""

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import torch
 
 from lowprec.config.common import RecipeConfig, command_line
-from lowprec.config.output import Output, check_output
+from lowprec.config.output import JOURNAL, Output, check_output
 from lowprec.config.schema import setting
 from lowprec.data import DatasetConfig, Examples
 from lowprec.data.load import load_examples
@@ -18,10 +18,12 @@ from lowprec.models import open_model
 from lowprec.models.load import load_model
 from lowprec.models.source import ModelSource
 from lowprec.notices import notice
+from lowprec.predicting.journal import Journal, run_identity
 from lowprec.scoring.baselines import with_tfidf_baseline
 from lowprec.scoring.report import write_scores
 from lowprec.scoring.scorer import ScoringConfig
 from lowprec.scoring.scores import Scores
+from lowprec.steps.search import search_pairs, untuned_model
 from lowprec.training.evaluation import evaluate
 from lowprec.training_info.history import examples_of_run, new_questions, seen_by, trained_and_held_out
 from lowprec.training_info.info import TrainingInfo
@@ -38,6 +40,12 @@ class EvaluateConfig(ScoringConfig, RecipeConfig):
     reference: str | None = setting(None, "A model to compare with", common=True)
     as_trained: bool = setting(True, "Ask a fine-tune as it was trained")
     share_prefixes: bool = setting(True, "Compute once the tokens with which several examples begin")
+    resume_from_checkpoint: bool = setting(False, "Continue the interrupted run in output_dir")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.resume_from_checkpoint and self.output_dir is None:
+            raise ConfigError("resume_from_checkpoint needs the output_dir of the run to continue.")
 
 
 class Evaluation:
@@ -48,10 +56,12 @@ class Evaluation:
     @staticmethod
     def of(cfg: EvaluateConfig, source: Any, device: torch.device, dtype: torch.dtype) -> "Evaluation":
         """The one for that kind of model."""
-        return _BY_KIND[source.kind](cfg, source, device, dtype)
+        return (SearchEvaluation if source.kind == "encoder" and not source.head else _BY_KIND[source.kind])(
+            cfg, source, device, dtype
+        )
 
     def __init__(self, cfg: EvaluateConfig, source: ModelSource, device: torch.device, dtype: torch.dtype) -> None:
-        check_output(cfg)
+        check_output(cfg, cfg.resume_from_checkpoint)
         self.cfg, self.source, self.device, self.dtype = cfg, source, device, dtype
         self.reference = self._open_reference()
         self.models = [source, self.reference] if self.reference else [source]
@@ -110,6 +120,8 @@ class Evaluation:
         report: dict[str, Any] = {}
         if self._scorer is None:
             return report
+        identity = run_identity(self.cfg, self.models, self._examples.fingerprint)
+        self._scorer.journal = Journal(output.path / JOURNAL, identity)
         for prefix, source in zip(("", "reference_"), self.models, strict=False):
             backend = load_for_decoding(source, self.device, self.dtype)
             self._scores.append(self._scorer.score(backend, output.path, f"{prefix}predictions.jsonl"))
@@ -135,8 +147,10 @@ class Evaluation:
     def save(self, report: dict[str, Any], output: Output) -> None:
         """Write report.json and, with scores, report.html."""
         if self._scores:
-            write_scores(output, report, self._scores[0])
+            write_scores(output, report, *self._scores)
         output.write_report(report)
+        if self.is_scored:
+            (output.path / JOURNAL).unlink(missing_ok=True)
 
     def print_summary(self, output: Output) -> None:
         for name, value in self._losses.items():
@@ -148,14 +162,17 @@ class Evaluation:
         if self._scores:
             notice(f"Each label and the wrong answers: {output.path / 'report.html'}")
         adapter = [f"adapter={self.cfg.adapter}"] if self.cfg.adapter else []
-        notice(f"Next: {command_line('generate', f'model={self.cfg.model}', *adapter)}")
+        notice(f"Next: {command_line(self._next_recipe(), f'model={self.cfg.model}', *adapter)}")
+
+    def _next_recipe(self) -> str:
+        return "generate"
 
 
 class ClassifierEvaluation(Evaluation):
     """Of an encoder. Any reference is another classifier, which reads the data with its own tokenizer."""
 
     def __init__(self, cfg: EvaluateConfig, source: Any, device: torch.device, dtype: torch.dtype) -> None:
-        check_output(cfg)
+        check_output(cfg, cfg.resume_from_checkpoint)
         self.cfg, self.source, self.device, self.dtype = cfg, source, device, dtype
         self.models = [source, open_model(cfg.reference)] if cfg.reference else [source]
         if self.models[-1].kind != source.kind:
@@ -196,6 +213,46 @@ class ClassifierEvaluation(Evaluation):
         """The cross-entropy of the calibrated probabilities."""
         self._losses = {"loss": self._scores[0].label_loss()}
         return self._losses
+
+
+class SearchEvaluation(Evaluation):
+    """Of an embedder. Its reference is by default the model that its run began with."""
+
+    def __init__(self, cfg: EvaluateConfig, source: Any, device: torch.device, dtype: torch.dtype) -> None:
+        check_output(cfg, cfg.resume_from_checkpoint)
+        self.cfg, self.source, self.device, self.dtype = cfg, source, device, dtype
+        info = source.training_info if cfg.as_trained else TrainingInfo()
+        reference = open_model(cfg.reference) if cfg.reference else untuned_model(info)
+        if reference and reference.kind != source.kind:
+            raise ConfigError(f"reference={cfg.reference} is not an encoder, as the model is. Compare like with like.")
+        self.models = [source, reference] if reference else [source]
+        section = None if cfg.dataset == DatasetConfig(BUNDLED_DATA) else cfg.dataset
+        self._scorers: list[Any] = []
+        for each in self.models:
+            if (pairs := search_pairs(section, info, each)) is None:
+                raise ConfigError("An embedder is scored on queries and their documents. Give them as dataset.source.")
+            each.training_info = source.training_info  # so that both leave out the queries that this one learned
+            self._scorers.append(cfg.scorer(each, pairs, cfg.seed))
+        self.is_scored, self._scores, self._losses = True, [], {}
+
+    def facts(self) -> dict[str, Any]:
+        memory = max(each.inference_bytes(self.dtype, 0) for each in self.models)
+        return {"parameters": self.source.parameter_count, "peak_memory_bytes": memory}
+
+    def score(self, output: Output) -> dict[str, Any]:
+        report: dict[str, Any] = {}
+        models: list[Any] = self.models
+        for prefix, source, scorer in zip(("", "reference_"), models, self._scorers, strict=False):
+            self._scores.append(scorer.score(EncoderModel(source), output.path, f"{prefix}predictions.jsonl"))
+            report |= {prefix + key: value for key, value in self._scores[-1].summary().items()}
+        return report
+
+    def measure_loss(self) -> dict[str, Any]:
+        """A contrastive loss depends on the batch, so there is none."""
+        return {}
+
+    def _next_recipe(self) -> str:
+        return "serve"
 
 
 _BY_KIND: dict[str, type[Evaluation]] = {"causal_lm": Evaluation, "encoder": ClassifierEvaluation}

@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from lowprec.config.common import RecipeConfig, command_line
 from lowprec.config.output import JOURNAL, Output, check_output
-from lowprec.config.schema import setting, to_tree
+from lowprec.config.schema import setting
 from lowprec.decoding.generation import Generation
 from lowprec.decoding.model import load_source
 from lowprec.errors import ConfigError
@@ -20,7 +20,7 @@ from lowprec.models.source import Source
 from lowprec.notices import notice, progress_if_slow, shows_bars
 from lowprec.predicting.answers import Answerer, Columns
 from lowprec.predicting.frames import CHUNK
-from lowprec.predicting.journal import Journal
+from lowprec.predicting.journal import Journal, run_identity
 from lowprec.predicting.questions import QuestionReader, TableConfig
 from lowprec.readers.files import missing, read_records
 from lowprec.readers.sources import list_files
@@ -102,18 +102,10 @@ class Predictor:
         keys = cfg.given() | {"seed": cfg.seed} | ({} if cfg.system is None else {"system": cfg.system})
         self._answerer = Answerer(model, keys, cfg.batch_size, cfg.target_precision)
 
-    def _identity(self) -> dict[str, Any]:
-        """All that decides an answer. The files may move."""
-        settings = to_tree(self.cfg)
-        for key in ("recipe", "model", "output_dir", "overwrite", "resume_from_checkpoint", "threads", "device"):
-            del settings[key]
-        del settings["dataset"]["source"]
-        weights = sorted(file_digest(Path(path)) for path in self.source.weight_files())
-        return {"the table": file_digest(self._path), "the model": weights, **settings}
-
     def answer(self, output: Output) -> None:
         """Answer each row that an earlier, interrupted run has not."""
-        self._journal = journal = Journal(output.path / JOURNAL, self._identity())
+        identity = run_identity(self.cfg, [self.source], file_digest(self._path))
+        self._journal = journal = Journal(output.path / JOURNAL, identity)
         if journal.count:
             notice(f"Going on after row {journal.count:,} of {self._rows:,}.")
         records = itertools.islice(self._records(), journal.count, None)

@@ -36,6 +36,8 @@ from lowprec.notices import notice
 from lowprec.quant import Blocks
 from lowprec.scoring.scorer import ScoringConfig
 from lowprec.scoring.scores import Scores, format_score
+from lowprec.steps.search import search_pairs, untuned_model
+from lowprec.storage import whole_file
 from lowprec.training_info.history import examples_of_run, seen_by, trained_and_held_out
 from lowprec.training_info.info import GGUF_KEY, TrainingInfo
 from lowprec.training_info.inheritance import inherit_settings
@@ -207,13 +209,21 @@ class EncoderQuantization(Quantization):
             if getattr(cfg, key):
                 notice(f"{key} is not used, as {source.name} is an encoder.")
         self._encoder, self._began = source, time.perf_counter()
+        info = source.training_info if cfg.as_trained else TrainingInfo()
+        self._is_search = not source.head and bool(info.metric or cfg.metric)
+        if self._is_search and (pairs := search_pairs(cfg.dataset_val, info, source)):
+            self._scorer = cfg.scorer(source, pairs, cfg.seed)
+            return
+        self._is_search = False
         self._scorer, self._texts = None, self._texts_to_measure()
         if source.head and self._texts.answers.has_any:
             self._scorer = cfg.with_trained_metric(source.training_info, quietly=True).scorer(
                 source, self._texts, cfg.seed
             )
         elif cfg.metric:
-            raise ConfigError("metric needs a classifier and labelled texts. Set dataset_val.source, or remove it.")
+            raise ConfigError(
+                "metric needs labelled texts, or queries with their documents. Set dataset_val.source, or remove it."
+            )
 
     def _texts_to_measure(self) -> Any:
         source, info = self._encoder, self.source.training_info
@@ -221,7 +231,7 @@ class EncoderQuantization(Quantization):
         if section := self.cfg.dataset_val:
             dataset = inherit_settings(section, info.section(), form) if self.cfg.as_trained else section
             return load_examples(dataset, source.tokenizer, source.context_length, form=form, labels=info.labels)
-        if examples := examples_of_run(info, source.tokenizer, source.context_length):
+        if source.head and (examples := examples_of_run(info, source.tokenizer, source.context_length)):
             return examples.subset(range(0, len(examples), -(-len(examples) // self._MOST_COMPARED)))
         return load_examples(DatasetConfig("sample_task"), source.tokenizer, source.context_length, form="texts")
 
@@ -230,9 +240,11 @@ class EncoderQuantization(Quantization):
         return {"parameters": source.parameter_count, "peak_memory_bytes": source.inference_bytes(self.dtype, 0)}
 
     def _run(self, source: Any) -> tuple[np.ndarray, Scores | None]:
-        texts = [row.encoded for row in self._texts.rows]
-        embeddings = EncoderModel(source).embed_tokens(texts)
         scorer: Any = self._scorer
+        texts = [row.encoded for row in (scorer.texts if self._is_search else self._texts.rows)]
+        embeddings = EncoderModel(source).embed_tokens(texts)
+        if self._is_search:
+            return embeddings, scorer.judge_embeddings(embeddings)
         return embeddings, scorer and scorer.judge_outputs(head_outputs(source.head, embeddings, texts))
 
     def score_original(self) -> dict[str, Any]:
@@ -240,7 +252,16 @@ class EncoderQuantization(Quantization):
         if self._original_scores is None:
             return {}
         summary = self._original_scores.summary()
-        return {"initial_scores": summary["scores"], "initial_intervals": summary["intervals"]}
+        return {"initial_scores": summary["scores"], "initial_intervals": summary["intervals"]} | self._untuned_scores()
+
+    def _untuned_scores(self) -> dict[str, Any]:
+        info = self._encoder.training_info
+        if not (self._is_search and self.cfg.as_trained and (untuned := untuned_model(info))):
+            return {}
+        untuned.training_info = info  # so that it leaves out the same queries
+        scorer: Any = self.cfg.scorer(untuned, search_pairs(self.cfg.dataset_val, info, untuned), self.cfg.seed)
+        summary = scorer.score(EncoderModel(untuned)).summary()
+        return {"reference_scores": summary["scores"], "reference_intervals": summary["intervals"]}
 
     def quantize(self) -> Any:
         """The weights with all that goes beside them. They are rounded as they are saved."""
@@ -257,6 +278,9 @@ class EncoderQuantization(Quantization):
             if (size := path.stat().st_size) <= most:
                 output.keep_private()
                 self.source.training_info.run.save(output.path)
+                if not (self._llama_cpp_lacks or self._encoder.head):
+                    with whole_file(output.path / "Modelfile") as file:
+                        file.write(b"FROM ./model.gguf\n")
                 bits = 8 * size / self.source.parameter_count
                 return {"format": format, "method": "rtn", "bytes": size, "bits_per_weight": bits}
         path.unlink()
@@ -269,7 +293,9 @@ class EncoderQuantization(Quantization):
         report: dict[str, Any] = {"measured_texts": len(cosines), "cosine_similarity": float(cosines.mean())}
         if scores and self._original_scores:
             pairs = zip(scores.predictions, self._original_scores.predictions, strict=True)
-            report["top1_agreement"] = statistics.fmean(ours.answer == theirs.answer for ours, theirs in pairs)
+            report["top1_agreement"] = statistics.fmean(
+                ours.answer.text == theirs.answer.text for ours, theirs in pairs
+            )
             scores.write_predictions(output.path)
             report |= scores.summary()
         return report | {"seconds": time.perf_counter() - self._began}
@@ -277,11 +303,13 @@ class EncoderQuantization(Quantization):
     def print_summary(self, report: dict[str, Any], output: Output) -> None:
         path = output.path / "model.gguf"
         print(f"{path}: {report['bytes'] / 1e6:.1f} MB, {report['bits_per_weight']:.2f} bits per weight")
-        same = f", same label {report['top1_agreement']:.1%}" if "top1_agreement" in report else ""
+        same = f", same answer {report['top1_agreement']:.1%}" if "top1_agreement" in report else ""
         cosine = f"cosine similarity {report['cosine_similarity']:.4f}"
         print(f"Against the original on {report['measured_texts']:,} texts: {cosine}{same}")
         if report.get("repeated_examples") != report.get("scored_examples"):  # else it shows only what was memorized
             _print_scores(report)
+        if untuned := report.get("reference_scores"):
+            print("Untuned:", ", ".join(f"{name} {format_score(score)}" for name, score in untuned.items()))
         if carried := self.source.training_info.texts_carried():
             print(f"Whoever gets this file can read: {'; '.join(carried)}.")
         if self._llama_cpp_lacks:

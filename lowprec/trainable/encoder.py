@@ -78,7 +78,7 @@ class TextPredictions:
 
     batch: TextBatch
     embeddings: Tensor  # of length 1
-    logits: Tensor
+    logits: Tensor  # with no head, the embeddings again
     is_multi_label: bool
     balancing_loss = None
 
@@ -102,6 +102,9 @@ class Encoder(Trainable):
     @staticmethod
     def add_head(model: Any, source: Any, dtype: torch.dtype) -> dict[str, torch.Size]:
         info = source.training_info
+        if not info.labels:  # an embedder
+            model.label_head = None
+            return {}
         model.label_head = Head(info.labels, info.multi_label, source.encoder_spec.width, dtype)
         return {f"label_head.{name}": parameter.shape for name, parameter in model.label_head.named_parameters()}
 
@@ -110,7 +113,8 @@ class Encoder(Trainable):
         return self._packed[0]
 
     @property
-    def head(self) -> Head:
+    def head(self) -> Any:
+        """A `Head`, or None for an embedder."""
         return self.model.label_head
 
     @property
@@ -126,13 +130,15 @@ class Encoder(Trainable):
         rows = [examples.rows[index] for index in indices]
         ids, types, prompt_lengths, _ = zip(*(row.encoded for row in rows), strict=True)
         texts = PackedTexts.of(ids, types if self.encoder.spec.token_types > 1 else None, prompt_lengths)
-        targets = torch.from_numpy(label_flags(rows, self.head.labels)).to(self.device, torch.float32)
-        return TextBatch(texts, targets, tuple(indices))
+        flags = label_flags(rows, self.head.labels) if self.head else np.zeros((len(rows), self.encoder.spec.width))
+        return TextBatch(texts, torch.from_numpy(flags).to(self.device, torch.float32), tuple(indices))
 
     def predict(self, batch: TextBatch) -> TextPredictions:
         """Dropout's seed is drawn from torch's generator, which the loop seeds by the run, the step and the rank."""
         self.encoder.training = self.model.training
         embeddings = self.encoder(batch.texts)
+        if self.head is None:
+            return TextPredictions(batch, embeddings, embeddings, is_multi_label=False)
         return TextPredictions(batch, embeddings, self.head(embeddings), self.head.is_multi_label)
 
     def calibrate(self) -> None:
@@ -142,6 +148,9 @@ class Encoder(Trainable):
         self.encoder.recompute_activations()
 
     def describe_in(self, source: Any) -> None:
+        if self.head is None:
+            source.head = None
+            return
         source.pooling, source.head = self.encoder.pooling, self.head.exported(self.centroids)
         source.config.id2label = dict(enumerate(self.head.labels))
         source.config.label2id = {label: place for place, label in enumerate(self.head.labels)}

@@ -8,6 +8,7 @@ import torch
 from lowprec.decoding.encoder import head_outputs
 from lowprec.distributed.world import World
 from lowprec.labels.classification import Outputs
+from lowprec.scoring.scorer import LabelScorer, RankingScorer, Scorer
 from lowprec.scoring.scores import Scores
 from lowprec.trainable.base import Trainable
 from lowprec.training.embedding import embed_rows
@@ -51,4 +52,13 @@ class LabelAnswering(Answering):
         return world.broadcast(self.scorer.judge_outputs(self.outputs(model, world)))
 
 
-ANSWERING: dict[str, type[Answering]] = {"causal_lm": Answering, "encoder": LabelAnswering}  # by `ModelSource.kind`
+class RankingAnswering(LabelAnswering):
+    def scores(self, model: Trainable, world: World) -> Scores:
+        return world.broadcast(self.scorer.judge_embeddings(embed_rows(model, self.scorer.texts, self.budget, world)))
+
+
+ANSWERING: dict[type, type[Answering]] = {
+    Scorer: Answering,
+    LabelScorer: LabelAnswering,
+    RankingScorer: RankingAnswering,
+}

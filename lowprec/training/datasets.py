@@ -11,11 +11,13 @@ from lowprec.data import DatasetConfig, Examples
 from lowprec.data.column_templates import input_frame
 from lowprec.data.forms.base import Form
 from lowprec.data.load import load_examples
+from lowprec.data.search_pairs import SearchPairs
 from lowprec.data.texts import LabelledTexts
 from lowprec.decoding.generation import Generation
 from lowprec.errors import ConfigError
 from lowprec.models.source import ModelSource
 from lowprec.notices import notice
+from lowprec.paths import is_local, user_path
 from lowprec.trainable.blueprint import TRAINABLES
 from lowprec.training.auto_model import choose_model, keys_that_are_set, names_an_encoder
 from lowprec.training.identity import chat_template_date, split_examples
@@ -208,7 +210,13 @@ def load_training_data(cfg: FinetuneConfig, source: ModelSource, split: bool = T
         validation = load(held_out, keep_template=True, labels=info.labels, schema=examples.answers.schema)
     elif fraction and split:
         examples, validation = split_examples(cfg, source, examples, fraction)
-    if isinstance(examples, LabelledTexts):
+    if isinstance(examples, SearchPairs):
+        if cfg.unlabelled or cfg.folds:
+            raise ConfigError("unlabelled and folds are for classifiers, and this run tunes an embedder.")
+        untuned = str(user_path(source.name).resolve()) if is_local(source.name) else source.name
+        record = dataclasses.replace(info.run, untuned_model=untuned)
+        info = dataclasses.replace(info, labels=None, generation={}, run=record)
+    elif isinstance(examples, LabelledTexts):
         info = _with_texts(info, earlier, examples)
         unlabelled = cfg.unlabelled and load(_unlabelled_section(cfg, info), form="texts", keep_template=True)
         examples = _with_unlabelled(examples, unlabelled, validation)

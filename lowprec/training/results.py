@@ -157,6 +157,7 @@ def _write(
         output.config,
         history.scores,
         history.answers,
+        (history.initial_scores or {}).get("first_scores", ()),
     )
     write_card(output.path, run.source, report)
     output.write_report(report)

@@ -102,12 +102,12 @@ class Run:
         self._check_settings()
         self._rounds_base = not self.checkpoint and wants_gptq(self.blueprint)
         self._decoding = LiveDecoding(self.blueprint, device, self.dtype, self.strategy == "fsdp")
-        self.answering = ANSWERING[source.kind](scorer, self._decoding, self.budget) if scorer else None
+        self.answering = ANSWERING[type(scorer)](scorer, self._decoding, self.budget) if scorer else None
         self.answering_corrections = None
         if scorer and self.corrections:
             sample = self.corrections.subset(range(min(len(self.corrections), _CORRECTIONS_SCORED)))
             corrected = cfg.scorer(source, sample, cfg.seed)
-            self.answering_corrections = ANSWERING[source.kind](corrected, self._decoding, self.budget)
+            self.answering_corrections = ANSWERING[type(corrected)](corrected, self._decoding, self.budget)
 
         self._identity: dict[str, Any] | None = None
         section = section_that_is_on(cfg)

@@ -89,7 +89,7 @@ class Validation:
             by_metric = scores.summary()["scores"]  # a user's function may be named as a number of the objective is
             measured = {f"objective_{name}" if name in by_metric else name: value for name, value in measured.items()}
             measured, scored = measured | by_metric, f"{scored}; {scores}"
-            self.initial = scores.summary() if step == 0 else self.initial
+            self.initial = scores.summary() | {"first_scores": scores.first_scores} if step == 0 else self.initial
         if run.answering_corrections:
             corrected = run.answering_corrections.scores(model, run.world).summary()["scores"]
             measured["corrections"] = next(iter(corrected.values()))

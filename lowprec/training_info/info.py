@@ -110,6 +110,7 @@ class RunRecord:
     seed: int = 0
     predictions: str | None = None  # with format 1, the path of the run's held-out answers
     base_model: str | None = None  # the path of an adapter's base, if that is local
+    untuned_model: str | None = None  # of an embedder: the name or the path of the model that its run began with
 
     def __post_init__(self) -> None:
         for data in filter(None, (self.training_data, self.validation_data)):

@@ -70,7 +70,7 @@ def test_later_commands_need_only_the_model(tuned, settings, tmp_path, capsys):
     predictions = lines(tmp_path / "runs" / "evaluate-1" / "predictions.jsonl")
     assert predictions[0].keys() == {
         *["prompt", "expected", "completion", "confidence", "needs_review", "exact_match"],
-        "trained_on",
+        *["trained_on", "Note", "Kind"],
     }
     right = sum(row["completion"] == row["expected"] for row in predictions if "trained_on" not in row) / 9
     low, high = report["intervals"]["exact_match"]

@@ -1,10 +1,12 @@
 """The data forms, by the names that an objective `reads`."""
 
+from lowprec.data.config import SEARCH_ROLES
 from lowprec.data.forms.base import SIDES, Form
 from lowprec.data.forms.conversations import encode_conversations
 from lowprec.data.forms.labels import LabelReader, encode_labels, encode_texts
 from lowprec.data.forms.pairs import PairReader
 from lowprec.data.forms.prompts import PromptReader
+from lowprec.data.forms.search import CorpusReader, SearchReader, encode_corpus, encode_search
 from lowprec.data.records import RecordReader
 
 FORMS = {
@@ -27,6 +29,19 @@ FORMS = {
             unread_columns="only a reward function sees",
         ),
         Form("labels", LabelReader, encode_labels, is_supervised=True, trains_answers=False, row_name="labelled texts"),
+        Form(
+            "search",
+            SearchReader,
+            encode_search,
+            own_roles=SEARCH_ROLES,
+            advice="Tune an embedder on them with --config embedding.",
+            is_supervised=True,
+            trains_answers=False,
+            row_name="queries with a document",
+        ),
+        Form(
+            "corpus", CorpusReader, encode_corpus, own_roles=("document",), trains_answers=False, row_name="documents"
+        ),
         Form("texts", PromptReader, encode_texts, trains_answers=False),
     )
 }

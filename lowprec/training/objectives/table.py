@@ -8,6 +8,7 @@ from lowprec.config.schema import setting
 from lowprec.errors import ConfigError
 from lowprec.training.objectives.base import Objective
 from lowprec.training.objectives.classifier import Classifier
+from lowprec.training.objectives.contrastive import Contrastive
 from lowprec.training.objectives.distillation import Distillation
 from lowprec.training.objectives.dpo import Dpo
 from lowprec.training.objectives.grpo import Grpo
@@ -22,6 +23,7 @@ class ObjectiveSections:
     """A row for each built-in objective: a section of the config, which is off until one of its keys is set."""
 
     distillation: Distillation | None = setting(None, "Learn from a teacher's probabilities")
+    contrastive: Contrastive | None = setting(None, "Tune an embedder on queries and their documents")
     dpo: Dpo | None = setting(None, "Learn from chosen and rejected answers")
     grpo: Grpo | None = setting(None, "Learn from a reward")
 
