@@ -26,10 +26,10 @@ for_encoder:  # in place of the keys above, where the model is an encoder; the c
   metric: null  # exact_match, or micro_f1 for several labels a row
   keep_best: false
   patience: null
-  epochs: 5
+  epochs: 4
   batch_size: 32
   clip_grad_norm: null
   optimizer:
-    lr: 5e-5
+    lr: 1e-4
   lr_scheduler:
     num_warmup_steps: 0

@@ -1,6 +1,6 @@
-"""Teach SmolLM2-135M-Instruct to sort support messages, quantize it to GGUF, and score it before and after.
+"""Teach a small encoder to sort support messages, quantize it to GGUF, and score it beside two baselines.
 
-The bundled data is synthetic: 64 messages with four labels. A quarter of them are held out for the scores.
+The bundled data is synthetic: 64 messages with four labels. Each is scored by a model that did not learn it.
 """
 
 import json
@@ -18,18 +18,17 @@ def tune(title, *words):
         sys.exit(code)
 
 
-def report(folder):
-    return json.loads(Path(folder, "report.json").read_text(encoding="utf-8"))
-
-
 if __name__ == "__main__":
-    task = ("--config", "task", "val_fraction=0.25")
-    tune("Fine-tune", "finetune", *task, f"output_dir={TUNED}", "overwrite=true")
+    tune("Fine-tune", "finetune", "--config", "task", f"output_dir={TUNED}", "overwrite=true")
     tune("Quantize", "quantize", f"model={TUNED}", f"output_dir={GGUF}", "overwrite=true")
     tune("Ask", "generate", f"model={GGUF}", "prompt=My package is two weeks late.")
 
-    tuned, quantized = report(TUNED), report(GGUF)
-    stages = {"Untuned": tuned["initial_scores"], "Fine-tuned": tuned["scores"], "In 8 bits": quantized["scores"]}
-    print(f"\n== Right answers to {tuned['scored_examples']} held-out messages ({TUNED}/report.html has more)")
-    for stage, scores in stages.items():
-        print(f"{stage:<12}{scores['exact_match']:>5.0%}")
+    report = json.loads(Path(TUNED, "report.json").read_text(encoding="utf-8"))
+    scores = {
+        "The commonest label": report["baselines"]["majority"],
+        "TF-IDF": report["baselines"]["tfidf"],
+        "Fine-tuned": report["scores"]["exact_match"],
+    }
+    print(f"\n== Right answers to {report['scored_examples']} messages, cross-validated ({TUNED}/report.html has more)")
+    for name, score in scores.items():
+        print(f"{name:<22}{score:>5.0%}")

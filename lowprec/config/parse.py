@@ -109,7 +109,9 @@ def parse_config(schema: Any, file: Tree, overrides: Iterable[str] = ()) -> Any:
     """
     overrides = list(overrides)
     cfg = _parsed(schema, file, overrides)
-    defaults, decided = cfg.settle() if hasattr(cfg, "settle") else ({}, {})
+    if not hasattr(cfg, "settle"):
+        return cfg
+    defaults, decided = cfg.settle()
     if not (defaults or decided):
         return cfg
     root = Key(schema)

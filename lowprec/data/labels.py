@@ -11,7 +11,7 @@ from lowprec.data.cases import Case
 from lowprec.readers.columns import LABELS, column_name
 
 MAX_LABELS = 5000
-_MAX_LABEL_LENGTH = 200
+MAX_LABEL_LENGTH = 200
 _ENOUGH_QUESTIONS = 3  # an answer that is given to so many different questions is a class
 _FEW_ANSWERS, _FEW_NAMED_LABELS = 4, 8  # among so few, two questions are enough; the second is for a label column
 _MOST_RATINGS = 11  # more numbers than 0 to 10 are quantities, unless a label column holds them
@@ -60,7 +60,7 @@ class AnswerTally:
         self._count += 1
         self.has_any |= bool(case and (case.expected or case.expected_calls))
         self.calls_tools |= bool(case and case.expected_calls)
-        if case is None or case.expected_calls or not 0 < len(case.expected.strip()) <= _MAX_LABEL_LENGTH:
+        if case is None or case.expected_calls or not 0 < len(case.expected.strip()) <= MAX_LABEL_LENGTH:
             self._are_short = False
         if case is None or not self._are_short or len(self._spellings) > MAX_LABELS:
             self._are_short = False

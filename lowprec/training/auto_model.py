@@ -1,11 +1,11 @@
 """`model=auto`: an encoder for labels, in the data's language, and a causal LM for anything else."""
 
 import contextlib
+import dataclasses
 import datetime
 import json
 import operator
 import re
-from pathlib import Path
 from typing import Any
 
 from lowprec.architectures.encoders import ENCODERS
@@ -14,7 +14,7 @@ from lowprec.config.yaml_text import read_yaml
 from lowprec.data.forms.base import Reading
 from lowprec.data.forms.labels import Entry, read_entries
 from lowprec.data.forms.table import FORMS
-from lowprec.data.labels import AnswerTally
+from lowprec.data.labels import MAX_LABEL_LENGTH, AnswerTally
 from lowprec.data.questions import question_digest
 from lowprec.data.summary import Summary
 from lowprec.encoders.modules import HEAD_FILE
@@ -36,6 +36,7 @@ _ENGLISH = frozenset(
 )
 _WORD = re.compile(r"[^\W\d_]+(?:'[a-z]+)?")
 _ENGLISH_WORDS, _ENGLISH_ROWS, _FOREIGN_LETTERS = 0.15, 0.9, 0.01  # shares
+_FIRST_ROWS = 200
 _SENTENCE = 8  # words, among which English nearly always has one of those
 _FOR_A_CAUSAL_LM = ("dataset.system", "dataset.template_args", "dataset.train_on_input", "generation.json_schema")
 
@@ -65,8 +66,12 @@ def _labelled_texts(cfg: Any) -> list[Entry] | None:
     reading = Reading(
         cfg.dataset, FORMS["labels"], None, None, True, datetime.date.today(), True, None, None, None, None
     )
+    opening = dataclasses.replace(cfg.dataset, max_examples=min(cfg.dataset.max_examples or _FIRST_ROWS, _FIRST_ROWS))
     try:
-        entries = read_entries(reading, summary)
+        first = read_entries(dataclasses.replace(reading, cfg=opening), summary)
+        if any(len(label) > MAX_LABEL_LENGTH for entry in first for label in entry.labels or ()):
+            return None  # without reading all of what may be a very large dataset
+        entries = first if len(first) < _FIRST_ROWS else read_entries(reading, summary)
     except ConfigError:  # such as a conversation. If the data is at fault, reading it for the causal LM says so.
         return None
     systems = {entry.system for entry in entries}
@@ -84,7 +89,10 @@ def _resumed_model(cfg: Any) -> str | None:
     if not cfg.resume_from_checkpoint:
         return None
     start = cfg.output_dir if cfg.resume_from_checkpoint is True else cfg.resume_from_checkpoint
-    folders: list[Path] = [path := user_path(start).resolve(), *path.parents[:2]] if start else []
+    if not start:
+        return None
+    path = user_path(start).resolve()
+    folders = [path, *path.parents[:2]]  # a checkpoint is two below its run
     saved = next((folder / "recipe.yaml" for folder in folders if (folder / "recipe.yaml").is_file()), None)
     return str(read_yaml(saved)["model"]) if saved else None
 

@@ -38,9 +38,9 @@ def _centroids(model: Any, run: Run, earlier: LabelHead | None) -> np.ndarray:
     embeddings = embed_rows(model, [*examples.rows, *objective.names], run.budget, run.world)
     centroids = objective.centroids(examples.rows, embeddings)
     if earlier and earlier.centroids is not None:
-        has_rows = label_flags(examples.rows, model.head.labels).any(0)
+        counts = label_flags(examples.rows, model.head.labels).sum(0)
         for ours, theirs in zip(*objective.earlier_places(), strict=True):
-            if not has_rows[ours]:
+            if not counts[ours]:
                 centroids[ours] = earlier.centroids[theirs]
     return centroids
 

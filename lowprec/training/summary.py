@@ -26,6 +26,8 @@ def print_summary(run: Run, history: History, report: dict[str, Any], output: Ou
         print(f"{title}: {history.scores}")
         if confidence := history.scores.describe_confidence():
             print(confidence)
+        if history.scores.folds:
+            print("The result has learned every row, and is usually better than the folds' models, which had fewer.")
     if history.suspects:
         print(
             f"{len(history.suspects):,} row(s) may be mislabelled, the likeliest first: {output.path / SUSPECTS_FILE}"

@@ -78,7 +78,7 @@ def listed_keys(capsys, *words):
 
 @pytest.mark.parametrize("config", CONFIGS)
 def test_help_lists_each_key_of_a_recipe_with_its_value(config, capsys):
-    job = prepare(CONFIGS[config], config, [])
+    job = prepare(CONFIGS[config], config, ["for_encoder=null"] if config == "task" else [])
     listed = listed_keys(capsys, CONFIGS[config], "--config", config, "--help")
     values = {path for path in paths(type(job.cfg)) if not find_key(Key(type(job.cfg)), path).section}
     assert values - listed.keys() == {"recipe"} and listed["model"] in ("auto", job.cfg.model)

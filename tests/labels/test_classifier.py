@@ -263,6 +263,6 @@ def test_other_data_and_other_models_are_refused(learn, encoder, tmp_path):
 def test_validate_and_preview(encoder, tmp_path, capsys):
     settings = ["task", f"model={encoder}", f"dataset.source={write(tmp_path / 'a.csv', tickets())}"]
     main(["validate", *settings])
-    assert "steps: 10\nexpected peak memory" in capsys.readouterr().out
+    assert "steps: 8\nexpected peak memory" in capsys.readouterr().out
     main(["preview", "--config", *settings])
     assert "labelled 'billing'\n[CLS] the and zzz [SEP]" in capsys.readouterr().out

@@ -132,7 +132,7 @@ def cut(path):
         (lambda folder: edit(folder / "config.json", intermediate_size=64), "do not fit"),
         (lambda folder: edit(folder / "config.json", model_type="novel"), "does not know"),
         (lambda folder: edit(folder / "config.json", quantization_config={"quant_method": "awq"}), "another tool"),
-        (lambda folder: transformers.BertConfig().save_pretrained(folder), "not a causal"),
+        (lambda folder: transformers.AlbertConfig().save_pretrained(folder), "not a causal"),
         (lambda folder: transformers.BartConfig().save_pretrained(folder), "not a causal"),
         (lambda folder: transformers.ViTConfig().save_pretrained(folder), "not a causal"),
     ],

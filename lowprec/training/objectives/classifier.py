@@ -36,7 +36,8 @@ class Classifier(Objective):
     def check(self, setup: Setup) -> None:
         if not hasattr(self, "_all"):  # the run's own, and not a fold's
             source: Any = setup.source
-            self._all: Any = setup.examples
+            examples: Any = setup.examples
+            self._all: LabelledTexts = examples
             self.earlier: LabelHead | None = source.head
             self.names = _name_rows(source, self._all.has_pairs)
             self._frozen: dict[TextRow, np.ndarray] = {}
@@ -97,7 +98,8 @@ class Classifier(Objective):
         return head
 
     def select(self, model: Any, examples: Examples, indices: np.ndarray) -> Selection:
-        if examples is not self._examples:  # a validation
+        trained = self._examples
+        if examples is not trained:  # a validation
             return Selection(examples, indices)
         rows = [self._examples.rows[index] for index in indices]
         # Each name goes with one of the rows, and so comes once in an epoch.
