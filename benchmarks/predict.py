@@ -44,9 +44,8 @@ def size(data, model, counts, work):
         words = ["run", "predict", f"model={model}", f"dataset.source={path}", f"output_dir={path}.out"]
         began = time.perf_counter()
         done = subprocess.run([sys.executable, "-c", PEAK, *words], capture_output=True, text=True, check=True)
-        print(
-            f"{count:,} rows of {suffix}: {time.perf_counter() - began:.0f} s, peak {float(done.stdout.split()[-1]):.0f} MB"
-        )
+        seconds, peak = time.perf_counter() - began, float(done.stdout.split()[-1])
+        print(f"{count:,} rows of {suffix}: {seconds:.0f} s, peak {peak:.0f} MB", flush=True)
 
 
 def review(data, model, seeds, work):

@@ -48,7 +48,9 @@ class LanguageService:
         return model + logits + places * MATCHER_BYTES + COMPILING_BYTES
 
     def load(self, device: torch.device, dtype: torch.dtype) -> Backend:
-        return load_for_decoding(self._source, device, dtype)
+        backend = load_for_decoding(self._source, device, dtype)
+        backend.context = self._reader.context  # so that no KV cache grows past max_context
+        return backend
 
     def start(self, model: Backend) -> tuple[dict[str, Endpoint], Callable[[threading.Event], None]]:
         self._worker = Worker(Engine(model, self._source.tokenizer, self._cfg.batch_size, chunked_prefill=True))

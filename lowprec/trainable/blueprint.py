@@ -30,6 +30,7 @@ from lowprec.trainable.transforms import (
     Target,
     add_lora,
     initial_lora,
+    last_layers,
     lora_targets,
     open_experts,
     quantize_layers,
@@ -56,7 +57,13 @@ def stored_tensors(model: Any) -> dict[str, Tensor]:
 class Blueprint:
     """What will be trained, and how each weight is stored. Making one checks the settings against the model."""
 
-    def __init__(self, source: ModelSource, lora: LoraConfig | None = None, qat_format: str | None = None) -> None:
+    def __init__(
+        self,
+        source: ModelSource,
+        lora: LoraConfig | None = None,
+        qat_format: str | None = None,
+        train_layers: int | None = None,
+    ) -> None:
         self.source, self.lora, self.qat_format = source, lora, qat_format
         self.continued: Adapter | None = None
         self.targets: dict[str, Target] = {}
@@ -68,10 +75,17 @@ class Blueprint:
         self.trainable = TRAINABLES[source.kind]
         self._head: dict[str, torch.Size] = {}
         self.can_recompute: bool = self.trainable.recomputes_by_itself or stock.supports_gradient_checkpointing
+        self._trained_layers = last_layers(stock, train_layers) if train_layers else None  # as their names begin
         if qat_format:
             self.formats = only_blocks(source.layout.plan(qat_format))
         if lora:
             self.targets = lora_targets(stock, lora.targets)
+            if self._trained_layers:
+                self.targets = {
+                    name: each for name, each in self.targets.items() if name.startswith(self._trained_layers)
+                }
+                if not self.targets:
+                    raise ConfigError("lora.targets names nothing in the last train_layers layers. Change one of them.")
             # An adapter is trained further, not merged: a new one on top would have no stored base to be applied to.
             self.continued, self.source = source.adapter, dataclasses.replace(source, adapter=None)
             if self.continued:
@@ -126,7 +140,7 @@ class Blueprint:
             self._train_tokens(adapter.tokens)
             self._leave_experts_as(adapter)
             self._take_base_of(adapter)
-        elif self.lora and self.lora.train_tokens == "auto" and self._token_layers:
+        elif self.lora and self.lora.train_tokens == "auto" and self._token_layers and not self._trained_layers:
             if found := never_learned(self.source, self.token_tables, used):
                 names = ", ".join(self.source.tokenizer.convert_ids_to_tokens(found))
                 notice(f"The base model never learned {names}, so their rows are trained too (lora.train_tokens).")
@@ -169,6 +183,10 @@ class Blueprint:
         quantize_layers(model, self.formats, dtype, frozen=not self.qat_format)
         if self.lora:
             add_lora(model, self.targets, self.lora, dtype)
+        elif self._trained_layers:
+            for name, parameter in model.named_parameters():
+                if not name.startswith(self._trained_layers):
+                    parameter.requires_grad_(False)
         if self.tokens:
             widths = [self.source.layout.shapes[name][1] for name in self.token_tables]
             embedding, head = self._token_layers

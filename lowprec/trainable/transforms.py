@@ -178,3 +178,16 @@ def initial_lora(targets: dict[str, Target], rank: int, seed: int) -> dict[str, 
         tensors[f"{name}.down"] = torch.empty(down).uniform_(-bound, bound, generator=generator)
         tensors[f"{name}.up"] = torch.zeros(up)
     return tensors
+
+
+def last_layers(model: Any, count: int) -> tuple[str, ...]:
+    """How the names within the model's last `count` layers begin."""
+    depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+    stacks = [
+        name for name, module in model.named_modules() if isinstance(module, nn.ModuleList) and len(module) == depth
+    ]
+    if not stacks or depth is None:
+        raise ConfigError("This model has no plain stack of layers, so train_layers cannot be set.")
+    if count > depth:
+        raise ConfigError(f"train_layers is {count}, and this model has {depth} layers.")
+    return tuple(f"{min(stacks, key=len)}.{number}." for number in range(depth - count, depth))

@@ -21,7 +21,7 @@ from lowprec.training.settings import TrainingConfig
 
 _FIXED_KEYS = (
     *("seed", "batch_size", "gradient_accumulation_steps", "max_steps_per_epoch", "shuffle", "clip_grad_norm"),
-    *("optimizer", "embedding_optimizer", "lr_scheduler", "lora", "qat"),
+    *("optimizer", "embedding_optimizer", "lr_scheduler", "lora", "qat", "train_layers"),
 )
 _REMEDIES = ("optimizer.lr", "clip_grad_norm")  # for a run that diverged, so they may change, with a notice
 _REWARD_CODE = ".reward_code"  # how an objective's key for a user's file ends

@@ -63,6 +63,8 @@ class Footprint:
             kept = size * tokens * len(model.layers) * model.width
         else:
             kept = size * tokens * model.kept_for_backward(fused)
+        if cfg.train_layers and not self._blueprint.tokens:  # the layers below keep nothing
+            kept = kept * cfg.train_layers // len(model.layers)
         if not on_cpu:
             scores = [layer.score_bytes(tokens, work.longest_example) for layer in model.layers]
             kept += max(scores) if cfg.enable_activation_checkpointing else sum(scores)
@@ -180,7 +182,7 @@ def settings_that_fit(
             routes.append((f"{word} lora.base_method=rtn".strip(), dataclasses.replace(leanest, base_method=None)))
     for word, section in routes:
         words, lean = [word] if word else [], dataclasses.replace(cfg, lora=section)
-        plan = Blueprint(blueprint.source, section) if word else blueprint
+        plan = Blueprint(blueprint.source, section, train_layers=cfg.train_layers) if word else blueprint
         for more, changes in [("", {}), *_leaner(lean, device, dtype)]:
             words, lean = [*words, more] if more else words, dataclasses.replace(lean, **changes)
             if words and (need := Footprint(lean, plan, device, dtype).rank_memory(work)) <= room:

@@ -95,7 +95,7 @@ class Run:
         self.seen_before = source.training_info.run.seen or Seen()
         self.earlier_calibration = source.training_info.calibration if data.keeps_labels else None
         scorer = None if embedded else self._remember(data.info)
-        self.blueprint = Blueprint(source, cfg.lora, cfg.qat.format if cfg.qat else None)
+        self.blueprint = Blueprint(source, cfg.lora, cfg.qat.format if cfg.qat else None, cfg.train_layers)
         self.checkpoint = find_checkpoint(cfg.resume_from_checkpoint, cfg.output_dir)
         if self.checkpoint and self._may_leave_fp16 and self.checkpoint.state["identity"]["dtype"] != "fp16":
             self.dtype = instead_of_fp16(self.device)

@@ -108,6 +108,7 @@ class TrainingConfig(ScoringConfig, ObjectiveSections, RecipeConfig):
     embedding_optimizer: EmbeddingOptimizerConfig | None = setting(None, "A sparse optimizer for the token embedding")
     lr_scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)
     lora: LoraConfig | None = setting(None, "Train an adapter, and freeze the model")
+    train_layers: int | None = setting(None, "Train or adapt only the last so many layers")
     save_adapter_weights_only: bool = setting(False, "Do not write the merged model")
     qat: QatConfig | None = setting(None, "Quantization-aware training")
     enable_activation_checkpointing: bool = setting(False, "Recompute activations, to save memory")
@@ -142,8 +143,8 @@ class TrainingConfig(ScoringConfig, ObjectiveSections, RecipeConfig):
             self.metric_logger = choose("metric_logger", self.metric_logger, ("tensorboard", "wandb"))
         if self.lora and self.qat:
             raise ConfigError("lora and qat are both set. For LoRA on quantized weights, use lora.base_format alone.")
-        if self.lora and self.embedding_optimizer:
-            raise ConfigError("embedding_optimizer has nothing to train, since lora freezes the embedding. Remove one.")
+        if (self.lora or self.train_layers) and self.embedding_optimizer:
+            raise ConfigError("embedding_optimizer has nothing to train: lora and train_layers freeze the embedding.")
         if self.save_adapter_weights_only and not self.lora:
             raise ConfigError("save_adapter_weights_only needs an adapter. Use --config lora, or set lora.rank.")
         if self.optimizer_in_bwd:
@@ -161,7 +162,15 @@ class TrainingConfig(ScoringConfig, ObjectiveSections, RecipeConfig):
 
 
 _POSITIVE = (
-    *("epochs", "max_steps", "max_steps_per_epoch", "batch_size", "gradient_accumulation_steps", "max_tokens_per_pass"),
+    *(
+        "train_layers",
+        "epochs",
+        "max_steps",
+        "max_steps_per_epoch",
+        "batch_size",
+        "gradient_accumulation_steps",
+        "max_tokens_per_pass",
+    ),
     *("clip_grad_norm", "save_every_n_steps", "save_every_n_minutes", "run_val_every_n_steps", "log_every_n_steps"),
     "patience",
 )
