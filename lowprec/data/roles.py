@@ -130,6 +130,8 @@ class RoleFinder:
         system = {"system": pick("system")} if "system" in has else {}
         if "messages" in asked or (not asked and "messages" in has):
             return system | {"messages": pick("messages")}
+        if "input" not in has and has >= {"text", "output"}:
+            return system | {"input": pick("text"), "output": pick("output")}
         if has >= {"input", "output"}:
             return system | {"input": pick("input"), "output": pick("output")}
         if labels and "output" not in has and not find_pair(columns):

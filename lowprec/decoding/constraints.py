@@ -57,7 +57,8 @@ def _is_word(backend: Any, text: str) -> bool:
 
 def _cause(matcher: LLMatcher) -> str:
     lines = matcher.get_error().strip().splitlines() or ["no token can follow"]
-    return f"{lines[0].split('): ')[-1]:.300}"  # without its place in our own grammar
+    reason = next((line for line in lines if line.startswith("error: ")), "")  # a regex's comes further down
+    return f"{lines[0].split('): ')[-1]} {reason.removeprefix('error: ')}".strip()[:300]
 
 
 @contextlib.contextmanager

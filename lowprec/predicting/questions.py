@@ -107,6 +107,8 @@ class QuestionReader:
         if record.get("tools"):
             asked["tools"] = record["tools"]
         pair = self._column("pair", record, where, ("hypothesis",))
+        if pair is None and "pair" in self._trained:
+            raise ConfigError(f"{where}: the model takes pairs of texts. Set dataset.column_map.pair=COLUMN.")
         return Question(
             asked["prompt"] if list(asked) == ["prompt"] else asked, pair and as_text(record[pair], where, pair)
         )

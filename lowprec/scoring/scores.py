@@ -48,6 +48,8 @@ def interval(values: list[float], candidates: int = 1) -> list[float] | None:
     if count < 2:
         return None
     reach = _deviations(candidates) * statistics.stdev(values) / math.sqrt(count)
+    if min(values) >= 0 and max(values) <= 1:  # shares
+        return [max(0.0, mean - reach), min(1.0, mean + reach)]
     return [mean - reach, mean + reach]
 
 

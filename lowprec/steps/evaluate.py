@@ -160,7 +160,7 @@ class Evaluation:
             if confidence := scores.describe_confidence():
                 print(confidence)
         if self._scores:
-            notice(f"Each label and the wrong answers: {output.path / 'report.html'}")
+            notice(f"The scores and the wrong answers: {output.path / 'report.html'}")
         adapter = [f"adapter={self.cfg.adapter}"] if self.cfg.adapter else []
         notice(f"Next: {command_line(self._next_recipe(), f'model={self.cfg.model}', *adapter)}")
 

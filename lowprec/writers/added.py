@@ -1,11 +1,14 @@
 """The columns that are added to a table."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from lowprec.readers.columns import column_name
+
+KEPT_PREFIX = "input_"
 
 
 @dataclass(frozen=True)
@@ -17,7 +20,8 @@ class Added:
 
     def kept_name(self, name: str) -> str:
         """An input column's name, which gives way to a new one."""
-        return f"input_{name.strip()}" if column_name(name) in self.types else name
+        is_taken = re.sub(f"^({KEPT_PREFIX})*", "", column_name(name)) in self.types
+        return KEPT_PREFIX + name.strip() if is_taken else name
 
 
 def as_cell(value: Any) -> str:

@@ -12,7 +12,8 @@ from lowprec.kernels import attention, matmul
 from lowprec.kernels.attention import Visibility
 from lowprec.models import open_model
 from lowprec.patching.accelerate import compile_layer
-from lowprec.trainable.blueprint import Blueprint, decoder_layers
+from lowprec.trainable.base import decoder_layers
+from lowprec.trainable.blueprint import Blueprint
 from lowprec.trainable.predictions import Batch
 from lowprec.training.objectives.sft import Sft
 from tests import tiny_models

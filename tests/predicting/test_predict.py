@@ -13,7 +13,9 @@ from huggingface_hub import ModelCard
 import lowprec
 from lowprec.data import DatasetConfig
 from lowprec.data.corrections import with_corrections
+from lowprec.data.load import load_examples
 from lowprec.decoding.encoder import EncoderModel
+from lowprec.models import open_model
 from lowprec.predicting.frames import predict_table
 from lowprec.readers.files import read_records
 from lowprec.steps import predict as step
@@ -160,3 +162,49 @@ def test_a_result_has_a_model_card_with_its_base_and_no_path(root, result):
     card = ModelCard.load(root / result / "README.md")
     assert (card.data.license, card.data.base_model) == ("mit", "owner/base")
     assert "`card`, `euro`" in card.text and "| exact_match |" in card.text and str(root) not in card.content
+
+
+def reviewed(tmp_path, *rows):
+    with (tmp_path / "reviewed.csv").open("w", newline="") as file:
+        csv.writer(file).writerows(rows)
+    return [record for _, record in with_corrections(read_records(tmp_path / "reviewed.csv"), DatasetConfig())]
+
+
+def test_columns_may_be_added_and_moved_and_several_labels_typed_plainly(tmp_path, capsys):
+    header = [
+        "original_prediction",
+        "prediction",
+        "label",
+        "text",
+        "confidence",
+        "needs_review",
+        "comment",
+        "confirmed",
+    ]
+    rows = [["a", "a", "", "t", 1, 1, "ask Bob", ""], ["a", "a", "b", "t", 1, 1, "", ""], ['["a"]', "b; aa", *[""] * 6]]
+    assert [row["label"] for row in reviewed(tmp_path, header, *rows)] == ["", "b", '["b", "aa"]']
+    assert "check their spelling: ['aa', 'b']" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("cells", "message"), [(["2", "wrong"], "confirmed is 'wrong'"), (["2,5", ""], "as JSON")])
+def test_an_unclear_correction_is_refused_by_its_row(tmp_path, cells, message):
+    header = ["text", "prediction", "original_prediction", "n", "confirmed"]
+    with pytest.raises(lowprec.ConfigError, match=f"line 2.*{message}"):
+        reviewed(tmp_path, header, ["t", '{"n": 2}', '{"n": 2}', *cells])
+
+
+def test_an_answer_and_its_field_may_both_be_corrected(tmp_path):
+    header = ["text", "prediction", "original_prediction", "a", "b"]
+    [row] = reviewed(tmp_path, header, ["t", '{"a": 5, "b": 2}', '{"a": 1, "b": 2}', 1, 3])
+    assert json.loads(row["output"]) == {"a": 5, "b": 3}
+
+
+def test_a_correction_outlives_later_predictions_and_replaces_the_old_row(root, tmp_path):
+    source = tmp_path / "first.csv"
+    source.write_text("ticket,prediction,confidence,confirmed,original_prediction\nWhere is my card 0,euro,1,,card\n")
+    for name in "ab":
+        source = predict(root / "gguf", source, tmp_path / name)[0]["file"]
+    examples = load_examples(
+        DatasetConfig(json.dumps([str(root / "train.csv"), source])), open_model(root / "base").tokenizer, form="labels"
+    )
+    assert [row.labels for row in examples.rows].count(("euro",)) == 9 and len(examples) == 16

@@ -83,7 +83,11 @@ def test_a_right_document_is_never_a_negative(base, tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("sentence1,sentence2\na,b", "column_map.query=NAME"), ("query,passage,label\na,b,0", "may mark some pairs")],
+    [
+        ("sentence1,sentence2\na,b", "column_map.query=NAME"),
+        ("query,passage,label\na,b,0", "may mark some pairs"),
+        ("query,answer,is_correct\na,b,1", "may mark some pairs"),
+    ],
 )
 def test_an_unclear_layout_is_refused(base, text, message, tmp_path):
     (tmp_path / "a.csv").write_text(text)

@@ -32,7 +32,7 @@ _NAMES = {
 _SYNONYMS = {"query": "input", "document": "output"}  # roles, as other forms and templates name them
 _NEGATIVE = re.compile(r"(hard[_ ])?neg(ative)?s?([_ ]?\d+)?")
 _LISTS = ("positives", "pos", "negatives", "neg")
-_GRADES = ("label", "score", "relevance")
+_GRADE = re.compile(r"is[_ ].*|.*(label|score|relevan|correct|match|valid|accept|gold).*")
 
 
 class Match(NamedTuple):
@@ -93,7 +93,8 @@ class SearchReader:
                 raise ConfigError(f"{where}: column_map.negative names {named!r}, which is not a column.")
             negatives = [named]
         unread = [name for name in record if name not in (query, document, *negatives, *self._templated)]
-        if (grades := [name for name in unread if name in _GRADES]) and not self._mapped:
+        grades = [name for name in unread if _GRADE.fullmatch(name) or str(record[name]).lower() in ("false", "no")]
+        if grades and not self._mapped:
             raise ConfigError(
                 f"{where}: {grades[0]} may mark some pairs as wrong, and every pair would be learned as right. Keep "
                 f"only the right ones, and then set dataset.column_map.document={document}."
