@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import gc
 import io
 import os
 import sys
@@ -14,7 +15,7 @@ from lowprec.cli import catalog, launch, preflight
 from lowprec.cli.compare import compare_runs
 from lowprec.cli.keys import list_keys
 from lowprec.cli.multirun import multirun
-from lowprec.cli.runner import prepare
+from lowprec.cli.runner import load_recipe, prepare
 from lowprec.cli.streams import discard, plain_log
 from lowprec.config.redact import redact
 from lowprec.errors import ConfigError, RunError, is_out_of_memory
@@ -136,6 +137,15 @@ def _run(parser: _Parser, words: list[str]) -> None:
         raise RunError("The program that read stdout has closed it, so the run stopped before its end.") from None
 
 
+def _import_quickly(words: list[str]) -> None:
+    """Searching torch's objects for garbage takes a tenth of the start-up. Only our own process may exempt them."""
+    if words[:1] == ["run"] and words[1:2] and words[1] in catalog.RECIPES and not set(_HELP).intersection(words):
+        gc.disable()
+        load_recipe(words[1])
+        gc.freeze()
+        gc.enable()
+
+
 def _dispatch(argv: list[str]) -> None:
     parser, commands = _parsers()
     command = argv[0] if argv else None
@@ -202,6 +212,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a result must not be lost to a terminal that is not UTF-8
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        if argv is None:
+            _import_quickly(sys.argv[1:])
         _dispatch(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
     except SystemExit as stop:  # --help and --version
