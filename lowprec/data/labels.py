@@ -87,9 +87,12 @@ class AnswerTally:
         keys = self._spellings.keys()
         if len(keys) > _MOST_RATINGS and all(map(_NUMBER.fullmatch, keys)):
             return False
-        if any(map(_CODE.search, keys)):
+        if 2 * sum(bool(_CODE.search(key)) for key in keys) >= len(keys):
             return False
-        return 2 * sum(bool(_FREE_TEXT.search(key)) for key in keys) < len(keys)
+        return not self._are_mostly_free_text()
+
+    def _are_mostly_free_text(self) -> bool:
+        return 2 * sum(bool(_FREE_TEXT.search(key)) for key in self._spellings) >= len(self._spellings)
 
     def _are_copied(self) -> bool:
         """Whether each question holds its own answer and no other, as in extraction. A list of options holds all."""
@@ -102,7 +105,8 @@ class AnswerTally:
 
     def _are_an_open_set(self) -> bool:
         singletons = sum(len(questions) == 1 for questions in self._questions.values())
-        return singletons > _MOST_SINGLETONS * len(self._questions) or self._are_copied()
+        allowed = max(_MOST_SINGLETONS * len(self._questions), 1 if len(self._questions) > _FEW_ANSWERS else 0)
+        return singletons > allowed or self._are_copied()
 
     def _most_answers_recur(self) -> bool:
         few = _FEW_NAMED_LABELS if self._has_label_column else _FEW_ANSWERS
@@ -130,7 +134,10 @@ class AnswerTally:
     @property
     def are_classes(self) -> bool:
         """Labels, or the cells of a label column that has too few rows of each to tell."""
-        return self.labels is not None or (self._has_label_column and self.choices is not None)
+        if self.labels is not None:
+            return True
+        are_names = not (has_contact_details(self._spellings) or self._are_mostly_free_text())
+        return self._has_label_column and self.choices is not None and are_names
 
     def are_mostly_among(self, labels: Collection[str]) -> bool:
         known = self._spellings.keys() & set(map(label_key, labels))

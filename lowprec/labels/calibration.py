@@ -15,6 +15,7 @@ _TEMPERATURES = (0.05, 20.0)
 _UNFAMILIAR_SHARE = 0.01  # of texts like the training data, which are flagged all the same
 _PRECISION_STEPS = 1000  # at most so many thresholds are stored
 _BINS = 10
+_FEWEST_ABOVE_THRESHOLD = 20  # answers; the surest few are often all right by luck
 
 
 def check_precision(target: float | None) -> None:
@@ -107,7 +108,8 @@ class Calibration:
 
         are_right = (decided(1.0)[0] == expected).all(1)
         temperature = _fitted_temperature(lambda each: decided(each)[1], are_right)
-        thresholds, precisions, _ = precision_curve(decided(temperature)[1], are_right)
+        thresholds, precisions, shares = precision_curve(decided(temperature)[1], are_right)
+        precisions[np.rint(shares * len(are_right)) < _FEWEST_ABOVE_THRESHOLD] = 0
         # The lowest threshold for any target is one whose precision no lower threshold has.
         best = np.maximum.accumulate(precisions)
         steps = np.unique(np.floor(best * _PRECISION_STEPS + 1e-9), return_index=True)[1]

@@ -49,6 +49,7 @@ class EncoderSource(ModelSource):
     head: LabelHead | None = None
     kind = "encoder"
     peft_task = "FEATURE_EXTRACTION"
+    loads_in = torch.float32  # stock torch in bf16 is slow on most CPUs, and tips some labels
 
     @property
     def encoder_spec(self) -> EncoderSpec:

@@ -116,6 +116,7 @@ class ModelSource(Source):
     wrapper: Wrapper | None = None
     training_info: TrainingInfo = dataclasses.field(default_factory=TrainingInfo)  # saved with whatever is made of it
     peft_task: ClassVar[str] = "CAUSAL_LM"
+    loads_in: ClassVar[torch.dtype | None] = None  # what a saved config tells transformers, if not the stored dtype
 
     @property
     def whole(self) -> ModelSource:

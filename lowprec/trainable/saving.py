@@ -189,7 +189,7 @@ def _name_shards(folder: Path, shards: list[list[str]], total: int) -> None:
 def _save_description(folder: Path, model: Any, blueprint: Blueprint, dtype: torch.dtype) -> None:
     source = blueprint.source
     config, generation = copy.deepcopy(source.config), copy.deepcopy(source.generation_config)
-    config.dtype, config.architectures = dtype, [type(model).__name__]
+    config.dtype, config.architectures = source.loads_in or dtype, [type(model).__name__]
     if wrapper := source.stored_wrapper:
         config = wrapper.config_around(source.config, dtype)
         for file in source.weight_files()[0].parent.glob("*processor_config.json"):  # how images and sound are prepared

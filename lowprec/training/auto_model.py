@@ -37,6 +37,8 @@ _ENGLISH = frozenset(
 _WORD = re.compile(r"[^\W\d_]+(?:'[a-z]+)?")
 _ENGLISH_WORDS, _ENGLISH_ROWS, _FOREIGN_LETTERS = 0.15, 0.9, 0.01  # shares
 _FIRST_ROWS = 200
+_MOST_REPEATING = 0.05  # of the rows, whose list names a label twice
+_PHRASE, _ENGLISH_PHRASES = 3, 0.7  # words; the share of such texts that has one of those
 _SENTENCE = 8  # words, among which English nearly always has one of those
 _FOR_A_CAUSAL_LM = ("dataset.system", "dataset.template_args", "dataset.train_on_input", "generation.json_schema")
 
@@ -47,8 +49,10 @@ def is_english(texts: list[str]) -> bool:
     words = [word for row in rows for word in row]
     letters = "".join(words)
     sentences = [row for row in rows if len(row) >= _SENTENCE]
+    phrases = [row for row in rows if len(row) >= _PHRASE]
     return (
-        sum(word in _ENGLISH for word in words) >= _ENGLISH_WORDS * len(words) > 0
+        sum(not _ENGLISH.isdisjoint(row) for row in phrases) >= _ENGLISH_PHRASES * len(phrases)
+        and sum(word in _ENGLISH for word in words) >= _ENGLISH_WORDS * len(words) > 0
         and sum(not letter.isascii() for letter in letters) <= _FOREIGN_LETTERS * len(letters)
         and sum(not _ENGLISH.isdisjoint(row) for row in sentences) >= _ENGLISH_ROWS * len(sentences)
     )
@@ -58,6 +62,16 @@ def keys_that_are_set(cfg: Any, keys: tuple[str, ...]) -> list[str]:
     """Those of the dotted `keys` that have a value, in sections that are on."""
     sections = {key: getattr(cfg, key.partition(".")[0], None) for key in keys}
     return [key for key in keys if sections[key] and operator.attrgetter(key)(cfg)]
+
+
+def _are_structured(entries: list[Entry]) -> bool:
+    """Whether the answers are objects, or lists in which order or repeats may matter, as they never do in labels."""
+    answers = [entry.labels for entry in entries if entry.labels]
+    lists = [(entry.text, entry.labels) for entry in entries if entry.labels and len(entry.labels) > 1]
+    repeating = sum(len(set(labels)) < len(labels) for _, labels in lists)
+    are_copied = bool(lists) and all(label in text for text, labels in lists for label in labels)
+    has_objects = any(label.startswith("{") for labels in answers for label in labels)
+    return has_objects or are_copied or repeating > _MOST_REPEATING * len(answers)
 
 
 def _labelled_texts(cfg: Any) -> list[Entry] | None:
@@ -73,6 +87,8 @@ def _labelled_texts(cfg: Any) -> list[Entry] | None:
             return None  # without reading all of what may be a very large dataset
         entries = first if len(first) < _FIRST_ROWS else read_entries(reading, summary)
     except ConfigError:  # such as a conversation. If the data is at fault, reading it for the causal LM says so.
+        return None
+    if _are_structured(entries):
         return None
     systems = {entry.system for entry in entries}
     tally = AnswerTally()

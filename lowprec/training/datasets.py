@@ -64,7 +64,7 @@ class TrainingData:
     examples: Examples
     validation: Examples | None = None
     info: TrainingInfo = TrainingInfo()  # how the result is to be asked
-    keeps_labels: bool = False  # whether they are the starting model's, no more and no fewer
+    keeps_labels: bool = False  # whether it has all of the starting model's
 
 
 def _val_fraction(cfg: FinetuneConfig, objective: Objective) -> float:
@@ -149,6 +149,13 @@ def _with_texts(info: TrainingInfo, earlier: TrainingInfo, examples: LabelledTex
         raise ConfigError("A classifier needs at least two labels, and this data has one. Add rows with another.")
     columns = info.column_map if "input" in info.template else examples.columns | info.column_map
     is_multi_label = examples.is_multi_label or earlier.multi_label
+    if is_multi_label != earlier.multi_label and (
+        lost := {*(earlier.labels or ())} - {*(examples.answers.choices or ())}
+    ):
+        raise ConfigError(
+            f"The model gives one label a text, and this data has several, so its head starts afresh and would lose "
+            f"{min(lost)!r}. Add the earlier rows, as in dataset.source=[old.csv,new.csv], or set as_trained=false."
+        )
     return dataclasses.replace(info, column_map=columns, multi_label=is_multi_label, system=None)
 
 
@@ -223,4 +230,6 @@ def load_training_data(cfg: FinetuneConfig, source: ModelSource, split: bool = T
     elif cfg.unlabelled or cfg.folds or dataset.label_separator:
         raise ConfigError(f"unlabelled, folds and label_separator are for encoders, and {source.name} is not one.")
     info = info if form.is_supervised else info.of_prompts_only()
-    return TrainingData(examples, validation, info, bool(info.labels) and info.labels == earlier.labels)
+    return TrainingData(
+        examples, validation, info, bool(earlier.labels) and {*(earlier.labels or ())} <= {*(info.labels or ())}
+    )

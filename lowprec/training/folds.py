@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from lowprec.data.questions import Seen
 from lowprec.data.splits import fold_numbers
 from lowprec.data.texts import LabelledTexts, label_flags
 from lowprec.distributed.world import World
@@ -23,6 +24,7 @@ from lowprec.training.run import Run
 _FOLDS_UP_TO_ROWS = {300: 5, 3000: 3}
 _FEWEST_FOLDS = 2
 _FEWEST_TO_RECALIBRATE = 100  # new rows; with fewer, a model keeps the calibration that it had
+_LEAST_LABELS_COVERED = 0.5  # by those rows
 
 
 def _fold_count(run: Run) -> int:
@@ -74,17 +76,22 @@ def _out_of_fold(run: Run, numbers: np.ndarray, earlier: LabelHead | None) -> Ou
     return Outputs(logits, similarities, examples.lengths, [row.encoded.is_truncated for row in examples.rows])
 
 
-def _calibrate(run: Run, examples: Any, outputs: Outputs) -> None:
+def _calibrate(run: Run, examples: Any, outputs: Outputs, is_new: np.ndarray) -> None:
+    """`is_new` marks the rows that the model which answered them had never learned."""
     info, target = run.source.training_info, run.cfg.target_precision
-    is_new = ~run.seen_before.has_learned(examples.questions)
+    expected = label_flags(examples.rows, info.labels or ())[is_new]
     calibration = run.earlier_calibration
-    if calibration and is_new.sum() < _FEWEST_TO_RECALIBRATE:
-        notice(f"Only {is_new.sum():,} row(s) are new to the starting model, so it keeps its calibration.")
+    if calibration and (is_new.sum() < _FEWEST_TO_RECALIBRATE or expected.any(0).mean() < _LEAST_LABELS_COVERED):
+        notice(
+            f"Only {is_new.sum():,} row(s), of {expected.any(0).sum():,} label(s), are new to the starting model, so "
+            "it keeps its calibration. For a score and a threshold that cover every label, train on all rows afresh."
+        )
         calibration = dataclasses.replace(calibration, target_precision=target)
     elif is_new.any():
-        expected = label_flags(examples.rows, info.labels or ())[is_new]
         logits, similarities = outputs.logits[is_new], outputs.similarities[is_new]
         calibration = Calibration.fit(logits, expected, target, info.multi_label, similarities)
+    else:
+        notice("The model has learned every held-out row, so its confidence is not calibrated.")
     run.source.training_info = dataclasses.replace(info, calibration=calibration)
 
 
@@ -99,7 +106,7 @@ def conclude_classifier(model: Any, run: Run, history: History) -> History:
     if count := _fold_count(run):
         numbers = fold_numbers(examples.questions, examples.expected, count, run.cfg.seed)
         outputs = _out_of_fold(run, numbers, earlier)
-        _calibrate(run, examples, outputs)
+        _calibrate(run, examples, outputs, ~run.seen_before.has_learned(examples.questions))
         scorer: Any = run.cfg.scorer(run.source, examples, run.cfg.seed)
         learned = run.seen_before.has_learned(examples.questions).tolist()
         scores = dataclasses.replace(scorer.judge_outputs(outputs), learned=learned, folds=count)
@@ -107,7 +114,8 @@ def conclude_classifier(model: Any, run: Run, history: History) -> History:
             scores.cases, run.source.training_info.labeller().classify(outputs), examples.questions
         )
     elif validated:
-        _calibrate(run, answering.scorer.examples, validated)
+        held_out, seen = answering.scorer.examples, run.source.training_info.run.seen or Seen()
+        _calibrate(run, held_out, validated, ~seen.has_learned(held_out.questions))
     else:
         notice("No rows were held out, so the model has no score, and its confidence is not calibrated.")
     if validated and history.scores:

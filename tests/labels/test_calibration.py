@@ -35,7 +35,11 @@ def test_the_threshold_is_the_lowest_that_reaches_the_precision(seed, count, tar
     fitted = Calibration.fit(logits, expected, target)
     confidences = softmax(logits / fitted.temperature, 1).max(1)
     right = expected[np.arange(count), logits.argmax(1)]
-    reaching = [each for each in confidences if right[confidences >= each].mean() >= target]
+    reaching = [
+        each
+        for each in confidences
+        if (confidences >= each).sum() >= 20 and right[confidences >= each].mean() >= target
+    ]
     assert fitted.threshold() == pytest.approx(min(reaching, default=1))
 
 

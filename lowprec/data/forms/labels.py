@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import json
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -124,6 +125,10 @@ def _respelled(entries: list[Entry], reading: Reading, summary: Summary) -> tupl
             f"{MAX_LABELS:,} short ones that recur. If a cell holds several, set dataset.label_separator. "
             f"Otherwise: {USE_A_CAUSAL_LM}"
         )
+    known = set(tally.choices or ())
+    for label in sorted(known):
+        if (mark := re.search("[;|,]", label)) and known >= {part.strip() for part in label.split(mark[0])}:
+            raise ConfigError(f"The label {label!r} looks like several. Set dataset.label_separator={mark[0]!r}.")
     if changes := tally.respellings(reading.labels):
         summary.note_respellings(changes)
         entries = [
