@@ -25,12 +25,17 @@ def page_id(page):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """What the snippets take for granted: a fine-tune on labels, its GGUF, and a file of new rows."""
+    """What the snippets take for granted: a classifier, its GGUF, a causal LM, and a file of new rows."""
     folder = tmp_path_factory.mktemp("docs")
     rows = [f"{text} {number}?,{label}" for label, text in TEXTS.items() for number in range(8)]
     for name in ("train.csv", "new.csv"):
         (folder / name).write_text("\n".join(["text,label", *rows]))
-    settings = {"model": lowprec.testing.tiny_model(folder / "base"), "dataset.source": folder / "train.csv"}
+    lowprec.testing.tiny_model(folder / "base")
+    settings = {
+        "model": lowprec.testing.tiny_encoder(folder / "encoder"),
+        "folds": 2,
+        "dataset.source": folder / "train.csv",
+    }
     lowprec.run("finetune", "task", settings | {"max_steps": 1, "output_dir": folder / "runs/finetune-1"})
     lowprec.run("quantize", None, {"model": folder / "runs/finetune-1", "output_dir": folder / "runs/quantize-1"})
     return folder

@@ -1,9 +1,13 @@
 """Encoders as GGUF files: our runtime against transformers and llama.cpp, and the tokenizers' round trip."""
 
+import contextlib
 import dataclasses
 import json
+import socket
 import subprocess
 import sys
+import time
+from http.client import HTTPConnection
 
 import gguf
 import numpy as np
@@ -54,11 +58,23 @@ def tiny_tokenizer(family):
 
 
 def llama_embeddings(path, texts=TEXTS):
-    options = "-m", path, "-p", "\n".join(texts), "--embd-output-format", "array", "-t", 1, "-c", 128, "-np", 1
-    for _ in range(50):  # on a busy machine it can exit before its logging thread has printed everything
-        if (printed := llama_cpp.run("llama-embedding", *options).strip()).endswith("]]"):
-            break
-    return json.loads(printed)
+    """From its server, since llama-embedding can exit before it has printed everything."""
+    llama_cpp.require()
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = ["llama-server", "-m", path, "--embeddings", "--port", str(port), "-t", "1", "-c", "128", "-np", "1"]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        try:
+            while server.poll() is None:
+                connection = HTTPConnection("127.0.0.1", port, timeout=60)
+                with contextlib.closing(connection), contextlib.suppress(ConnectionError):
+                    connection.request("POST", "/v1/embeddings", json.dumps({"input": list(texts)}))
+                    if (reply := connection.getresponse()).status != 503:  # which says that it is still loading
+                        return [item["embedding"] for item in json.load(reply)["data"]]
+                time.sleep(0.05)
+            pytest.fail("llama-server could not load the file")
+        finally:
+            server.kill()
 
 
 def tiny_weights(family, mode="mean", **settings):

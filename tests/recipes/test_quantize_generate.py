@@ -94,7 +94,13 @@ def test_validate_gives_the_peak_memory(config, model, capsys):
 def test_a_quantized_folder_can_be_moved_and_answers_as_its_weights_do(model, tmp_path, capsys):
     report = lowprec.run("quantize", overrides=[f"model={model}", "quantizer.format=Q8_0", "output_dir=out"])
     moved = shutil.move(tmp_path / "out", tmp_path / "moved")
-    assert {path.name for path in moved.glob("[!.]*")} == {"model.gguf", "Modelfile", "recipe.yaml", "report.json"}
+    assert {path.name for path in moved.glob("[!.]*")} == {
+        "model.gguf",
+        "Modelfile",
+        "README.md",
+        "recipe.yaml",
+        "report.json",
+    }
     assert report == json.loads((moved / "report.json").read_text())
     assert report["bytes"] == (moved / "model.gguf").stat().st_size and 8.5 < report["bits_per_weight"] < 8.7
     assert 0 < report["kl_divergence"] < 0.01 and report["top1_agreement"] > 0.8

@@ -80,7 +80,7 @@ def test_later_commands_need_only_the_model(tuned, settings, tmp_path, capsys):
     lowprec.run("generate", None, {"model": "q", "prompts_file": data, "choices": "labels", "batch_size": 8})
     printed = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
     assert [row["completion"] for row in printed] == [row["completion"] for row in predictions]
-    assert printed[0].keys() == {"Note", "Kind", "completion"}
+    assert printed[0].keys() == {"Note", "Kind", "completion", "confidence", "needs_review"}
 
     model = lowprec.load("q", device="cpu")
     assert model.batch([row["Note"] for row in printed], choices="labels") == [row["completion"] for row in printed]
