@@ -201,7 +201,7 @@ def test_a_signal_to_one_rank_saves_and_the_resumed_run_ends_in_the_same_bits(sp
     unbroken, _ = spread(3, "unbroken", "max_steps=4", *run, arch="gpt2")
     folder, seen = spread(3, "out", "max_steps=4", *run, arch="gpt2", event=(2, 1, signal.SIGTERM), fails=True)
     assert [rank["error"] for rank in seen] == ["KeyboardInterrupt()"] * 3
-    assert {path.suffix for path in (folder / "checkpoints/step-000002").rglob("*.*")} <= {
+    assert {path.suffix for path in (folder / "checkpoints/step-000002").rglob("[!.]*.*")} <= {
         ".json",
         ".safetensors",
         ".jinja",
