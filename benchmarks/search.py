@@ -19,7 +19,7 @@ from pathlib import Path
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 BATCH, LR = 64, 5e-5
-TIMED_STEPS, ROUNDS = 4, 2
+TIMED_STEPS = 3
 
 
 def ours(source, folder, steps):
@@ -64,9 +64,9 @@ def in_a_process(name, source, folder, steps=0):
     return json.loads(subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()[-1])
 
 
-def speed(source, work):
+def speed(source, work, rounds):
     results = {name: [] for name in CONTENDERS}
-    for turn in range(ROUNDS):
+    for turn in range(rounds):
         for name, runs in results.items():
             runs.append(in_a_process(name, source, work / f"{name}-{turn}", TIMED_STEPS))
     for name, runs in results.items():
@@ -111,12 +111,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--only", nargs="+", default=["speed", "banking77", "xquad"])
+    parser.add_argument("--rounds", type=int, default=2)
     args = parser.parse_args()
     xquad = [args.data / "xquad" / f"{split}.jsonl" for split in ("train", "test")]
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
         if "speed" in args.only:
-            speed(xquad[0], work)
+            speed(xquad[0], work, args.rounds)
         if "banking77" in args.only:
             splits = [
                 as_search(args.data / "banking77" / f"{name}.csv", work / f"{name}.jsonl") for name in ("train", "test")
