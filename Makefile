@@ -9,7 +9,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses auto --maxproce
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt $(wildcard lowprec/kernels/cpu/src/* lowprec/kernels/cpu/src/*/*)
+.venv/installed: pyproject.toml constraints.txt $(wildcard lowprec/kernels/cpu/src/*.* lowprec/kernels/cpu/src/*/*.*)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".[dev]"
 	touch $@
