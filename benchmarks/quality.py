@@ -16,6 +16,8 @@ VARIANTS = {
     "bf16": ["dtype=bf16"],
     "fp16": ["dtype=fp16"],
     "bf16, 8-bit state": ["dtype=bf16", "optimizer.state_bits=8"],
+    "bf16, int8 products": ["dtype=bf16", "compute_dtype=int8"],
+    "bf16, the last third": ["dtype=bf16", "train_layers=10"],
     "bf16, Kahan": ["dtype=bf16", "optimizer.rounding=kahan"],
     "bf16, rounded to nearest": ["dtype=bf16", "optimizer.rounding=nearest"],
 }

@@ -1,8 +1,9 @@
 """Training speed and peak memory beside the peers, which need the `bench` extra.
 
-    python -m benchmarks.train GSM8K_FOLDER [--only full lora ...]
+    python -m benchmarks.train GSM8K_FOLDER [--only full lora ...] [--against CHECKOUT]
 
 The contenders of a race take turns, a step at a time, on the same examples. The first step is not counted.
+`--against` adds a built checkout of another version to the races that are lowprec against itself.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -22,6 +24,8 @@ from benchmarks.random_models import FAMILIES, LLAMA_1B, SMALL, save_random
 from lowprec.kernels.matmul import onednn_has_bf16
 
 LEANEST = ("optimizer.state_bits=8", "enable_activation_checkpointing=true", "optimizer_in_bwd=true")
+QLORA, INT8 = ("qlora", "lora.base_method=rtn"), "compute_dtype=int8"
+OTHER = "the other version"
 SHORT_EXAMPLES = ("Qwen3-0.6B", "Qwen3.5-0.8B", "LFM2-350M")  # cut to 4 layers, on 8 examples of 60 tokens
 # The first of each race is the peer that the others are compared with.
 RACES = {
@@ -31,16 +35,22 @@ RACES = {
         "plain loop, two lines changed": (plain, 1, True),
         "lowprec full": (recipe, "full"),
         "lowprec full, leanest": (recipe, "full", *LEANEST),
+        "lowprec full, int8": (recipe, "full", INT8),
     },
     "trainer": {"Trainer, fp32": (trainer,), "Trainer, two lines changed": (trainer, True)},
     "trl": {"TRL, fp32": (sft,), "lowprec full": (recipe, "full")},
     "lora": {"TRL with PEFT": (sft, True), "lowprec lora": (recipe, "lora")},
-    "qlora": {"TRL with bitsandbytes": (sft, True, True), "lowprec qlora": (recipe, "qlora", "lora.base_method=rtn")},
+    "qlora": {"TRL with bitsandbytes": (sft, True, True), "lowprec qlora": (recipe, *QLORA)},
+    "full-int8": {"lowprec full": (recipe, "full"), "int8": (recipe, "full", INT8)},
+    "lora-int8": {"lowprec lora": (recipe, "lora"), "int8": (recipe, "lora", INT8)},
+    "qlora-int8": {"lowprec qlora": (recipe, *QLORA), "int8": (recipe, *QLORA, INT8)},
+    "large-int8": {"lowprec full": (recipe, "full"), "int8": (recipe, "full", INT8)},
+    "layers": {"lowprec full": (recipe, "full"), "the last third": (recipe, "full", "train_layers=10")},
     "large-speed": {"plain loop, fp32": (plain,), "lowprec full": (recipe, "full")},
     **{name: {"plain loop, fp32": (plain,), "lowprec full": (recipe, "full")} for name in SHORT_EXAMPLES},
     "large-memory": {
         "lowprec full, leanest": (recipe, "full", *LEANEST),
-        "lowprec qlora, activation checkpointing": (recipe, "qlora", "lora.base_method=rtn", LEANEST[1]),
+        "lowprec qlora, activation checkpointing": (recipe, *QLORA, LEANEST[1]),
     },
 }
 
@@ -71,7 +81,7 @@ def _contend(pipe, task, log, function, *arguments):
     pipe.send((resident, predicted, torch.cuda.max_memory_reserved() if on_gpu else 0))
 
 
-def race(entries, task, work, warm_up=1):
+def race(entries, task, work, warm_up=1, checkout=None):
     """Each contender's tokens a second, peak RSS, predicted peak and peak on a GPU. Only one runs at any moment."""
     context, pipes, steps = multiprocessing.get_context("spawn"), {}, {name: [] for name in entries}
 
@@ -87,7 +97,8 @@ def race(entries, task, work, warm_up=1):
 
     for name, entry in entries.items():
         pipes[name], theirs = context.Pipe()
-        context.Process(target=_contend, args=(theirs, task, work / name, *entry), daemon=True).start()
+        with mock.patch.object(sys, "path", [str(checkout), *sys.path] if name == OTHER else sys.path):
+            context.Process(target=_contend, args=(theirs, task, work / name, *entry), daemon=True).start()
         theirs.close()
         hear(name)  # one at a time, since some of the work before a first step is timed
     results = {}
@@ -115,16 +126,20 @@ def main():
     parser.add_argument("data", type=Path, help="a folder with train.jsonl")
     parser.add_argument("--only", nargs="+", choices=RACES, default=list(RACES))
     parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--against", type=Path)
     args = parser.parse_args()
     print("| Race | Contender | tokens/s | against the first | peak RSS, GB | predicted |\n|---|---|---|---|---|---|")
     for title in args.only:
         with tempfile.TemporaryDirectory() as folder:
             work, task = Path(folder), Task(SMALL, str(args.data / "train.jsonl"), 8, args.steps)
             if title.startswith("large"):
-                task = large_task(args.data, work, *((4, args.steps) if title == "large-speed" else (16, 2)))
+                task = large_task(args.data, work, *((16, 2) if title == "large-memory" else (4, args.steps)))
             elif title in SHORT_EXAMPLES:
                 task = large_task(args.data, work, 4, args.steps, FAMILIES[title], 8, 60)
-            results = race(RACES[title], task, work)
+            entries = RACES[title]
+            if args.against and (first := next(iter(entries.items())))[0].startswith("lowprec"):
+                entries = {OTHER: first[1]} | entries
+            results = race(entries, task, work, checkout=args.against)
         first = next(iter(results.values()))[0]
         for name, (speed, peak, predicted, _) in results.items():
             expected = f"{predicted / 1e9:.2f}" if predicted else ""

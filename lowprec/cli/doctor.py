@@ -21,7 +21,7 @@ def doctor() -> None:
         threads = f", {usable_threads()} thread(s)" if kind_of(device).is_cpu else ""
         print(f"\n{device}: {device_facts(device).name}{threads}")
         print(f"  kernels  {kernel_set(device)}")
-        for dtype in ("bf16", "fp16", "fp32"):
+        for dtype in ("bf16", "fp16", "fp32", "int8"):
             support = lowprec.dtype_support(dtype, device)
             print(f"  {dtype}     {support.level}: {support.reason}")
     print(f"\ndevice=auto is {lowprec.get_device()}.")

@@ -4,7 +4,7 @@ It takes its `Parts` by their GGUF names: tables and linear layers are called, a
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -32,6 +32,10 @@ def relative_buckets(reach: int, count: int) -> Tensor:
     return torch.where(distances > 0, buckets + each_side, buckets).int()
 
 
+def _one_by_one(layers: Sequence[Any], x: Tensor) -> Sequence[Tensor]:
+    return [layer(x) for layer in layers]
+
+
 class ForwardPass:
     """What the layers share in one pass. Call `embed`, then `layer` for each, then `finish`."""
 
@@ -42,7 +46,9 @@ class ForwardPass:
         device: torch.device,
         rates: DropoutRates | None = None,
         seed: int = 0,
+        apply_each: Callable[[Sequence[Any], Tensor], Sequence[Tensor]] = _one_by_one,
     ) -> None:
+        self._apply_each = apply_each
         texts.check(spec)
         self._spec, self._texts, self._device, self._rates, self._seed = spec, texts, device, rates, seed
         self._visible = {window: within_texts(texts.lengths, window) for window in set(spec.windows or [None])}
@@ -93,7 +99,7 @@ class ForwardPass:
         if "attn_qkv" in parts:
             projected = parts["attn_qkv"](x).chunk(3, 1)
         else:
-            projected = parts["attn_q"](x), parts["attn_k"](x), parts["attn_v"](x)
+            projected = self._apply_each([parts["attn_q"], parts["attn_k"], parts["attn_v"]], x)
         query, key, value = (each.unflatten(1, (spec.heads, -1)) for each in projected)
         if spec.rope_bases:
             angles = self._angles[spec.rope_bases[index]]

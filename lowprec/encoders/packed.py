@@ -15,6 +15,7 @@ from lowprec.encoders.pooling import Pooling
 from lowprec.kernels.random import draw_seed
 from lowprec.nn.matrix import sparse_lookup
 from lowprec.patching.accelerate import accelerate
+from lowprec.patching.kinds import apply_each
 from lowprec.patching.patch import Patch
 
 
@@ -74,7 +75,7 @@ class PackedEncoder(nn.Module):
             parts["token_embd"] = functools.partial(sparse_lookup, tokens.weight, padding=tokens.padding_idx)
         if seed is None:
             seed = draw_seed() if self.training else 0
-        packed = ForwardPass(self.spec, texts, parts["token_embd_norm"].weight.device, rates, seed)
+        packed = ForwardPass(self.spec, texts, parts["token_embd_norm"].weight.device, rates, seed, apply_each)
         x = packed.embed(parts)
         for layer in self.layers:
             x = layer(x, packed=packed, recompute=self._recomputes and torch.is_grad_enabled())

@@ -25,7 +25,7 @@ def close_product(a: Tensor, b: Tensor, addend: Tensor | None = None) -> Tensor:
         raise ValueError(f"Cannot multiply {tuple(a.shape)} by {tuple(b.shape)}, or add to that")
     added = (None, 0) if addend is None else (addend.float().contiguous(), out.shape[1] * (addend.ndim - 1))
     operands = (*operand(a, None), *operand(b.T, None))
-    library.call("matmul", *operands, *out.shape, len(b), out, out.dtype, *added, False, 1.0)
+    library.call("matmul", *operands, *out.shape, len(b), out, out.dtype, *added, False, None, 1.0)
     return out
 
 

@@ -34,30 +34,46 @@ def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
     if library := library_for(x):
         out, width = empty(x), x.shape[-1]
         library.call(
-            "rms_norm", x.contiguous(), gain.float().contiguous(), out, x.dtype, x.numel() // width, width, eps
+            "rms_norm", x.contiguous(), None, None, gain.float().contiguous(), out, x.dtype, x.numel() // width, width, eps
         )
         return out
     return (F.rms_norm(wide(x), gain.shape, eps=eps) * gain).to(x.dtype).contiguous()
 
 
-@op(fake=lambda grad, x, gain, eps: (_like(x), _like(gain)))
-def rms_norm_backward(grad: Tensor, x: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """The gradients of `x` and `gain`."""
+@op(fake=lambda x, *_: (_like(x), _like(x)))
+def add_and_rms_norm(x: Tensor, branch: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """`x + branch`, and the `rms_norm` of that once it is rounded."""
     _check_gain(x, gain)
-    require_alike("rms_norm", x, grad)
-    require(grad.shape == x.shape, "The gradient must have the input's shape")
-    if gpu.serves(x):
+    _check_same("rms_norm", x, branch)
+    if (library := library_for(x)) is None:
+        return (total := (x + branch).contiguous()), rms_norm(total, gain, eps)
+    total, out, width = empty(x), empty(x), x.shape[-1]
+    tensors = (x.contiguous(), branch.contiguous(), total, gain.float().contiguous(), out)
+    library.call("rms_norm", *tensors, x.dtype, x.numel() // width, width, eps)
+    return total, out
+
+
+@op(fake=lambda grad, x, gain, *_: (_like(x), _like(gain)))
+def rms_norm_backward(
+    grad: Tensor, x: Tensor, gain: Tensor, eps: float, added: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The gradients of `x` and `gain`. The first includes `added`, the gradient that reaches `x` past the norm."""
+    _check_gain(x, gain)
+    _check_same("rms_norm", x, grad, x if added is None else added)
+    if added is None and gpu.serves(x):
         return _triton().rms_norm_backward(grad.contiguous(), x.contiguous(), gain.contiguous(), eps)
     width, grain = x.shape[-1], 64
     if library := library_for(x):
         rows = x.numel() // width
         out, sums = empty(x), x.new_zeros(-(-rows // grain), width, dtype=torch.float32)
-        tensors = (grad.contiguous(), x.contiguous(), gain.float().contiguous(), out, sums)
+        added = None if added is None else added.contiguous()
+        tensors = (grad.contiguous(), x.contiguous(), gain.float().contiguous(), added, out, sums)
         library.call("rms_norm_backward", *tensors, x.dtype, rows, width, grain, eps)
         return out, sums.sum(0).to(gain.dtype)
     scale = (wide(x).square().mean(-1, keepdim=True) + eps).rsqrt()
     normal, direct = x * scale, wide(grad) * gain
     out = (direct - normal * (direct * normal).mean(-1, keepdim=True)) * scale
+    out = out if added is None else out + added
     return out.to(x.dtype).contiguous(), (grad * normal).reshape(-1, width).sum(0).to(gain.dtype)
 
 

@@ -12,9 +12,13 @@ from lowprec.kernels import gpu
 from lowprec.kernels.blocks import decode
 from lowprec.kernels.cpu.library import DTYPE_CODES, Argument
 from lowprec.kernels.dispatch import library_for, op, require, wide
+from lowprec.kernels.int8 import rotated_and_rounded
 from lowprec.kernels.memory import empty
 from lowprec.notices import notice_once
 from lowprec.precision import dtype_support, facts
+
+_INT16, _EXACT, _INT8 = range(3)  # the Method enum of cpu/src/matmul_tile.h
+FEW_ROWS = 4  # up to here a product is bound by reading the weights, and is computed as they lie
 
 
 @functools.cache
@@ -45,14 +49,16 @@ def onednn_is_faster() -> bool:
     return fast_hardware and onednn_has_bf16()
 
 
-def goes_to_onednn(rows: int, *dtypes: torch.dtype) -> bool:
+def goes_to_onednn(rows: int, *dtypes: torch.dtype, int8: bool = False) -> bool:
     """It gives only bf16 from bf16: it would round an fp32 result, and need blocks decoded whole and rounded."""
-    return onednn_is_faster() and rows > 4 and all(dtype == torch.bfloat16 for dtype in dtypes)
+    return onednn_is_faster() and not int8 and rows > FEW_ROWS and all(dtype == torch.bfloat16 for dtype in dtypes)
 
 
-def is_exact(dtype: torch.dtype) -> bool:
-    """Whether products of this dtype keep off the integer method."""
-    return dtype != torch.bfloat16 or exact_requested()
+def method(dtype: torch.dtype, int8: bool) -> int:
+    """What the kernels round operands of this dtype to."""
+    if int8:
+        return _INT8
+    return _EXACT if dtype != torch.bfloat16 or exact_requested() else _INT16
 
 
 def stored_shape(b: Tensor, format: str | None) -> tuple[int, int]:
@@ -80,6 +86,8 @@ def _fake(
     format: str | None = None,
     dtype: torch.dtype | None = None,
     alpha: float = 1.0,
+    int8: bool = False,
+    panels: Tensor | None = None,
 ) -> Tensor:
     return a.new_empty(a.shape[0], stored_shape(b, format)[0], dtype=dtype)
 
@@ -92,32 +100,38 @@ def matmul(
     format: str | None = None,
     dtype: torch.dtype | None = None,
     alpha: float = 1.0,
+    int8: bool = False,
+    panels: Tensor | None = None,
 ) -> Tensor:
     """`alpha * a @ b.T + bias` in `dtype`, by default `a`'s. Transposed views cost no copy.
 
     `bias` is one row or a whole matrix. With `format`, `b` is that block format's bytes, or their transposed view.
+    With `int8`, both operands are first rounded to eight bits, as `int8.py` defines. `panels` is `b` so
+    rounded, if `JointWeights.panels` has packed it beforehand.
     """
     _check(a, b, bias, format)
     dtype = dtype or a.dtype
-    if format and len(a) <= 4 and b.stride(1) == 1 and dtype in DTYPE_CODES and gpu.serves(a):
+    if format and len(a) <= FEW_ROWS and b.stride(1) == 1 and dtype in DTYPE_CODES and gpu.serves(a):
         from lowprec.kernels.gpu.matvec import matvec
 
         out = _fake(a, b, None, format, dtype)
         matvec(out, a, b, None if bias is None else bias.contiguous(), format, alpha)
         return out
     library = library_for(a)
-    by_hardware = not a.is_cpu or goes_to_onednn(len(a), a.dtype, b.dtype, dtype)
+    by_hardware = not a.is_cpu or goes_to_onednn(len(a), a.dtype, b.dtype, dtype, int8=int8)
     if library and dtype in DTYPE_CODES and not by_hardware and (format or a.dtype != torch.float32):
         out = empty(a, (len(a), stored_shape(b, format)[0]), dtype)
         addend = (None, 0) if bias is None else (bias.to(dtype).contiguous(), out.shape[1] * (bias.ndim - 1))
         operands = (*operand(a, None), *operand(b, format))
-        library.call("matmul", *operands, *out.shape, a.shape[1], out, dtype, *addend, is_exact(a.dtype), alpha)
+        library.call("matmul", *operands, *out.shape, a.shape[1], out, dtype, *addend, method(a.dtype, int8), panels, alpha)
         return out
     if not by_hardware:
         a = wide(a)
     if format:
         b = decode(b, format, a.dtype) if b.stride(1) == 1 else decode(b.T, format, a.dtype).T
     with torch.autocast(a.device.type, enabled=False):
+        if int8 and len(a) > FEW_ROWS:
+            a, b = rotated_and_rounded(a), rotated_and_rounded(b)
         if dtype == torch.float32 and a.element_size() == 2:
             total = _unrounded(a, b.T)
             total = total if alpha == 1 else total.mul_(alpha)

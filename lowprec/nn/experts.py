@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from lowprec.kernels.dispatch import wide
 from lowprec.nn.lora import adapted
+from lowprec.nn.int8 import Int8
 from lowprec.nn.matrix import Matrix
 from lowprec.nn.quantized import QuantizedLayer
 
@@ -21,7 +22,7 @@ class DenseStack(nn.Module):
         self.weight = weight
 
     def matrix(self) -> Matrix:
-        return Matrix(self.weight.flatten(0, 1))
+        return Matrix(self.weight.flatten(0, 1), int8=Int8.of(self))
 
 
 class Stack(nn.Module):

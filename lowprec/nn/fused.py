@@ -26,9 +26,13 @@ class _RMSNorm(torch.autograd.Function):
         return *layers.rms_norm_backward(grad, x, gain, ctx.eps), None
 
 
+def norm_gain(weight: Tensor, offset: float) -> Tensor:
+    return wide(weight) + offset if offset else weight
+
+
 def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tensor:
     """`x / rms(x) * (offset + weight)`."""
-    return _RMSNorm.apply(x, wide(weight) + offset if offset else weight, eps)
+    return _RMSNorm.apply(x, norm_gain(weight, offset), eps)
 
 
 class _Gated(torch.autograd.Function):

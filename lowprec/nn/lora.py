@@ -11,6 +11,8 @@ from torch.autograd.function import once_differentiable
 from lowprec.kernels import low_rank
 from lowprec.kernels.blocks import decode
 from lowprec.kernels.convert import convert
+from lowprec.nn.int8 import Int8
+from lowprec.nn.joint import Projection, can_join, precomputed, project_jointly
 from lowprec.nn.matrix import Matrix
 
 
@@ -20,7 +22,7 @@ def adapted(
     """`x @ base.T + bias + scale * dropout(x) @ down.T @ up.T`"""
     is_frozen = not any(part is not None and part.requires_grad for part in (base.trained, bias))
     if is_frozen and not dropout and low_rank.has_kernel(x, down.data):
-        return _Adapted.apply(x, down.data, up.data, base.data, base.format, bias, scale)
+        return _Adapted.apply(x, down.data, up.data, base.data, base.format, bias, scale, base.int8)
     dropped = torch.nn.functional.dropout(x, dropout) if dropout else x
     update = up.project(down.project(dropped) * scale, bias)
     # Joined inside the matmul: added to a rounded output, a young adapter's update would be lost.
@@ -38,10 +40,11 @@ class _Adapted(torch.autograd.Function):
         format: str | None,
         bias: Tensor | None,
         scale: float,
+        int8: Int8,
     ) -> Tensor:
-        out, low = low_rank.adapted_matmul(x, weight, format, down, up, bias, scale)
+        out, low = low_rank.adapted_matmul(x, weight, format, down, up, bias, scale, int8.forward)
         ctx.save_for_backward(x, weight if ctx.needs_input_grad[0] else None, down, up, low)
-        ctx.format, ctx.scale = format, scale
+        ctx.format, ctx.scale, ctx.int8 = format, scale, int8.backward
         return out
 
     @staticmethod
@@ -49,9 +52,9 @@ class _Adapted(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, down, up, low = ctx.saved_tensors
         for_x, for_down, for_up = low_rank.adapted_matmul_backward(
-            grad, x, weight, ctx.format, down, up, low, ctx.scale
+            grad, x, weight, ctx.format, down, up, low, ctx.scale, ctx.int8
         )
-        return None if weight is None else for_x, for_down, for_up, None, None, None, None
+        return None if weight is None else for_x, for_down, for_up, None, None, None, None, None
 
 
 class LoraLinear(nn.Module):
@@ -81,9 +84,20 @@ class LoraLinear(nn.Module):
     def bias(self) -> Tensor | None:
         return self.base_layer.bias
 
+    def projection(self) -> Projection | None:
+        """This layer as a joint product takes it, unless it is merged or drops inputs."""
+        if self.merged or (self.dropout and self.training):
+            return None
+        return Projection(self.matrix_of(self.base_layer), self.bias, self.down, self.up, self.scale)
+
     def forward(self, x: Tensor) -> Tensor:
+        if (output := precomputed(self, x)) is not None:
+            return output
         if self.merged:
             return Matrix(self.merged_weight()).project(x, self.bias)
+        # Only the joint product reads a base that was packed beforehand.
+        if (own := self.projection()) and own.matrix.int8.panels is not None and can_join([own], x):
+            return project_jointly([own], x)[0]
         matrices = self.matrix_of(self.base_layer), Matrix(self.down), Matrix(self.up)
         return adapted(*matrices, x, self.base_layer.bias, scale=self.scale, dropout=self.dropout * self.training)
 

@@ -120,7 +120,9 @@ class Head:
     def _uncapped(self, hidden: Tensor) -> Tensor:
         dtype = torch.promote_types(hidden.dtype, torch.float32)
         bias = None if self.bias is None else self.bias.to(dtype) * self.scale
-        logits = matmul(hidden, self.matrix.data, bias, self.matrix.format, dtype, self.scale)
+        matrix, int8 = self.matrix, self.matrix.int8.forward
+        panels = matrix.panels(backward=False) if int8 else None
+        logits = matmul(hidden, matrix.data, bias, matrix.format, dtype, self.scale, int8, panels)
         if self.changes is not None:
             logits.index_add_(1, self.changes.ids, self.changes.logits(hidden), alpha=self.scale)
         return logits
@@ -136,7 +138,7 @@ class Head:
         _, slice_logits = logit_budgets(hidden.device)
         size = max(1, slice_logits // len(hidden) // _SLICE_MULTIPLE) * _SLICE_MULTIPLE
         for part in _runs(len(self.matrix.data), size):
-            matrix = Matrix(self.matrix.data[part], self.matrix.format)
+            matrix = Matrix(self.matrix.data[part], self.matrix.format, int8=self.matrix.int8._replace(panels=None))
             bias = None if self.bias is None else self.bias[part]
             if changes := self.changes:
                 inside = changes.within(part)
@@ -203,6 +205,7 @@ class _Losses(torch.autograd.Function):
             losses[rows] = score(head._uncapped(hidden[rows]), rows, None if slopes is None else slopes[rows])
         ctx.save_for_backward(hidden, head.matrix.data, slopes)
         ctx.format, ctx.scale, ctx.changed = head.matrix.format, head.scale, head.changes and head.changes.ids
+        ctx.int8, ctx.panels = head.matrix.int8.backward, head.matrix.panels(backward=True) if train else None
         return losses
 
     @staticmethod
@@ -215,11 +218,12 @@ class _Losses(torch.autograd.Function):
         for_hidden = for_weight = for_bias = None
         # The shares go onto the narrow side of each product, which spares a pass over all the slopes.
         if wants_hidden and shares is None:
-            for_hidden = matmul(slopes, weight.T, None, ctx.format, None, alpha)
+            for_hidden = matmul(slopes, weight.T, None, ctx.format, None, alpha, ctx.int8, ctx.panels)
         elif wants_hidden:
-            for_hidden = _weighted(matmul(slopes, weight.T, None, ctx.format, grad.dtype, alpha), shares)
+            unweighted = matmul(slopes, weight.T, None, ctx.format, grad.dtype, alpha, ctx.int8, ctx.panels)
+            for_hidden = _weighted(unweighted, shares)
         if wants_weight:
-            for_weight = matmul(slopes.T, _weighted(hidden, shares).T, None, None, None, alpha)
+            for_weight = matmul(slopes.T, _weighted(hidden, shares).T, None, None, None, alpha, ctx.int8)
         if wants_bias:
             for_bias = (_weighted(slopes, shares).sum(0, dtype=grad.dtype) * alpha).to(slopes.dtype)
         for_added = None if ctx.changed is None else _weighted(wide(slopes[:, ctx.changed]), shares) * alpha
@@ -257,7 +261,7 @@ class _RecomputedLosses(torch.autograd.Function):
         hidden, labels, log_mass = ctx.saved_tensors
         _, wants_weight, wants_bias = ctx.needs_input_grad[:3]
         head: Head = ctx.head
-        weight = head.matrix.data
+        weight, int8 = head.matrix.data, head.matrix.int8.backward
         common, shares = _split_gradient(grad)
         alpha = common * head.scale / _HEADROOM
         for_hidden = None
@@ -270,9 +274,9 @@ class _RecomputedLosses(torch.autograd.Function):
             chances = logits.sub_(log_mass[:, None]).clamp_(min=_LEAST_LOG_CHANCE).exp_()
             slope = chances.scatter_add_(1, places, -inside).mul_(bend * _HEADROOM)
             slope = _weighted(slope, shares).to(hidden.dtype)
-            for_hidden = matmul(slope, weight[part].T, for_hidden, head.matrix.format, log_mass.dtype, alpha)
+            for_hidden = matmul(slope, weight[part].T, for_hidden, head.matrix.format, log_mass.dtype, alpha, int8)
             if for_weight is not None:
-                for_weight[part] = matmul(slope.T, hidden.T, None, None, None, alpha)
+                for_weight[part] = matmul(slope.T, hidden.T, None, None, None, alpha, int8)
             if for_bias is not None:
                 for_bias[part] = slope.sum(0, dtype=log_mass.dtype) * alpha
             if for_added is not None and head.changes:

@@ -1,7 +1,7 @@
 """A weight matrix, dense or in blocks, and the two things that layers do with one: multiply and look up."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,8 +10,10 @@ from torch.autograd.function import once_differentiable
 
 from lowprec.kernels.blocks import decode
 from lowprec.kernels.dispatch import wide
+from lowprec.kernels.joint import JointWeights
 from lowprec.kernels.matmul import matmul
 from lowprec.kernels.memory import empty
+from lowprec.nn.int8 import Int8
 from lowprec.optim.rows import sparse_rows
 
 
@@ -20,6 +22,7 @@ class Matrix:
     data: Tensor  # a row for each output: values, or the bytes of `format`
     format: str | None = None
     latent: Tensor | None = None  # the values that the blocks were rounded from, which take their gradient
+    int8: Int8 = Int8()
 
     @property
     def trained(self) -> Tensor | None:
@@ -29,13 +32,17 @@ class Matrix:
         """`x @ matrix.T + bias`. A `bias` of the result's whole shape is added before the one rounding."""
         if bias is not None and bias.ndim > 1:
             bias = _as_rows(bias)
-        out = _Project.apply(_as_rows(x), self.trained, bias, self.data if self.format else None, self.format)
+        out = _Project.apply(_as_rows(x), self.trained, bias, self.data if self.format else None, self.format, self.int8)
         return out if x.ndim == 2 else out.view(*x.shape[:-1], len(self.data))
+
+    def panels(self, backward: bool) -> Tensor | None:
+        """For `matmul`, if this matrix is packed once."""
+        return None if self.int8.panels is None else self.int8.panels.of(JointWeights([self.data], [self.format]), backward)
 
     def split(self, count: int) -> list["Matrix"]:
         """That many equal runs of rows."""
         latents = [None] * count if self.latent is None else self.latent.chunk(count)
-        return [Matrix(data, self.format, latent) for data, latent in zip(self.data.chunk(count), latents, strict=True)]
+        return [replace(self, data=data, latent=latent) for data, latent in zip(self.data.chunk(count), latents, strict=True)]
 
     def lookup(self, ids: Tensor, dtype: torch.dtype, padding: int | None = None) -> Tensor:
         """Rows by index. Their gradient is summed in fp32; torch's CPU sum in 16 bits stalls on frequent tokens."""
@@ -47,33 +54,34 @@ def _as_rows(x: Tensor) -> Tensor:
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
-def _product(a: Tensor, b: Tensor, format: str | None = None) -> Tensor:
+def _product(a: Tensor, b: Tensor, int8: bool, format: str | None = None) -> Tensor:
     # Grad mode is on in a backward pass only when a gradient of the gradient is wanted.
-    return Matrix(b, format).project(a) if torch.is_grad_enabled() else matmul(a, b, None, format)
+    return Matrix(b, format).project(a) if torch.is_grad_enabled() else matmul(a, b, None, format, None, 1.0, int8)
 
 
 class _Project(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, values: Tensor, bias: Tensor | None, blocks: Tensor | None, format: str | None
+        ctx: Any, x: Tensor, values: Tensor, bias: Tensor | None, blocks: Tensor | None, format: str | None, int8: Int8
     ) -> Tensor:
         weight = values if blocks is None else blocks
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
         ctx.format, ctx.whole_bias = format, bias is not None and bias.ndim == 2
         ctx.flipped = values is not None and values.stride(0) == 1
-        return matmul(x, weight, bias, format)
+        ctx.int8 = int8.backward
+        return matmul(x, weight, bias, format, None, 1.0, int8.forward)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         for_x = for_weight = for_bias = None
         if ctx.needs_input_grad[0]:
-            for_x = _product(grad, weight.T, ctx.format)
+            for_x = _product(grad, weight.T, ctx.int8, ctx.format)
         if ctx.needs_input_grad[1]:  # in the weight's own layout, which spares autograd a transposing copy
-            for_weight = _product(x.T, grad.T).T if ctx.flipped else _product(grad.T, x.T)
+            for_weight = _product(x.T, grad.T, ctx.int8).T if ctx.flipped else _product(grad.T, x.T, ctx.int8)
         if ctx.needs_input_grad[2]:
             for_bias = grad if ctx.whole_bias else grad.sum(0)  # which torch accumulates in fp32
-        return for_x, for_weight, for_bias, None, None
+        return for_x, for_weight, for_bias, None, None, None
 
 
 class _Lookup(torch.autograd.Function):

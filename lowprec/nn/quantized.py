@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from lowprec.formats import block_format
 from lowprec.kernels.blocks import block_dots
+from lowprec.nn.int8 import Int8
 from lowprec.nn.matrix import Matrix
 from lowprec.quant.rtn import quantize_unchecked
 
@@ -24,11 +25,11 @@ class QuantizedLayer(nn.Module):
 
     def matrix(self) -> Matrix:
         if self.weight.dtype == torch.uint8:
-            return Matrix(self.weight, self.format)
+            return Matrix(self.weight, self.format, int8=Int8.of(self))
         values = self.weight.T if self.transposed else self.weight.flatten(0, -2)
         if self.rounded is None:
             self.rounded = quantize_unchecked(values.detach(), self.format).data  # a NaN shows in the loss
-        return Matrix(self.rounded, self.format, values)
+        return Matrix(self.rounded, self.format, values, Int8.of(self))
 
 
 class QuantizedLinear(QuantizedLayer):

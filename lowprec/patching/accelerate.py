@@ -13,7 +13,8 @@ from torch import nn
 from lowprec.nn.experts import DenseStack, Experts, Stack
 from lowprec.nn.lora import LoraLinear
 from lowprec.notices import notice_once
-from lowprec.patching import kinds, recurrent
+from lowprec.patching import kinds, recurrent, residual
+from lowprec.patching.int8 import parse_compute_dtype, use_int8
 from lowprec.patching.patch import patch_of
 from lowprec.precision import get_dtype
 from lowprec.precision.kinds import kind_of
@@ -27,16 +28,19 @@ _RULES: list[Rule] = [
     (lambda module: kinds.embedding_scale(module) is not None, kinds.embedding_forward),
     (kinds.is_rms_norm, kinds.rms_norm_forward),
     (kinds.is_gated_mlp, kinds.gated_mlp_forward),
+    (residual.is_pre_norm_layer, residual.pre_norm_layer_forward),
     (recurrent.is_recurrent, recurrent.recurrent_forward),
     (kinds.has_bare_matrices, kinds.rerouted_forward),
 ]
 
 
-def accelerate(model: Module, dtype: str | torch.dtype | None = None) -> Module:
+def accelerate(model: Module, dtype: str | torch.dtype | None = None, compute_dtype: str | torch.dtype = "auto") -> Module:
     """Cast `model`'s parameters to `dtype`, if one is given, and run its layers on lowprec's kernels.
 
     Parameters keep their identity, ties and names, and fp32 buffers stay fp32. Calling it again is harmless.
+    With `compute_dtype="int8"`, linear layers train with 8-bit products where the device gains from them.
     """
+    wants_int8 = parse_compute_dtype(compute_dtype) == "int8"
     if dtype is not None:
         devices = (parameter.device for parameter in model.parameters() if not parameter.is_meta)
         _cast(model, get_dtype(dtype, next(devices, "cpu")))
@@ -50,6 +54,8 @@ def accelerate(model: Module, dtype: str | torch.dtype | None = None) -> Module:
                 changed |= attention.use_our_attention(module)
     for module in model.modules():
         changed |= _patch(module, rules)
+    if wants_int8:
+        use_int8(model)
     if own := patch_of(model):  # for `accelerate(layer).forward`, where nothing else holds the layer
         own.hold()
     if not changed:

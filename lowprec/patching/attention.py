@@ -16,12 +16,14 @@ from lowprec.kernels import gpu
 from lowprec.kernels.attention import Visibility, masked_attention, tree_mask
 from lowprec.kernels.dispatch import has_kernels
 from lowprec.nn import fused
-from lowprec.patching.kinds import Forward
+from lowprec.nn.joint import offering
+from lowprec.patching.kinds import Forward, joint_outputs
 from lowprec.patching.patch import Patch, names_used, stock_forward, with_names
 from lowprec.patching.probe import same, sample
 
 NAME = "lowprec"
 _ROTARY = "apply_rotary_pos_emb"
+_QKV = ("q_proj", "k_proj", "v_proj")
 _TREE: contextvars.ContextVar[Tensor | None] = contextvars.ContextVar("tree", default=None)
 
 
@@ -162,7 +164,11 @@ def _with_fused_rotary(kind: Any) -> Forward | None:
 def _rotary_attention(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     # The copy lacks the class's decorators, which accept the cache under this older name.
     fused_forward = None if "past_key_values" in kwargs else _with_fused_rotary(type(module))  # type: ignore[arg-type]
-    return (fused_forward or type(module).forward)(module, *args, **kwargs)
+    x = args[0] if args else kwargs.get("hidden_states")
+    layers = [layer for name in _QKV if (layer := module._modules.get(name)) is not None]
+    outputs = joint_outputs(layers, x) if len(layers) == len(_QKV) and isinstance(x, Tensor) else None
+    with offering(layers, x, outputs) if outputs else contextlib.nullcontext():
+        return (fused_forward or type(module).forward)(module, *args, **kwargs)
 
 
 def rotary_forward(module: nn.Module) -> Forward | None:

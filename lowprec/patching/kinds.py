@@ -1,6 +1,6 @@
 """The kinds of module that have a kernel. Each `*_forward` gives a module's new `forward`, or None if it differs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,10 +12,13 @@ from lowprec.kernels.dispatch import has_kernels
 from lowprec.kernels.layers import activate
 from lowprec.nn import fused
 from lowprec.nn.experts import DenseStack
-from lowprec.nn.functional import linear
+from lowprec.nn.functional import linear, linear_of
+from lowprec.nn.int8 import Int8
+from lowprec.nn.joint import Projection, can_join, precomputed, project_jointly
+from lowprec.nn.lora import LoraLinear
 from lowprec.nn.matrix import Matrix, TiedLookup
 from lowprec.nn.quantized import QuantizedLayer
-from lowprec.patching.patch import Patch
+from lowprec.patching.patch import Patch, patch_of
 from lowprec.patching.probe import first_match, run_stock, same, sample
 
 Forward = Callable[..., Any]
@@ -39,15 +42,44 @@ def matrix_of(module: Any) -> Matrix:
     """The weight of a linear layer of any kind."""
     if isinstance(module, QuantizedLayer | DenseStack):
         return module.matrix()
-    return Matrix(module.weight.T if is_transposed(module) else module.weight)
+    return Matrix(module.weight.T if is_transposed(module) else module.weight, int8=Int8.of(module))
 
 
 def _linear(module: Any, input: Tensor) -> Tensor:
-    return linear(input, matrix_of(module).data, module.bias)
+    if (output := precomputed(module, input)) is not None:
+        return output
+    return linear_of(input, matrix_of(module), module.bias)
 
 
 def linear_forward(module: nn.Module) -> Forward | None:
     return Patch(_linear, module) if is_linear(module) else None
+
+
+def has_hooks(layer: nn.Module) -> bool:
+    """A hook may read or change a layer's input or weight, so such a layer is always called by itself."""
+    return bool(layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks)
+
+
+def _projection_of(layer: nn.Module) -> Projection | None:
+    """None if the layer may do more than multiply."""
+    if has_hooks(layer):
+        return None
+    if isinstance(layer, LoraLinear):
+        return layer.projection()
+    patch = patch_of(layer)
+    return Projection(matrix_of(layer), layer.bias) if patch and patch.function is _linear else None
+
+
+def joint_outputs(layers: Sequence[nn.Module], x: Tensor) -> Sequence[Tensor] | None:
+    """What each layer gives for `x`, from one product. None if they cannot share one."""
+    if not x.is_cpu or torch.compiler.is_compiling():
+        return None
+    projections = [projection for projection in map(_projection_of, layers) if projection]
+    return project_jointly(projections, x) if len(projections) == len(layers) and can_join(projections, x) else None
+
+
+def apply_each(layers: Sequence[nn.Module], x: Tensor) -> Sequence[Tensor]:
+    return joint_outputs(layers, x) or [layer(x) for layer in layers]
 
 
 def embedding_scale(module: nn.Module) -> float | None:
@@ -93,6 +125,14 @@ def _rms_norm(module: Any, offset: float, x: Tensor, *args: Any, **kwargs: Any) 
     return fused.rms_norm(x, module.weight, _epsilon(module), offset)
 
 
+def norm_settings(module: Any, x: Tensor) -> tuple[Tensor, float, float] | None:
+    """The weight, epsilon and offset of a norm that would run `x` through our kernel."""
+    patch = patch_of(module)
+    if patch is None or patch.function is not _rms_norm or x.dtype != module.weight.dtype:
+        return None
+    return module.weight, _epsilon(module), patch.settings[0]
+
+
 def rms_norm_forward(module: Any) -> Forward | None:
     eps = _epsilon(module)
     if [(name, p.ndim) for name, p in module.named_parameters()] != [("weight", 1)] or not isinstance(eps, float):
@@ -109,12 +149,10 @@ def is_gated_mlp(module: nn.Module) -> bool:
     return "down_proj" in names and ({"gate_proj", "up_proj"} <= names or "gate_up_proj" in names)
 
 
-def _gate_and_up(module: Any, x: Tensor) -> tuple[Tensor, Tensor]:
-    return (
-        module.gate_up_proj(x).chunk(2, -1)
-        if hasattr(module, "gate_up_proj")
-        else (module.gate_proj(x), module.up_proj(x))
-    )
+def _gate_and_up(module: Any, x: Tensor) -> Sequence[Tensor]:
+    if hasattr(module, "gate_up_proj"):
+        return module.gate_up_proj(x).chunk(2, -1)
+    return apply_each((module.gate_proj, module.up_proj), x)
 
 
 def _kind_of(step: Any) -> Any:

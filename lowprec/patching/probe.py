@@ -18,14 +18,14 @@ def sample(*shape: int) -> Tensor:
     return values * torch.logspace(-3, 3, shape[-2], dtype=torch.float32, device="cpu")[:, None]
 
 
-def run_stock(module: nn.Module, *inputs: Any, **replacements: Any) -> Tensor | None:
+def run_stock(module: nn.Module, *inputs: Any, keywords: dict[str, Any] | None = None, **replacements: Any) -> Tensor | None:
     """What the module's class gives in training, with some attributes replaced; None if it cannot run so."""
     stand_in = copy.copy(module)
     buffers = {name: b.cpu() for name, b in module.named_buffers(recurse=False) if not b.is_meta}
     stand_in.__dict__.update(buffers | replacements, training=True)
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]), torch.autocast("cpu", enabled=False):
-            out = type(module).forward(stand_in, *inputs)
+            out = type(module).forward(stand_in, *inputs, **keywords or {})
     except Exception:  # any class may be here, and one that needs more arguments is simply not of this kind
         return None
     return out if isinstance(out, Tensor) else None

@@ -20,17 +20,25 @@ def dtype_name(dtype: torch.dtype) -> str:
     return _NAMES[dtype][0]
 
 
+def _spelling(dtype: str | torch.dtype | None) -> str:
+    return "fp32" if dtype is None else str(dtype).strip().lower().removeprefix("torch.")
+
+
 def _parse(dtype: str | torch.dtype | None) -> torch.dtype:
-    text = "fp32" if dtype is None else str(dtype).strip().lower().removeprefix("torch.")
+    text = _spelling(dtype)
     for parsed, names in _NAMES.items():
         if text in names:
             return parsed
-    raise ConfigError(f"Unsupported dtype {text!r}. Use auto, bf16, fp16 or fp32.")
+    hint = " To train with 8-bit products, set compute_dtype=int8." if text == "int8" else ""
+    raise ConfigError(f"Unsupported dtype {text!r}. Use auto, bf16, fp16 or fp32.{hint}")
 
 
 def dtype_support(dtype: str | torch.dtype | None, device: str | torch.device) -> Support:
-    """Whether `device` computes `dtype` natively, by emulation or not at all, and why."""
-    return support(_parse(dtype), device_facts(device))
+    """Whether `device` computes `dtype` natively, by emulation or not at all, and why.
+
+    `int8` is native only where it is faster than 16 bits.
+    """
+    return support(torch.int8 if _spelling(dtype) == "int8" else _parse(dtype), device_facts(device))
 
 
 def get_dtype(dtype: str | torch.dtype | None, device: str | torch.device) -> torch.dtype:

@@ -12,6 +12,7 @@ _CPU_FEATURES = {
     torch.bfloat16: {"amx_bf16": "AMX", "avx512_bf16": "AVX512-BF16", "bf16": "Arm BF16"},
     torch.float16: {"amx_fp16": "AMX-FP16", "avx512_fp16": "AVX512-FP16", "fp16_arith": "Arm FP16"},
 }
+_INT8_FEATURES = {"avx512_vnni": "AVX-512 VNNI", "avx_vnni": "AVX-VNNI", "dot": "Arm's dot product"}
 # As in ROCm's "Data types and precision support", and rocWMMA's list of architectures: CDNA, and RDNA from 3 on.
 _AMD_NATIVE_BF16 = re.compile(r"gfx(908|90a|94\d|950|1[12]\w\w)")
 
@@ -23,6 +24,8 @@ class Support:
 
 
 def support(dtype: torch.dtype, facts: DeviceFacts) -> Support:
+    if dtype == torch.int8:
+        return _int8(facts)
     decide = {"cpu": _cpu, "nvidia": _nvidia, "amd": _amd, "apple": _apple}
     return decide[facts.vendor](dtype, facts)
 
@@ -35,6 +38,18 @@ def _cpu(dtype: torch.dtype, facts: DeviceFacts) -> Support:
         if feature in facts.features:
             return Support("native", f"the CPU has {label}")
     return Support("emulated", f"the CPU has none of {', '.join(wanted.values())}, so lowprec's kernels compute it")
+
+
+def _int8(facts: DeviceFacts) -> Support:
+    """Whether products in eight bits are faster than those in 16."""
+    if facts.vendor != "cpu":
+        return Support("unsupported", "lowprec multiplies in int8 only on CPUs")
+    if "amx_bf16" in facts.features:
+        return Support("unsupported", "the CPU has AMX, whose bf16 does more products a cycle than VNNI's int8")
+    for feature, label in _INT8_FEATURES.items():
+        if feature in facts.features:
+            return Support("native", f"the CPU has {label}")
+    return Support("unsupported", f"the CPU has none of {', '.join(_INT8_FEATURES.values())}, so it would gain nothing")
 
 
 def _runs_on(target: str, capability: tuple[int, int]) -> bool:

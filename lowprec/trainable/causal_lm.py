@@ -12,6 +12,7 @@ from lowprec.data.examples import Examples
 from lowprec.errors import is_out_of_memory
 from lowprec.kernels.layers import soft_cap
 from lowprec.nn.loss import Head, RowChanges, StockHead
+from lowprec.nn.int8 import Int8
 from lowprec.nn.matrix import Matrix
 from lowprec.nn.quantized import QuantizedLayer
 from lowprec.nn.token_rows import TrainedRows
@@ -62,7 +63,7 @@ class CausalLM(Trainable):
     def _head(self, shaping: _Shaping, aliases: list[Tensor]) -> Head:
         layer = self.model.get_output_embeddings()
         if not isinstance(layer, TrainedRows):
-            return Head(Matrix(aliases[-1]) if aliases else matrix_of(layer), layer.bias, *shaping)
+            return Head(Matrix(aliases[-1], int8=Int8.of(layer)) if aliases else matrix_of(layer), layer.bias, *shaping)
         matrix = matrix_of(layer.base_layer)
         frozen = matrix.lookup(layer.ids, torch.float32)
         return Head(matrix, layer.bias, *shaping, RowChanges(layer.ids, layer.rows.float() - frozen))

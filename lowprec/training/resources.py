@@ -15,6 +15,7 @@ from lowprec.errors import ConfigError
 from lowprec.kernels import gpu
 from lowprec.models.memory import PROCESS_BYTES
 from lowprec.nn.loss import logit_budgets
+from lowprec.patching.int8 import gains_from_int8, packed_bytes
 from lowprec.precision.kinds import kind_of, runtime_of
 from lowprec.trainable.base import decoder_layers
 from lowprec.trainable.blueprint import Blueprint
@@ -33,6 +34,13 @@ class Workload:
     trained_share: float
     objective_bytes: int = 0
     shared_prefix: int = 0  # in tokens
+
+
+def packs_base_once(cfg: TrainingConfig, device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether frozen weights are kept rounded to int8. A run that is set to save memory rounds them at each use."""
+    saves_memory = cfg.enable_activation_checkpointing or cfg.distributed.strategy == "fsdp"
+    saves_memory = saves_memory or bool(cfg.lora and cfg.lora.base_format)
+    return cfg.compute_dtype == "int8" and not saves_memory and gains_from_int8(device, dtype)
 
 
 class Footprint:
@@ -78,6 +86,8 @@ class Footprint:
             2 * self._largest_gradient - kept,
         )
         held = self.weights + self.state + (0 if cfg.optimizer_in_bwd else self.gradients)
+        if packs_base_once(cfg, self._device, self._dtype):
+            held += packed_bytes(self._empty)
         if self._blueprint.qat_format:
             held += self.weights // size * 5 // 8
         return (

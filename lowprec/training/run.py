@@ -23,6 +23,7 @@ from lowprec.kernels import gpu, kernel_set
 from lowprec.models.source import ModelSource
 from lowprec.notices import notice
 from lowprec.patching.accelerate import compile_layer
+from lowprec.patching.int8 import gains_from_int8, use_int8
 from lowprec.precision import dtype_name
 from lowprec.precision.dtype import instead_of_fp16
 from lowprec.precision.kinds import kind_of
@@ -48,7 +49,7 @@ from lowprec.training.objectives.table import DEFAULT_OBJECTIVES, objective_of, 
 from lowprec.training.passes import token_budget
 from lowprec.training.plan import Plan
 from lowprec.training.qlora_base import round_base, wants_gptq
-from lowprec.training.resources import Footprint, Workload, available_memory, require_disk, settings_that_fit
+from lowprec.training.resources import Footprint, Workload, available_memory, packs_base_once, require_disk, settings_that_fit
 from lowprec.training.settings import TrainingConfig
 from lowprec.training_info.history import new_questions
 from lowprec.training_info.info import TrainingInfo
@@ -285,6 +286,8 @@ class Run:
             )
         if cfg.enable_activation_checkpointing and not self.blueprint.can_recompute:
             raise ConfigError("transformers has no activation checkpointing for this model. Remove that setting.")
+        if cfg.compute_dtype == "int8":
+            gains_from_int8(self.device, self.dtype)  # says so before the weights are read
         if cfg.compile and kind_of(self.device).triton and not gpu.runs_on(self.device):
             raise ConfigError("compile=true needs a working Triton on this GPU. Remove that setting.")
         for key in ("run_val_every_n_steps", "keep_best", "patience"):
@@ -382,6 +385,8 @@ class Run:
             self._decoding.dtype = self.dtype
             notice(f"This model's forward pass overflows fp16, so dtype=auto trains it in {dtype_name(self.dtype)}.")
             return self.load_model()
+        if cfg.compute_dtype == "int8":
+            use_int8(model, packs_base_once(cfg, self.device, self.dtype))
         if cfg.enable_activation_checkpointing:
             model.recompute_activations()
         if cfg.compile:

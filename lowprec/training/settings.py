@@ -10,6 +10,7 @@ from lowprec.distributed.wire import WIRE_DTYPES
 from lowprec.errors import ConfigError
 from lowprec.formats import FORMATS, parse_format
 from lowprec.labels.calibration import USUAL_PRECISION, check_precision
+from lowprec.patching.int8 import parse_compute_dtype
 from lowprec.scoring.scorer import ScoringConfig
 from lowprec.trainable.transforms import LoraConfig
 from lowprec.training.objectives.table import ObjectiveSections
@@ -113,6 +114,7 @@ class TrainingConfig(ScoringConfig, ObjectiveSections, RecipeConfig):
     qat: QatConfig | None = setting(None, "Quantization-aware training")
     enable_activation_checkpointing: bool = setting(False, "Recompute activations, to save memory")
     optimizer_in_bwd: bool = setting(False, "Update during the backward pass, to save memory")
+    compute_dtype: str = setting("auto", "int8 multiplies in 8 bits, which is faster on a CPU with VNNI or sdot")
     compile: bool = setting(False, "Run torch.compile on each block")
     save_every_n_steps: int | None = setting(None, "Steps between checkpoints")
     save_every_n_minutes: float | None = setting(15.0, "Minutes between checkpoints")
@@ -134,6 +136,7 @@ class TrainingConfig(ScoringConfig, ObjectiveSections, RecipeConfig):
         for key in _POSITIVE:
             if (value := getattr(self, key)) is not None and not value > 0:
                 raise ConfigError(f"{key} must be above 0, not {value}.")
+        self.compute_dtype = parse_compute_dtype(self.compute_dtype)
         check_precision(self.target_precision)
         if self.folds is not None and (self.folds < 0 or self.folds == 1):
             raise ConfigError(f"folds must be at least 2, or 0 for none, not {self.folds}.")

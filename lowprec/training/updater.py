@@ -17,7 +17,7 @@ from lowprec.kernels.convert import accumulate
 from lowprec.kernels.random import Stream, make_key
 from lowprec.optim import AdamW, LossScaler
 from lowprec.optim.base import RoundingOptimizer
-from lowprec.optim.gradients import clip_factor, gradients, norm_from, own_squares, scaled_step, total_norm
+from lowprec.optim.gradients import clip_factor, norm_from, own_squares, scaled_step, total_norm
 from lowprec.optim.rows import add_rows
 from lowprec.optim.shards import first_element, local
 from lowprec.training.optimizers import build_optimizers
@@ -56,7 +56,7 @@ class Updater:
         self.scaler = LossScaler() if dtype == torch.float16 else None
         self._step = self._passes = 0
         self._last_pass = True
-        self._squares: dict[Tensor, Tensor] = {}  # of the gradient of each parameter that has been updated already
+        self._squares: dict[Tensor, Tensor] = {}  # of each parameter's gradient, taken as soon as that is whole
         self._sums: dict[int, Tensor] = {}
         hook = self._apply_now if cfg.optimizer_in_bwd else self._collect
         self._hooks = [
@@ -118,6 +118,8 @@ class Updater:
         parameter.grad = total if self._last_pass else None
         if not self._last_pass:
             self._sums[number] = total
+        elif self._replica is None and self.scaler is None:  # it is final, and still in the CPU's cache
+            self._squares[parameter] = own_squares(total)
 
     def _apply_now(self, number: int, parameter: Any) -> None:
         """Update one parameter as soon as its gradient is whole, so that only one gradient exists at a time."""
@@ -138,6 +140,11 @@ class Updater:
             raise not_finite("gradient", self._step, self._dtype)
         return norm
 
+    def _gradient_norm(self) -> float:
+        used = [parameter for parameter in self.parameters.values() if parameter.grad is not None]
+        squares = [self._squares[p] if p in self._squares else own_squares(p.grad) for p in used]  # type: ignore[arg-type]
+        return norm_from(squares, used)
+
     def finish(self) -> float | None:
         """The gradient's norm before clipping, or None if fp16 overflowed and the step was skipped."""
         if self._cfg.optimizer_in_bwd:
@@ -152,7 +159,7 @@ class Updater:
             except RunError as error:
                 raise SharedError(f"Stopped at step {self._step}. {error}") from None
         else:
-            norm = self._finite(total_norm(gradients(self.optimizers)))
+            norm = self._finite(self._gradient_norm())
             for optimizer in self.optimizers:
                 scaled_step(optimizer, clip_factor(norm, self._cfg.clip_grad_norm))
         for optimizer in self.optimizers:

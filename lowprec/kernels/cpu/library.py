@@ -40,7 +40,7 @@ def _torch_function(name: str) -> int | None:
 
 class Library:
     def __init__(self, name: str, path: Path, vnni: bool = False) -> None:
-        self.name = name
+        self.name, self.has_dot_products = name, vnni
         self._handle = ctypes.CDLL(str(path))
         self._entries: dict[str, Any] = {}
         self.call("init", _torch_function("torch_parallel_for"), _torch_function("torch_get_num_threads"), vnni)

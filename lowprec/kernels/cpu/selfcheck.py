@@ -16,7 +16,7 @@ def _results(library: Library) -> tuple[list[Tensor], list[Tensor]]:
         library.call("convert", x, x.dtype, out, out.dtype, x.numel(), 1, 12345, 0)
     operand = (same[0], torch.bfloat16, 2 * depth, False)
     product, gated = x.new_empty(rows, rows), torch.empty_like(x)
-    library.call("matmul", *operand, *operand, rows, rows, depth, product, x.dtype, None, 0, False, 1 / depth)
+    library.call("matmul", *operand, *operand, rows, rows, depth, product, x.dtype, None, 0, False, None, 1 / depth)
     library.call("gated", x, x, gated, x.dtype, x.numel(), False)
     return same, [product, gated]
 

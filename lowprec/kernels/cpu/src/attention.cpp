@@ -11,21 +11,32 @@ namespace {
 
 constexpr i64 QUERY_BLOCK = 32, PANEL = 2 * W;
 
+template <bool Add, i64 Rows>
+INLINE void product_tile(const float* a, i64 row_step, i64 depth_step, const float* b, i64 b_stride, float* c,
+                         i64 c_stride, i64 depth) {
+  F sums[Rows][2];
+  UNROLL for (i64 r = 0; r < Rows; r++)
+    UNROLL for (i64 j = 0; j < 2; j++) sums[r][j] = Add ? load(c + r * c_stride + j * W) : F{};
+  for (i64 k = 0; k < depth; k++, a += depth_step, b += b_stride)
+    UNROLL for (i64 r = 0; r < Rows; r++) UNROLL for (i64 j = 0; j < 2; j++)
+      sums[r][j] = fmadd(splat(a[r * row_step]), load(b + j * W), sums[r][j]);
+  UNROLL for (i64 r = 0; r < Rows; r++) UNROLL for (i64 j = 0; j < 2; j++) store(c + r * c_stride + j * W, sums[r][j]);
+}
+
 // c (+)= a @ b in fp32, with a[r][k] at r * row_step + k * depth_step. Rows come in fours and columns in panels.
 template <bool Add>
 void product(const float* a, i64 row_step, i64 depth_step, const float* b, i64 b_stride, float* c, i64 c_stride,
              i64 rows, i64 columns, i64 depth) {
+  constexpr i64 TALL = W == 16 ? 8 : 6;  // as many rows as the registers hold sums for
   for (i64 column = 0; column < columns; column += PANEL)
-    for (i64 row = 0; row < rows; row += 4) {
+    for (i64 row = 0; row < rows;) {
+      const float* left = a + row * row_step;
       float* out = c + row * c_stride + column;
-      F sums[4][2];
-      UNROLL for (i64 r = 0; r < 4; r++)
-        UNROLL for (i64 j = 0; j < 2; j++) sums[r][j] = Add ? load(out + r * c_stride + j * W) : F{};
-      const float *left = a + row * row_step, *right = b + column;
-      for (i64 k = 0; k < depth; k++, left += depth_step, right += b_stride)
-        UNROLL for (i64 r = 0; r < 4; r++) UNROLL for (i64 j = 0; j < 2; j++)
-          sums[r][j] = fmadd(splat(left[r * row_step]), load(right + j * W), sums[r][j]);
-      UNROLL for (i64 r = 0; r < 4; r++) UNROLL for (i64 j = 0; j < 2; j++) store(out + r * c_stride + j * W, sums[r][j]);
+      const i64 remaining = rows - row;
+      const bool is_tall = remaining >= TALL && remaining != TALL + 2;  // what it leaves is whole tiles
+      if (is_tall) product_tile<Add, TALL>(left, row_step, depth_step, b + column, b_stride, out, c_stride, depth);
+      else product_tile<Add, 4>(left, row_step, depth_step, b + column, b_stride, out, c_stride, depth);
+      row += is_tall ? TALL : 4;
     }
 }
 

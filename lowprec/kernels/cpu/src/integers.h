@@ -49,11 +49,12 @@ INLINE U lookup_bytes(const int8_t* table, U index) {
 
 // Instructions that multiply and add into 32 bits at once: VNNI on x86, and the dot product on Arm. Only some CPUs of
 // a kernel set have them, so they are written in assembly, and callers ask `runtime.vnni` first. The sums are the same.
-// add_byte_dots: adds the products of each lane's four bytes, unsigned in a (on Arm, below 128) and signed in b.
+// add_byte_dots: adds the products of each lane's four bytes, signed in b, and in a unless UNSIGNED_BYTES.
 // add_pair_dots: adds pair_products.
 #if defined(LOWPREC_AVX512) && !defined(LOWPREC_SIMDE)
 #define VNNI(name) name " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b)
-#elif defined(LOWPREC_AVX2) && (__GNUC__ >= 11 || __clang_major__ >= 12)  // older tools do not know AVX-VNNI
+// Older tools do not know AVX-VNNI. Tests build with LOWPREC_PLAIN_DOTS to run its callers on a CPU without it.
+#elif defined(LOWPREC_AVX2) && (__GNUC__ >= 11 || __clang_major__ >= 12) && !defined(LOWPREC_PLAIN_DOTS)
 #define VNNI(name) "%{vex%} " name " %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b)
 #endif
 
@@ -77,8 +78,16 @@ INLINE void add_byte_dots(U& sum, U a, U b) {
 INLINE void add_pair_dots(U& sum, U a, U b) { sum += (U)pair_products(a, b); }
 #else
 constexpr bool HAS_DOTS = false;
-void add_byte_dots(U& sum, U a, U b);  // never called
-void add_pair_dots(U& sum, U a, U b);
+INLINE void add_byte_dots(U& sum, U a, U b) {
+  UNROLL for (int byte = 0; byte < 4; byte++) sum += (a >> (8 * byte) & 255u) * (U)((I)(b << (24 - 8 * byte)) >> 24);
+}
+INLINE void add_pair_dots(U& sum, U a, U b) { sum += (U)pair_products(a, b); }
+#endif
+
+#if defined(LOWPREC_NEON)
+constexpr bool UNSIGNED_BYTES = false;
+#else
+constexpr bool UNSIGNED_BYTES = true;
 #endif
 
 // Pins a running sum to a register. Otherwise gcc regroups the integer additions, and spills what it holds back.

@@ -12,13 +12,21 @@ template <class T> INLINE float inverse_rms(const T* x, i64 width, float eps) {
 
 }  // namespace
 
-// out = x / rms(x) * gain, row by row.
-EXPORT int lowprec_rms_norm(const void* input, const float* gain, void* output, i64 type, i64 rows, i64 width, double eps) {
+// out = x / rms(x) * gain, row by row. With a branch, x is input + branch, which `total` takes.
+EXPORT int lowprec_rms_norm(const void* input, const void* branch, void* total, const float* gain, void* output, i64 type,
+                            i64 rows, i64 width, double eps) {
   with_type(type, [&](auto t) {
     parallel_ranges(rows, row_grain(width), [=](i64 begin, i64 end) {
       for (i64 row = begin; row < end; row++) {
         auto* x = (const decltype(t)*)input + row * width;
         auto* out = (decltype(t)*)output + row * width;
+        if (branch) {
+          auto* sum = (decltype(t)*)total + row * width;
+          for_vectors(0, width, VECTOR_BODY(i, count) {
+            store(sum + i, load(x + i, count) + load((const decltype(t)*)branch + row * width + i, count), count);
+          });
+          x = sum;
+        }
         const float scale = inverse_rms(x, width, eps);
         for_vectors(0, width, VECTOR_BODY(i, count) {
           store(out + i, load(x + i, count) * scale * load(gain + i, count), count);
@@ -29,9 +37,9 @@ EXPORT int lowprec_rms_norm(const void* input, const float* gain, void* output, 
   return OK;
 }
 
-// gain_sums starts at zero and has a row for each `grain` rows of the input.
-EXPORT int lowprec_rms_norm_backward(const void* grad, const void* input, const float* gain, void* input_grad,
-                                     float* gain_sums, i64 type, i64 rows, i64 width, i64 grain, double eps) {
+// gain_sums starts at zero and has a row for each `grain` rows of the input. `added` may be null.
+EXPORT int lowprec_rms_norm_backward(const void* grad, const void* input, const float* gain, const void* added,
+                                     void* input_grad, float* gain_sums, i64 type, i64 rows, i64 width, i64 grain, double eps) {
   with_type(type, [&](auto t) {
     typedef decltype(t) T;
     parallel_ranges(rows, grain, [=](i64 begin, i64 end) {
@@ -48,7 +56,8 @@ EXPORT int lowprec_rms_norm_backward(const void* grad, const void* input, const 
         const float along = sum_lanes(dot) / width * scale;
         for_vectors(0, width, VECTOR_BODY(i, count) {
           const F direct = load(g + i, count) * load(gain + i, count);
-          store((T*)input_grad + row * width + i, (direct - load(x + i, count) * along) * scale, count);
+          const F own = (direct - load(x + i, count) * along) * scale;
+          store((T*)input_grad + row * width + i, added ? own + load((const T*)added + row * width + i, count) : own, count);
         });
       }
     });

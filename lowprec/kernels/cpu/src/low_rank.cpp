@@ -38,16 +38,16 @@ INLINE void outer_tile(const float* low, i64 low_stride, const T* x, i64 rows, i
 
 }  // namespace
 
-// low = scale * x @ factor.T, in fp32 rows of `low_stride` values: the rank, then zeros up to a multiple of eight.
+// low = scale * x @ factor.T, in fp32 rows `low_stride` apart: the rank, then zeros up to a multiple of eight.
 EXPORT int lowprec_narrow(const void* x, i64 type, i64 rows, i64 width, void* data, i64 rank, i64 line_stride, i64 stride,
                           float* low, i64 low_stride, double scale) {
-  const i64 padded = round_up(width, W);
-  float* lines = (float*)scratch(4 * low_stride * padded);
+  const i64 padded = round_up(width, W), padded_rank = round_up(rank, 8);
+  float* lines = (float*)scratch(4 * padded_rank * padded);
   if (!lines) return OUT_OF_MEMORY;
-  Factor{data, type, rank, width, line_stride, stride}.widen(lines, low_stride, padded);
+  Factor{data, type, rank, width, line_stride, stride}.widen(lines, padded_rank, padded);
   with_type(type, [&](auto t) {
     parallel_ranges(rows, round_up(row_grain(width), NARROW_ROWS), [&](i64 begin, i64 end) {
-      for (i64 line = 0; line < low_stride; line += NARROW_LINES)
+      for (i64 line = 0; line < padded_rank; line += NARROW_LINES)
         for (i64 row = begin; row < end; row += NARROW_ROWS) {
           float tile[NARROW_ROWS][NARROW_LINES] = {};
           if (line < rank) narrow_tile((const decltype(t)*)x + row * width, end - row, width, lines + line * padded, padded, tile);

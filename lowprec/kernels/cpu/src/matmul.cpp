@@ -1,7 +1,7 @@
-// out = alpha * a @ b.T + bias, summed in fp32. docs/kernels.md gives the integer method and its error.
+// out = alpha * a @ b.T + bias, summed in fp32. docs/kernels.md gives the integer methods and their errors.
+#include "matmul.h"
+
 #include "low_rank.h"
-#include "matmul_pack.h"
-#include "runtime.h"
 
 namespace {
 
@@ -9,90 +9,34 @@ constexpr i64 SLAB_CELLS = 4 << 20;    // of a, packed once and shared by all th
 constexpr i64 CHUNK_CELLS = 48 << 10;  // of b, packed by the thread that uses it, to stay in its L2
 constexpr i64 FEW_ROWS = 4;            // up to here, packing b costs more than multiplying by it
 
-// low @ lines, which joins the totals before they are rounded. A rank of 0 is none.
-struct Update {
-  const float *low, *lines;
-  i64 rank, low_stride, line_stride;
-
-  void add(F* totals, i64 row, i64 rows, i64 column) const {
-    constexpr i64 LINES = 2;  // held in registers together; an odd rank's last one has a line of zeros beside it
-    for (i64 line = 0; line < rank; line += LINES) {
-      F values[LINES][PANEL_VECTORS];
-      UNROLL for (i64 j = 0; j < LINES; j++)
-        UNROLL for (i64 v = 0; v < PANEL_VECTORS; v++) values[j][v] = load(lines + (line + j) * line_stride + column + v * W);
-      const float* weights = low + row * low_stride + line;
-      for (F* total = totals; total < totals + rows * PANEL_VECTORS; total += PANEL_VECTORS, weights += low_stride) {
-        const F first = splat(weights[0]), second = splat(weights[1]);
-        UNROLL for (i64 v = 0; v < PANEL_VECTORS; v++) total[v] = fmadd(second, values[1][v], fmadd(first, values[0][v], total[v]));
-      }
-    }
-  }
-};
-
-struct Output {
-  void* data;
-  i64 type, columns;
-  const void* bias;  // of the result's type; a stride of 0 gives every row the same one
-  i64 bias_stride;
-  float alpha;
-  Update update = {};
-
-  void prefetch(i64 row, i64 rows, i64 column) const {
-    const i64 size = type == FP32 ? 4 : 2;
-    for (i64 r = row; r < row + rows; r++) {
-      for (i64 byte = 0; byte < PANEL_COLUMNS * size; byte += 64)
-        __builtin_prefetch((char*)data + (r * columns + column) * size + byte, 1, 2);
-      if (bias_stride) __builtin_prefetch((const char*)bias + (r * bias_stride + column) * size, 0, 2);
-    }
-  }
-
-  // Writes a group's totals at (row, column), as far as the result reaches.
-  void write(F* totals, i64 row, i64 rows, i64 column) const {
-    update.add(totals, row, rows, column);
-    with_type(type, [&](auto t) {
-      for_vectors(column, lesser(columns, column + PANEL_COLUMNS), VECTOR_BODY(c, count) {
-        const F *total = totals + (c - column) / W, factor = splat(alpha);
-        const i64 stride = columns, step = bias_stride;
-        auto* out = (decltype(t)*)data + row * stride + c;
-        auto* offset = bias ? (const decltype(t)*)bias + row * step + c : nullptr;
-        for (i64 r = 0; r < rows; r++)
-          store(out + r * stride,
-                fmadd(total[PANEL_VECTORS * r], factor, offset ? load(offset + r * step, count) : F{}), count);
-      });
-    });
-  }
-};
-
 void multiply_group(const Packed& a, i64 group, i64 rows, const Packed& b, i64 panel, i64 columns, F* totals) {
   for (i64 i = 0; i < PANEL_VECTORS * GROUP_ROWS; i++) totals[i] = F{};
   for (i64 block = 0, step = 0; block < a.blocks; block++, step += a.block_steps()) {
     const Piece piece{(const float*)a.panel(group) + step * GROUP_ROWS, a.scales(group, block),
                       (const F*)b.panel(panel) + step * PANEL_VECTORS, (const F*)b.scales(panel, block),
                       lesser(a.block_steps(), a.steps - step), rows, ceil_div(columns, W), totals};
-#if defined(LOWPREC_AVX2) || defined(LOWPREC_AVX512)
-    if (a.integer) integer_block(piece, runtime.vnni);
-#endif
-    if (!a.integer) float_block(piece);
+    multiply_block(piece, a.method);
   }
 }
 
-// What one thread adds up to judge the integer product afterwards.
+// What one thread adds up to judge the integer product afterwards. At most one operand has several parts along its
+// rows, and the result of each part is judged by itself.
 struct Tally {
-  double result;     // the result's sum of squares
-  Energy blocks[1];  // continues: each block of a, then each block of b
+  double results[MOST_PARTS];  // sums of squares
+  Energy blocks[1];            // continues: each block of MOST_PARTS parts of a, then those of b
 };
 
 // Integer error follows each block's norm, and rounding's follows the result. The first outgrows the second where
 // large channels of one operand meet small channels of the other, or where the products cancel.
-bool accurate(const char* tallies, i64 stride, i64 threads, i64 blocks) {
+bool accurate(const char* tallies, i64 stride, i64 threads, i64 blocks, i64 left_part, i64 right_part) {
   constexpr double BF16_ERROR = 1.66e-3, ALLOWED = 0.28 * BF16_ERROR;  // relative RMS
   double signal = 0, noise = 0;
-  for (i64 t = 0; t < threads; t++) signal += ((const Tally*)(tallies + t * stride))->result;
+  for (i64 t = 0; t < threads; t++) signal += ((const Tally*)(tallies + t * stride))->results[left_part + right_part];
   for (i64 block = 0; block < blocks; block++) {
     Energy sides[2] = {};
     for (i64 t = 0; t < threads; t++)
       for (i64 side = 0; side < 2; side++) {
-        const Energy* part = ((const Tally*)(tallies + t * stride))->blocks + side * blocks + block;
+        const Energy* part = ((const Tally*)(tallies + t * stride))->blocks + (side ? MOST_PARTS + right_part : left_part) * blocks + block;
         sides[side].values += part->values, sides[side].steps += part->steps;
       }
     noise += (sides[0].steps * sides[1].values + sides[1].steps * sides[0].values) / 12;
@@ -112,16 +56,16 @@ float sum_of_squares(const F* totals, i64 rows, i64 columns) {
 
 enum Outcome { DONE, NO_MEMORY, NEEDS_FLOATS };
 
-Outcome multiply_packed(const Operand& a, const Operand& b, const Output& out, bool integer) {
-  Packed left(integer, GROUP_ROWS, a.depth);
-  const Packed right(integer, PANEL_COLUMNS, b.depth);
+Outcome multiply_packed(const Operand& a, const Operand& b, const Outputs& outputs, Method method) {
+  Packed left(method, true, a.depth);
+  const Packed right(method, false, b.depth);
   const i64 threads = thread_count(), steps = greater<i64>(left.steps, 1), pack_rows = 2 * GROUP_ROWS;
   const i64 slabs = ceil_div(a.rows, greater(SLAB_CELLS / steps, 8 * pack_rows));
   const i64 slab = round_up(ceil_div(a.rows, slabs), GROUP_ROWS), panels = ceil_div(b.rows, PANEL_COLUMNS);
   const i64 widest = lesser<i64>(greater<i64>(CHUNK_CELLS / steps, 96), 256) / PANEL_COLUMNS;
   const i64 parts = ceil_div(2 * threads, panels);  // when b is too narrow to share out, a is divided as well
   const i64 own_cells = right.size(widest * PANEL_COLUMNS);
-  const i64 tally_bytes = round_up(sizeof(Tally) + 2 * left.blocks * sizeof(Energy), 64);
+  const i64 tally_bytes = round_up(sizeof(Tally) + 2 * MOST_PARTS * left.blocks * sizeof(Energy), 64);
   char* tallies = (char*)scratch(threads * tally_bytes + 4 * (left.size(slab) + threads * own_cells));
   if (!tallies) return NO_MEMORY;
   memset(tallies, 0, threads * tally_bytes);
@@ -145,26 +89,37 @@ Outcome multiply_packed(const Operand& a, const Operand& b, const Output& out, b
       const i64 begin = from / parts * PANEL_COLUMNS, end = lesser(b.rows, begin + (to - from) * PANEL_COLUMNS);
       Packed mine = right;
       mine.cells = left.cells + left.size(slab) + worker * own_cells;
-      Energy* energy = top == 0 && part == parts - 1 ? tally(worker)->blocks + left.blocks : nullptr;  // counted once
-      if (first == last || !pack(mine, b, begin, end, 0, energy)) return;
+      // Each panel of b is counted once.
+      Energy* energy = top == 0 && part == parts - 1 ? tally(worker)->blocks + MOST_PARTS * left.blocks : nullptr;
+      if (first == last) return;
+      if (method == INT8 && b.packed) mine.cells = b.packed + right.size(begin);
+      else if (!pack(mine, b, begin, end, 0, energy)) return;
       for (i64 group = first; group < last; group++) {
         const i64 row = top + group * GROUP_ROWS, height = lesser(GROUP_ROWS, rows - group * GROUP_ROWS);
         for (i64 column = begin; column < end; column += PANEL_COLUMNS) {
           const i64 columns = lesser(PANEL_COLUMNS, end - column);
           F totals[PANEL_VECTORS * GROUP_ROWS];
-          out.prefetch(row, height, column);
+          i64 own_column = column;
+          const Output& out = outputs.find(own_column);
+          out.prefetch(row, height, own_column);
           multiply_group(left, group, height, mine, (column - begin) / PANEL_COLUMNS, columns, totals);
-          if (integer) tally(worker)->result += sum_of_squares(totals, height, columns);
-          out.write(totals, row, height, column);
+          for (i64 r = 0, run; method == INT16 && r < height; r += run) {
+            run = lesser(height - r, a.end_of(a.part_of(row + r)) - row - r);
+            tally(worker)->results[a.part_of(row + r) + b.part_of(column)] += sum_of_squares(totals + r * PANEL_VECTORS, run, columns);
+          }
+          out.write(totals, row, height, own_column);
         }
       }
     });
   }
-  return !integer || (representable && accurate(tallies, tally_bytes, threads, left.blocks)) ? DONE : NEEDS_FLOATS;
+  for (i64 left_part = 0; method == INT16 && left_part < a.row_parts(); left_part++)
+    for (i64 right_part = 0; right_part < b.row_parts(); right_part++)
+      representable &= accurate(tallies, tally_bytes, threads, left.blocks, left_part, right_part);
+  return representable ? DONE : NEEDS_FLOATS;
 }
 
 // Dot products straight from b's memory, four of its rows at a time, for decoding.
-template <class T> void multiply_few(const float* a, i64 rows, const Operand& b, const Output& out) {
+template <class T> void multiply_few(const float* a, i64 rows, const Matrix& b, const Output& out) {
   const i64 padded = round_up(b.depth, W);
   parallel_ranges(b.rows, round_up(row_grain(b.depth), PANEL_COLUMNS), [&](i64 begin, i64 end) {
     for (i64 column = begin; column < end; column += PANEL_COLUMNS) {
@@ -186,7 +141,7 @@ template <class T> void multiply_few(const float* a, i64 rows, const Operand& b,
   });
 }
 
-Status multiply_unpacked(const Operand& a, const Operand& b, const Output& out) {
+Status multiply_unpacked(const Matrix& a, const Matrix& b, const Output& out) {
   const i64 padded = round_up(a.depth, W);
   float* wide = (float*)scratch(4 * a.rows * padded);
   if (!wide) return OUT_OF_MEMORY;
@@ -197,16 +152,6 @@ Status multiply_unpacked(const Operand& a, const Operand& b, const Output& out) 
       });
   });
   return with_storage(b.type, [&](auto t) { multiply_few<decltype(t)>(wide, a.rows, b, out); }) ? OK : UNKNOWN_KIND;
-}
-
-Status multiply(const Operand& a, const Operand& b, const Output& out, bool exact) {
-  if (!with_storage(a.type, [](auto) {}) || !with_storage(b.type, [](auto) {})) return UNKNOWN_KIND;
-  if (a.rows == 0 || b.rows == 0) return OK;
-  if (a.rows <= FEW_ROWS && !a.transposed && !b.transposed) return multiply_unpacked(a, b, out);
-  Outcome outcome = NEEDS_FLOATS;
-  if (INTEGERS && !exact) outcome = multiply_packed(a, b, out, true);
-  if (outcome == NEEDS_FLOATS) outcome = multiply_packed(a, b, out, false);
-  return outcome == DONE ? OK : OUT_OF_MEMORY;
 }
 
 void write_without_product(i64 rows, const Output& out) {
@@ -220,17 +165,33 @@ void write_without_product(i64 rows, const Output& out) {
 
 }  // namespace
 
+Status multiply(const Operand& a, const Operand& b, const Outputs& outputs, i64 method) {
+  const Operand* sides[] = {&a, &b};
+  for (const Operand* side : sides)
+    for (i64 i = 0; i < side->count; i++)
+      if (!with_storage(side->parts[i].type, [](auto) {})) return UNKNOWN_KIND;
+  if (a.rows == 0 || b.rows == 0) return OK;
+  if (a.rows <= FEW_ROWS && a.count + b.count == 2 && !a.transposed() && !b.transposed())
+    return multiply_unpacked(a.parts[0], b.parts[0], outputs.parts[0]);
+  Outcome outcome = NEEDS_FLOATS;
+  if (method == INT8 || (method == INT16 && INTEGERS)) outcome = multiply_packed(a, b, outputs, (Method)method);
+  if (outcome == NEEDS_FLOATS) outcome = multiply_packed(a, b, outputs, EXACT);
+  return outcome == DONE ? OK : OUT_OF_MEMORY;
+}
+
 EXPORT int lowprec_matmul(const char* a_data, i64 a_type, i64 a_stride, i64 a_transposed, const char* b_data,
                           i64 b_type, i64 b_stride, i64 b_transposed, i64 rows, i64 columns, i64 depth, void* result,
-                          i64 result_type, const void* bias, i64 bias_stride, i64 exact, double alpha) {
-  const Operand a{a_data, a_type, rows, depth, a_stride, a_transposed != 0};
-  const Operand b{b_data, b_type, columns, depth, b_stride, b_transposed != 0};
-  return multiply(a, b, Output{result, result_type, columns, bias, bias_stride, (float)alpha}, exact);
+                          i64 result_type, const void* bias, i64 bias_stride, i64 method, uint32_t* packed,
+                          double alpha) {
+  const Matrix a{a_data, a_type, rows, depth, a_stride, a_transposed != 0};
+  Operand b(Matrix{b_data, b_type, columns, depth, b_stride, b_transposed != 0});
+  b.packed = packed;
+  return multiply(a, b, {Output{result, result_type, columns, bias, bias_stride, (float)alpha}}, method);
 }
 
 // result = a @ b.T + low @ factor + bias, for a contiguous a, and `low` as lowprec_narrow writes it. A null b gives the rest.
 EXPORT int lowprec_updated_matmul(const char* a_data, i64 type, i64 rows, i64 depth, const char* b_data, i64 b_type,
-                                  i64 b_stride, i64 b_transposed, i64 columns, void* result, const void* bias, i64 exact,
+                                  i64 b_stride, i64 b_transposed, i64 columns, void* result, const void* bias, i64 method,
                                   void* factor, i64 rank, i64 line_stride, i64 stride, const float* low, i64 low_stride) {
   const i64 padded = round_up(columns, PANEL_COLUMNS);
   float* lines = (float*)scratch(4 * low_stride * padded, OUTER);
@@ -238,6 +199,6 @@ EXPORT int lowprec_updated_matmul(const char* a_data, i64 type, i64 rows, i64 de
   Factor{factor, type, rank, columns, line_stride, stride}.widen(lines, low_stride, padded);
   const Output out{result, type, columns, bias, 0, 1.0f, Update{low, lines, rank, low_stride, padded}};
   if (!b_data) return write_without_product(rows, out), OK;
-  const Operand a{a_data, type, rows, depth, depth * (type == FP32 ? 4 : 2), false};
-  return multiply(a, Operand{b_data, b_type, columns, depth, b_stride, b_transposed != 0}, out, exact);
+  const Matrix a{a_data, type, rows, depth, depth * (type == FP32 ? 4 : 2), false};
+  return multiply(a, Matrix{b_data, b_type, columns, depth, b_stride, b_transposed != 0}, {out}, method);
 }

@@ -3,8 +3,12 @@
 #pragma once
 #include "dtypes.h"
 #include "integers.h"
+#include "runtime.h"
 
-// NEON and portable code multiply int16 no faster than fp32, so they always take the exact path.
+// What the operands are rounded to. kernels/matmul.py has the same numbers.
+enum Method { INT16, EXACT, INT8 };
+
+// NEON and portable code multiply int16 no faster than fp32, so they take the exact path in its place.
 #if defined(LOWPREC_AVX512)
 constexpr bool INTEGERS = true, PAIRED = false;
 constexpr i64 TILE_ROWS = 12, GROUP_ROWS = 48, PANEL_VECTORS = 2;
@@ -21,7 +25,7 @@ constexpr i64 TILE_ROWS = 4, GROUP_ROWS = 24, PANEL_VECTORS = 2;
 constexpr i64 PANEL_COLUMNS = PANEL_VECTORS * W;
 
 struct Piece {
-  const float *a, *a_scales;  // steps x GROUP_ROWS cells; then, when PAIRED, scales are followed by corrections
+  const float *a, *a_scales;  // steps x GROUP_ROWS cells; the scales are followed by corrections
   const F *b, *b_scales;      // steps x PANEL_VECTORS; likewise
   i64 steps, rows, vectors;
   F* totals;
@@ -92,46 +96,52 @@ template <i64 Vectors> static void paired_block(const Piece block) {
   }
 }
 
-static void integer_block(const Piece& block, bool) {
-  (block.vectors > 2 ? paired_block<4> : block.vectors > 1 ? paired_block<2> : paired_block<1>)(block);
-}
-
-#elif defined(LOWPREC_AVX512)
-
-// sum += a.low * b.low + a.high * b.high in each lane. Written as intrinsics, gcc spills the sums.
-template <bool Vnni> INLINE void add_pair_products(I& sum, F a, F b) {
-#if defined(LOWPREC_SIMDE)
-  sum += (I)simde_mm512_madd_epi16((__m512i)a, (__m512i)b);
-#else
-  I product;
-  if constexpr (Vnni) asm volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-  else asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(product) : "v"(a), "v"(b));
 #endif
+
+// Adds the products of the integers in each lane to the sum. `Dots` does so with one instruction.
+template <Method M, bool Dots> INLINE void add_products(U& sum, U a, U b) {
+  if constexpr (M == INT8) add_byte_dots(sum, a, b);
+  else if constexpr (Dots) add_pair_dots(sum, a, b);
+  else sum += (U)pair_products(a, b);
+  KEEP(sum);
 }
 
-template <bool Vnni> static void plain_block(const Piece block) {
-  for (i64 row = 0; row < block.rows; row += TILE_ROWS) {
-    const float* a = block.a + row;
-    const F* b = block.b;
-    const char* ahead = fetch_ahead(block, row);
-    I sums[TILE_ROWS][2];
-    UNROLL for (auto& sum : sums) sum[0] = sum[1] = I{};
-    for (const F* end = b + block.steps * PANEL_VECTORS; b != end; ahead += 96) {
-      __builtin_prefetch(ahead, 0, 2), __builtin_prefetch(ahead + 48, 0, 2);
-      UNROLL for (int twice = 0; twice < 2; twice++, a += GROUP_ROWS, b += PANEL_VECTORS) {
-        const F left = b[0], right = b[1];
-        __builtin_prefetch(a + 20 * GROUP_ROWS + TILE_ROWS - 1);  // a group of a outgrows L1 beside the panel of b
-        UNROLL for (i64 r = 0; r < TILE_ROWS; r++) {
-          const F pair = (F)broadcast(a + r);
-          add_pair_products<Vnni>(sums[r][0], pair, left);
-          add_pair_products<Vnni>(sums[r][1], pair, right);
+template <Method M, bool Dots> static void plain_block(const Piece block) {
+  for (i64 column = 0; column < block.vectors; column += 2)
+    for (i64 row = 0; row < block.rows; row += TILE_ROWS) {
+      const float* a = block.a + row;
+      const F* b = block.b + column;
+      const char* ahead = fetch_ahead(block, row);
+      U sums[TILE_ROWS][2];
+      UNROLL for (auto& sum : sums)
+        UNROLL for (i64 c = 0; c < 2; c++) sum[c] = M == INT8 ? (U)block.b_scales[PANEL_VECTORS + column + c] : U{};
+      for (const F* end = b + block.steps * PANEL_VECTORS; b != end; ahead += 96) {
+        __builtin_prefetch(ahead, 0, 2), __builtin_prefetch(ahead + 48, 0, 2);
+        UNROLL for (int twice = 0; twice < 2; twice++, a += GROUP_ROWS, b += PANEL_VECTORS) {
+          const U left = (U)b[0], right = (U)b[1];
+          __builtin_prefetch(a + 20 * GROUP_ROWS + TILE_ROWS - 1);  // a group of a outgrows L1 beside the panel of b
+          UNROLL for (i64 r = 0; r < TILE_ROWS; r++) {
+            const U cell = broadcast(a + r);
+            add_products<M, Dots>(sums[r][0], cell, left);
+            add_products<M, Dots>(sums[r][1], cell, right);
+          }
         }
       }
+      UNROLL for (i64 r = 0; r < TILE_ROWS; r++)
+        UNROLL for (i64 c = 0; c < 2; c++) add_scaled(block, row + r, column + c, (I)sums[r][c]);
     }
-    UNROLL for (i64 r = 0; r < TILE_ROWS; r++) UNROLL for (i64 c = 0; c < 2; c++) add_scaled(block, row + r, c, sums[r][c]);
-  }
 }
 
-static void integer_block(const Piece& block, bool vnni) { (vnni ? plain_block<true> : plain_block<false>)(block); }
-
+// The int16 sums are exact, so every way to them gives the same bits.
+static void multiply_block(const Piece& block, Method method) {
+  if (method == EXACT) return float_block(block);
+  if (method == INT8) return plain_block<INT8, true>(block);
+  if constexpr (INTEGERS) {
+    if (runtime.vnni) return plain_block<INT16, true>(block);
+#if defined(LOWPREC_AVX2)
+    (block.vectors > 2 ? paired_block<4> : block.vectors > 1 ? paired_block<2> : paired_block<1>)(block);
+#else
+    plain_block<INT16, false>(block);
 #endif
+  }
+}

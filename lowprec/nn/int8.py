@@ -1,0 +1,39 @@
+"""Which of a linear layer's products are rounded to eight bits."""
+
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from lowprec.kernels.joint import JointWeights
+
+
+class Panels:
+    """Frozen weights, rounded and packed at their first use. They give the same bits as packing at each use does."""
+
+    def __init__(self) -> None:
+        self._kept: dict[bool, tuple[list[tuple[int, int]], Tensor | None]] = {}
+
+    def of(self, joint: JointWeights, backward: bool) -> Tensor | None:
+        contents = [(weight.data_ptr(), weight._version) for weight in joint.weights]
+        if backward not in self._kept or self._kept[backward][0] != contents:
+            self._kept[backward] = contents, joint.panels(backward)
+        return self._kept[backward][1]
+
+
+class Int8(NamedTuple):
+    forward: bool = False
+    backward: bool = False
+    panels: Panels | None = None
+
+    @staticmethod
+    def turn_on(layer: nn.Module, packs_once: bool) -> None:
+        layer.__dict__["_int8"] = Int8(True, True, Panels() if packs_once else None)
+
+    @staticmethod
+    def of(layer: nn.Module) -> "Int8":
+        """Rounding a forward product adds noise, as dropout does, so a layer in eval mode keeps 16 bits there."""
+        chosen = layer.__dict__.get("_int8", _OFF)
+        return chosen if layer.training or not chosen.forward else chosen._replace(forward=False)
+
+
+_OFF = Int8()
