@@ -34,7 +34,16 @@ def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
     if library := library_for(x):
         out, width = empty(x), x.shape[-1]
         library.call(
-            "rms_norm", x.contiguous(), None, None, gain.float().contiguous(), out, x.dtype, x.numel() // width, width, eps
+            "rms_norm",
+            x.contiguous(),
+            None,
+            None,
+            gain.float().contiguous(),
+            out,
+            x.dtype,
+            x.numel() // width,
+            width,
+            eps,
         )
         return out
     return (F.rms_norm(wide(x), gain.shape, eps=eps) * gain).to(x.dtype).contiguous()

@@ -54,7 +54,13 @@ def outer(x: Tensor, low: Tensor, factor: Tensor, rank_axis: int) -> Tensor:
 
 
 def _updated(
-    x: Tensor, weight: Tensor, format: str | None, bias: Tensor | None, low: Tensor, lines: tuple[Argument, ...], int8: bool
+    x: Tensor,
+    weight: Tensor,
+    format: str | None,
+    bias: Tensor | None,
+    low: Tensor,
+    lines: tuple[Argument, ...],
+    int8: bool,
 ) -> Tensor:
     """`x @ weight.T + low @ lines + bias`"""
     columns = stored_shape(weight, format)[0]
@@ -68,14 +74,28 @@ def _updated(
 
 
 def _fake_forward(
-    x: Tensor, weight: Tensor, format: str | None, down: Tensor, up: Tensor, bias: Tensor | None, scale: float, int8: bool
+    x: Tensor,
+    weight: Tensor,
+    format: str | None,
+    down: Tensor,
+    up: Tensor,
+    bias: Tensor | None,
+    scale: float,
+    int8: bool,
 ) -> tuple[Tensor, Tensor]:
     return x.new_empty(*x.shape[:-1], len(up)), _empty_low(x, len(down))
 
 
 @op(fake=_fake_forward)
 def adapted_matmul(
-    x: Tensor, weight: Tensor, format: str | None, down: Tensor, up: Tensor, bias: Tensor | None, scale: float, int8: bool
+    x: Tensor,
+    weight: Tensor,
+    format: str | None,
+    down: Tensor,
+    up: Tensor,
+    bias: Tensor | None,
+    scale: float,
+    int8: bool,
 ) -> tuple[Tensor, Tensor]:
     """`x @ weight.T + low @ up.T + bias`, and that `low`: `scale * x @ down.T`."""
     check_operands(x, weight, format)

@@ -123,7 +123,9 @@ def matmul(
         out = empty(a, (len(a), stored_shape(b, format)[0]), dtype)
         addend = (None, 0) if bias is None else (bias.to(dtype).contiguous(), out.shape[1] * (bias.ndim - 1))
         operands = (*operand(a, None), *operand(b, format))
-        library.call("matmul", *operands, *out.shape, a.shape[1], out, dtype, *addend, method(a.dtype, int8), panels, alpha)
+        library.call(
+            "matmul", *operands, *out.shape, a.shape[1], out, dtype, *addend, method(a.dtype, int8), panels, alpha
+        )
         return out
     if not by_hardware:
         a = wide(a)

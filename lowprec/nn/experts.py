@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from lowprec.kernels.dispatch import wide
-from lowprec.nn.lora import adapted
 from lowprec.nn.int8 import Int8
+from lowprec.nn.lora import adapted
 from lowprec.nn.matrix import Matrix
 from lowprec.nn.quantized import QuantizedLayer
 

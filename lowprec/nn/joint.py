@@ -125,7 +125,9 @@ class _JointAdapted(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         (x, low, downs, *saved), count = ctx.saved_tensors, len(grads)
         grads, for_low, for_ups = tuple(grad.contiguous() for grad in grads), torch.empty_like(low), []
-        for grad, up, own, for_own in zip(grads, saved[:count], low.chunk(count, 1), for_low.chunk(count, 1), strict=True):
+        for grad, up, own, for_own in zip(
+            grads, saved[:count], low.chunk(count, 1), for_low.chunk(count, 1), strict=True
+        ):
             low_rank.narrow(grad, up, 1, ctx.scale, for_own)
             for_ups.append(low_rank.outer(grad, own, up, 1))
         for_x = None

@@ -32,17 +32,26 @@ class Matrix:
         """`x @ matrix.T + bias`. A `bias` of the result's whole shape is added before the one rounding."""
         if bias is not None and bias.ndim > 1:
             bias = _as_rows(bias)
-        out = _Project.apply(_as_rows(x), self.trained, bias, self.data if self.format else None, self.format, self.int8)
+        out = _Project.apply(
+            _as_rows(x), self.trained, bias, self.data if self.format else None, self.format, self.int8
+        )
         return out if x.ndim == 2 else out.view(*x.shape[:-1], len(self.data))
 
     def panels(self, backward: bool) -> Tensor | None:
         """For `matmul`, if this matrix is packed once."""
-        return None if self.int8.panels is None else self.int8.panels.of(JointWeights([self.data], [self.format]), backward)
+        return (
+            None
+            if self.int8.panels is None
+            else self.int8.panels.of(JointWeights([self.data], [self.format]), backward)
+        )
 
     def split(self, count: int) -> list["Matrix"]:
         """That many equal runs of rows."""
         latents = [None] * count if self.latent is None else self.latent.chunk(count)
-        return [replace(self, data=data, latent=latent) for data, latent in zip(self.data.chunk(count), latents, strict=True)]
+        return [
+            replace(self, data=data, latent=latent)
+            for data, latent in zip(self.data.chunk(count), latents, strict=True)
+        ]
 
     def lookup(self, ids: Tensor, dtype: torch.dtype, padding: int | None = None) -> Tensor:
         """Rows by index. Their gradient is summed in fp32; torch's CPU sum in 16 bits stalls on frequent tokens."""

@@ -29,7 +29,8 @@ class _AddAndNorm(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, for_total: Tensor, for_normed: Tensor) -> tuple[Tensor | None, ...]:
-        for_x, for_gain = layers.rms_norm_backward(for_normed, *ctx.saved_tensors, ctx.eps, for_total)
+        total, gain = ctx.saved_tensors
+        for_x, for_gain = layers.rms_norm_backward(for_normed, total, gain, ctx.eps, for_total)
         return for_x, for_x if ctx.has_branch else None, for_gain, None
 
 

@@ -34,7 +34,9 @@ _RULES: list[Rule] = [
 ]
 
 
-def accelerate(model: Module, dtype: str | torch.dtype | None = None, compute_dtype: str | torch.dtype = "auto") -> Module:
+def accelerate(
+    model: Module, dtype: str | torch.dtype | None = None, compute_dtype: str | torch.dtype = "auto"
+) -> Module:
     """Cast `model`'s parameters to `dtype`, if one is given, and run its layers on lowprec's kernels.
 
     Parameters keep their identity, ties and names, and fp32 buffers stay fp32. Calling it again is harmless.

@@ -166,8 +166,9 @@ def _rotary_attention(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     fused_forward = None if "past_key_values" in kwargs else _with_fused_rotary(type(module))  # type: ignore[arg-type]
     x = args[0] if args else kwargs.get("hidden_states")
     layers = [layer for name in _QKV if (layer := module._modules.get(name)) is not None]
-    outputs = joint_outputs(layers, x) if len(layers) == len(_QKV) and isinstance(x, Tensor) else None
-    with offering(layers, x, outputs) if outputs else contextlib.nullcontext():
+    with contextlib.ExitStack() as stack:
+        if len(layers) == len(_QKV) and isinstance(x, Tensor) and (outputs := joint_outputs(layers, x)):
+            stack.enter_context(offering(layers, x, outputs))
         return (fused_forward or type(module).forward)(module, *args, **kwargs)
 
 

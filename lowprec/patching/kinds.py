@@ -60,7 +60,7 @@ def has_hooks(layer: nn.Module) -> bool:
     return bool(layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks)
 
 
-def _projection_of(layer: nn.Module) -> Projection | None:
+def _projection_of(layer: Any) -> Projection | None:
     """None if the layer may do more than multiply."""
     if has_hooks(layer):
         return None

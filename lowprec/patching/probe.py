@@ -18,7 +18,7 @@ def sample(*shape: int) -> Tensor:
     return values * torch.logspace(-3, 3, shape[-2], dtype=torch.float32, device="cpu")[:, None]
 
 
-def run_stock(module: nn.Module, *inputs: Any, keywords: dict[str, Any] | None = None, **replacements: Any) -> Tensor | None:
+def run_stock(module: nn.Module, *inputs: Any, keywords: Any = None, **replacements: Any) -> Tensor | None:
     """What the module's class gives in training, with some attributes replaced; None if it cannot run so."""
     stand_in = copy.copy(module)
     buffers = {name: b.cpu() for name, b in module.named_buffers(recurse=False) if not b.is_meta}

@@ -10,16 +10,16 @@ from torch import Tensor, nn
 from lowprec.kernels.dispatch import library_for
 from lowprec.nn import residual
 from lowprec.patching.kinds import Forward, has_hooks, norm_settings
-from lowprec.patching.patch import Patch, stock_forward
+from lowprec.patching.patch import Patch
 from lowprec.patching.probe import run_stock, same, sample
 
 _CHILDREN = {"input_layernorm", "self_attn", "post_attention_layernorm", "mlp"}
 
 
 @functools.cache
-def _defaults(kind: type[nn.Module]) -> dict[str, Any]:
+def _defaults(forward: Forward) -> dict[str, Any]:
     """Of the arguments after the hidden states."""
-    _, _, *others = inspect.signature(stock_forward(kind)).parameters.values()
+    _, _, *others = inspect.signature(forward).parameters.values()
     return {each.name: each.default for each in others if each.kind is each.POSITIONAL_OR_KEYWORD}
 
 
@@ -27,7 +27,7 @@ def is_pre_norm_layer(module: nn.Module) -> bool:
     """Whether it adds its two branches as they are, and hands all its arguments to its attention."""
     if module._modules.keys() != _CHILDREN:
         return False
-    x, given = sample(1, 7, 8), {name: object() for name in (*_defaults(type(module)), "any_other")}
+    x, given = sample(1, 7, 8), {name: object() for name in (*_defaults(type(module).forward), "any_other")}
 
     def attend(hidden_states: Tensor, **received: Any) -> tuple[Tensor, None]:
         assert received == given
@@ -48,7 +48,7 @@ def _layer(module: Any, *args: Any, **kwargs: Any) -> Any:
     if not (first and second and library_for(x)) or torch.is_autocast_enabled("cpu"):
         return type(module).forward(module, x, **kwargs)
     x, normed = residual.add_and_norm(x, None, *first)
-    attended, _ = module.self_attn(hidden_states=normed, **_defaults(type(module)) | kwargs)
+    attended, _ = module.self_attn(hidden_states=normed, **_defaults(type(module).forward) | kwargs)
     x, normed = residual.add_and_norm(x, attended, *second)
     return residual.add(x, module.mlp(normed))
 

@@ -19,7 +19,8 @@ class DeviceKind:
     collectives: str | None = None  # torch.distributed's backend, if several ranks can use such devices
     chunk_factor: int = 32  # times a CPU's chunk of work, which is sized for its cache; a GPU pays for each launch
     length_multiple: int = 1  # of the lengths that it is given, where it keeps memory for each shape that it has seen
-    pass_tokens: int = 4096  # the most that one pass computes; on a CPU, more costs memory and buys almost no speed
+    pass_tokens: int = 4096  # the most that one pass computes; each pass has a fixed cost, such as packing the weights
+    lean_pass_tokens: int = 4096  # the same, where memory matters more
     tree_attention: bool = False  # whether examples that begin alike can share those tokens
     decodes_on_cpu: bool = False  # whether our own decoder, on the CPU beside it, is the default
 
@@ -41,7 +42,13 @@ DEVICE_KINDS = {
     ),
     "mps": DeviceKind("mps", length_multiple=32, decodes_on_cpu=True),
     "cpu": DeviceKind(
-        "cpu", linear_algebra=True, collectives="gloo", chunk_factor=1, pass_tokens=576, tree_attention=True
+        "cpu",
+        linear_algebra=True,
+        collectives="gloo",
+        chunk_factor=1,
+        pass_tokens=1024,
+        lean_pass_tokens=576,
+        tree_attention=True,
     ),
 }
 _UNKNOWN = DeviceKind()

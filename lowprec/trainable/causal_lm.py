@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from lowprec.data.examples import Examples
 from lowprec.errors import is_out_of_memory
 from lowprec.kernels.layers import soft_cap
-from lowprec.nn.loss import Head, RowChanges, StockHead
 from lowprec.nn.int8 import Int8
+from lowprec.nn.loss import Head, RowChanges, StockHead
 from lowprec.nn.matrix import Matrix
 from lowprec.nn.quantized import QuantizedLayer
 from lowprec.nn.token_rows import TrainedRows

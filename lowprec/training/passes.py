@@ -34,9 +34,10 @@ def with_progress(passes: list[Pass], title: str = "Evaluating") -> Iterator[Pas
             bar.update(len(each.indices))
 
 
-def token_budget(device: torch.device, asked: int | None = None) -> int:
+def token_budget(device: torch.device, asked: int | None = None, saves_memory: bool = True) -> int:
     """The most tokens that one pass computes."""
-    return asked or kind_of(device).pass_tokens
+    kind = kind_of(device)
+    return asked or (kind.lean_pass_tokens if saves_memory else kind.pass_tokens)
 
 
 def room_with_prefix(budget: int, prefix: int) -> int:

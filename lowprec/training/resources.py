@@ -38,9 +38,7 @@ class Workload:
 
 def packs_base_once(cfg: TrainingConfig, device: torch.device, dtype: torch.dtype) -> bool:
     """Whether frozen weights are kept rounded to int8. A run that is set to save memory rounds them at each use."""
-    saves_memory = cfg.enable_activation_checkpointing or cfg.distributed.strategy == "fsdp"
-    saves_memory = saves_memory or bool(cfg.lora and cfg.lora.base_format)
-    return cfg.compute_dtype == "int8" and not saves_memory and gains_from_int8(device, dtype)
+    return cfg.compute_dtype == "int8" and not cfg.saves_memory and gains_from_int8(device, dtype)
 
 
 class Footprint:
@@ -60,8 +58,8 @@ class Footprint:
     def peak_memory(self, work: Workload) -> int:
         """The most that the process holds on a CPU, or its tensors take on a GPU."""
         cfg, size, text = self.cfg, self._dtype.itemsize, self._blueprint.source.config.get_text_config()
-        budget = room_with_prefix(token_budget(self._device, cfg.max_tokens_per_pass), work.shared_prefix)
-        budget = max(budget, work.longest_example)
+        budget = token_budget(self._device, cfg.max_tokens_per_pass, cfg.saves_memory)
+        budget = max(room_with_prefix(budget, work.shared_prefix), work.longest_example)
         tokens = work.largest_step if cfg.optimizer_in_bwd else min(budget, work.largest_step)
         on_cpu, (chunk, part) = kind_of(self._device).is_cpu, logit_budgets(self._device)
         fused = on_cpu or gpu.runs_on(self._device)

@@ -49,7 +49,14 @@ from lowprec.training.objectives.table import DEFAULT_OBJECTIVES, objective_of, 
 from lowprec.training.passes import token_budget
 from lowprec.training.plan import Plan
 from lowprec.training.qlora_base import round_base, wants_gptq
-from lowprec.training.resources import Footprint, Workload, available_memory, packs_base_once, require_disk, settings_that_fit
+from lowprec.training.resources import (
+    Footprint,
+    Workload,
+    available_memory,
+    packs_base_once,
+    require_disk,
+    settings_that_fit,
+)
 from lowprec.training.settings import TrainingConfig
 from lowprec.training_info.history import new_questions
 from lowprec.training_info.info import TrainingInfo
@@ -84,7 +91,7 @@ class Run:
         self.objective = objective_of(cfg, source.kind)
         self.world = World() if embedded else World.from_environment()
         self.strategy = cfg.distributed.strategy if self.world.size > 1 else None
-        self.budget = token_budget(device, cfg.max_tokens_per_pass)
+        self.budget = token_budget(device, cfg.max_tokens_per_pass, cfg.saves_memory)
         kernel_set(device)
         require_logger(cfg.metric_logger)
         for name, rows in (("The training data", examples), ("The validation data", validation or ())):
@@ -349,6 +356,11 @@ class Run:
         footprint = Footprint(cfg, self.blueprint, self.device, self.dtype)
         need, room = footprint.rank_memory(work), available_memory(self.device)
         room //= 1 if kind_of(self.device).own_memory else self.world.local_size
+        if need > room and (lean := token_budget(self.device, cfg.max_tokens_per_pass)) < self.budget:
+            self.budget, cfg = lean, dataclasses.replace(cfg, max_tokens_per_pass=lean)
+            need = Footprint(cfg, self.blueprint, self.device, self.dtype).rank_memory(work)
+            if need <= room:
+                notice(f"Memory is short, so a pass has at most {lean} tokens.")
         if need > room:
             advice = settings_that_fit(cfg, self.blueprint, self.device, self.dtype, work, room)
             each = ", for each rank" if self.strategy else ""

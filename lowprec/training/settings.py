@@ -153,6 +153,13 @@ class TrainingConfig(ScoringConfig, ObjectiveSections, RecipeConfig):
         if self.optimizer_in_bwd:
             self._check_in_backward()
 
+    @property
+    def saves_memory(self) -> bool:
+        """Whether a setting gives up speed for memory. The run then does so elsewhere too."""
+        has_lean_state = self.optimizer_in_bwd or self.optimizer.state_bits == 8
+        has_lean_weights = self.distributed.strategy == "fsdp" or bool(self.lora and self.lora.base_format)
+        return self.enable_activation_checkpointing or has_lean_state or has_lean_weights
+
     def _check_in_backward(self) -> None:
         conflicts = {
             "gradient_accumulation_steps, since no gradient is kept to add to": self.gradient_accumulation_steps > 1,

@@ -20,7 +20,7 @@ from lowprec.kernels.cpu.library import DTYPE_CODES, Addresses, Library
 FLAGS = build.ISA_FLAGS
 # The compiler, its flags, and the emulator if one is needed.
 BUILDS = {
-    "avx2-by-clang": ("clang++", FLAGS["avx2"], None),
+    "avx2-by-clang": ("clang++", [*FLAGS["avx2"], "-DLOWPREC_PLAIN_DOTS"], None),
     "avx512-on-simde": ("clang++", ["-DLOWPREC_AVX512", "-DLOWPREC_SIMDE", "-w", "-O1", *FLAGS["avx2"][1:]], None),
     "neon-on-qemu": ("aarch64-linux-gnu-g++", FLAGS["neon"], ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]),
     "no-avx-on-qemu": ("c++", FLAGS["portable"], ["qemu-x86_64", "-cpu", "core2duo"]),

@@ -37,7 +37,7 @@ template <Rounding R> INLINE U16 encode(fp16*, F x, U random) {
   if (R == NEAREST) return to_half(x);
   // Where every lane is normal in fp16, the rule below comes to one addition.
   const I size = (I)vabs(x);
-  if (R == STOCHASTIC && __builtin_expect(!any_lane((size < 113 << 23) | (size > 0x477FE000)), 1))
+  if (R == STOCHASTIC && __builtin_expect(!any_outside(size, 113 << 23, 0x477FE000), 1))
     return to_half((F)(((U)x + (~random >> 19)) & ~0x1FFFu));
   // Count in units of fp16's last place, which is fixed below 2^-14, so subnormals round like the rest.
   F magnitude = lesser(splat(65504.0f), vabs(x));

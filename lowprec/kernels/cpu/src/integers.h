@@ -47,6 +47,19 @@ INLINE U lookup_bytes(const int8_t* table, U index) {
 
 #endif
 
+#if defined(LOWPREC_NEON)
+constexpr bool UNSIGNED_BYTES = false;
+#else
+constexpr bool UNSIGNED_BYTES = true;
+#endif
+
+// What add_byte_dots adds, on any CPU.
+INLINE U plain_byte_dots(U a, U b) {
+  auto even = [](U x, bool is_unsigned) LAMBDA_INLINE { return is_unsigned ? (U)((US)x & 255) : (U)((S)((US)x << 8) >> 8); };
+  auto odd = [](U x, bool is_unsigned) LAMBDA_INLINE { return is_unsigned ? (U)((US)x >> 8) : (U)((S)x >> 8); };
+  return (U)(pair_products(even(a, UNSIGNED_BYTES), even(b, false)) + pair_products(odd(a, UNSIGNED_BYTES), odd(b, false)));
+}
+
 // Instructions that multiply and add into 32 bits at once: VNNI on x86, and the dot product on Arm. Only some CPUs of
 // a kernel set have them, so they are written in assembly, and callers ask `runtime.vnni` first. The sums are the same.
 // add_byte_dots: adds the products of each lane's four bytes, signed in b, and in a unless UNSIGNED_BYTES.
@@ -78,16 +91,8 @@ INLINE void add_byte_dots(U& sum, U a, U b) {
 INLINE void add_pair_dots(U& sum, U a, U b) { sum += (U)pair_products(a, b); }
 #else
 constexpr bool HAS_DOTS = false;
-INLINE void add_byte_dots(U& sum, U a, U b) {
-  UNROLL for (int byte = 0; byte < 4; byte++) sum += (a >> (8 * byte) & 255u) * (U)((I)(b << (24 - 8 * byte)) >> 24);
-}
+INLINE void add_byte_dots(U& sum, U a, U b) { sum += plain_byte_dots(a, b); }
 INLINE void add_pair_dots(U& sum, U a, U b) { sum += (U)pair_products(a, b); }
-#endif
-
-#if defined(LOWPREC_NEON)
-constexpr bool UNSIGNED_BYTES = false;
-#else
-constexpr bool UNSIGNED_BYTES = true;
 #endif
 
 // Pins a running sum to a register. Otherwise gcc regroups the integer additions, and spills what it holds back.

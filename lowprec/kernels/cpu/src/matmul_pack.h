@@ -102,14 +102,14 @@ struct Packed {
     const F peak = rotate(strip, depth), factor = peak > 0.0f ? 127.0f / peak : F{};
     const uint32_t flip = is_left && UNSIGNED_BYTES ? 0 : 0x80808080u;
     const i64 stride = width / W;
-    U excess = {};
+    S sums = {};
     for (i64 k = 0; k < depth; k += 4, out += stride) {
       U cell = U{} - (U)splat(ROUNDER) * 0x01010101u;  // cancels the bits that are above each byte
       UNROLL for (int byte = 0; byte < 4; byte++) cell += (U)fmadd(strip[k + byte], factor, splat(ROUNDER + 128)) << (8 * byte);
       *out = cell ^= flip;
-      if (UNSIGNED_BYTES) add_byte_dots(excess, U{} + 0x80808080u, cell);
+      if (UNSIGNED_BYTES) sums += byte_products(U{} + 0x01010101u, cell);
     }
-    store(scale, peak * (1 / (127.0f * 8))), store(scale + width, (F)-excess);
+    store(scale, peak * (1 / (127.0f * 8))), store(scale + width, (F)(-128 * pair_products((U)sums, U{} + 0x10001u)));
     return !any_lane(~(peak < 0x1p110f) | ((peak > 0.0f) & (peak < 0x1p-110f)));
   }
 };

@@ -100,7 +100,8 @@ template <i64 Vectors> static void paired_block(const Piece block) {
 
 // Adds the products of the integers in each lane to the sum. `Dots` does so with one instruction.
 template <Method M, bool Dots> INLINE void add_products(U& sum, U a, U b) {
-  if constexpr (M == INT8) add_byte_dots(sum, a, b);
+  if constexpr (M == INT8 && Dots) add_byte_dots(sum, a, b);
+  else if constexpr (M == INT8) sum += plain_byte_dots(a, b);
   else if constexpr (Dots) add_pair_dots(sum, a, b);
   else sum += (U)pair_products(a, b);
   KEEP(sum);
@@ -132,10 +133,10 @@ template <Method M, bool Dots> static void plain_block(const Piece block) {
     }
 }
 
-// The int16 sums are exact, so every way to them gives the same bits.
+// The integer sums are exact, so every way to them gives the same bits.
 static void multiply_block(const Piece& block, Method method) {
   if (method == EXACT) return float_block(block);
-  if (method == INT8) return plain_block<INT8, true>(block);
+  if (method == INT8) return runtime.vnni ? plain_block<INT8, true>(block) : plain_block<INT8, false>(block);
   if constexpr (INTEGERS) {
     if (runtime.vnni) return plain_block<INT16, true>(block);
 #if defined(LOWPREC_AVX2)

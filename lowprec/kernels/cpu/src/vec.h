@@ -190,6 +190,15 @@ INLINE bool any_lane(I mask) {
 #endif
 }
 
+// Whether any lane lies outside [low, high], in one comparison.
+INLINE bool any_outside(I x, int32_t low, int32_t high) {
+#if defined(LOWPREC_AVX512) && !defined(LOWPREC_SIMDE)
+  return _mm512_cmpgt_epu32_mask((__m512i)(x - low), _mm512_set1_epi32(high - low)) != 0;
+#else
+  return any_lane((x < low) | (x > high));
+#endif
+}
+
 // Adding this to |x| < 2^22 leaves x, rounded to an integer, in the low bits.
 constexpr float ROUNDER = 0x1.8p23f;
 
