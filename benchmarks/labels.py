@@ -66,6 +66,7 @@ def main():
             print(f"| Data | {' | '.join(results[0])} |\n|---{'|---' * len(results[0])}|")
         means = (statistics.fmean(result[column] for result in results) for column in results[0])
         print(f"| {name} | {' | '.join(f'{mean:.3g}' for mean in means)} |", flush=True)
+        print(f"{name}, each seed's score:", *(f"{result['Score']:.1f}" for result in results), file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 MODEL is a classifier that was trained on ten_each.csv. `size` times CSV and xlsx files, each in a process of its own.
 `review` labels 300 rows of train.csv that need review, or 300 at random, trains again, and scores on test.csv.
+`suspects` changes 5% of the labels of the ten_each.csv in the folder, such as HWU64's, and looks for them.
 """
 
 import argparse
@@ -24,7 +25,7 @@ PEAK = "import resource, sys, lowprec.cli as c; c.main(sys.argv[1:]); print(reso
 
 
 def read(path):
-    with path.open(encoding="utf-8") as file:
+    with path.open(encoding="utf-8-sig", newline="") as file:
         return list(csv.DictReader(file))
 
 
@@ -63,10 +64,23 @@ def review(data, model, seeds, work):
         print(f"{ADDED} more rows, {name}: {statistics.fmean(scores):.1%}", [round(score, 4) for score in scores])
 
 
+def suspects(data, seeds, work):
+    for seed in range(seeds):
+        rows, chance = read(data / "ten_each.csv"), random.Random(seed)
+        column = list(rows[0])[-1]
+        labels, flipped = sorted({row[column] for row in rows}), chance.sample(rows, len(rows) // 20)
+        for row in flipped:
+            row[column] = chance.choice([label for label in labels if label != row[column]])
+        lowprec.run("finetune", "task", {"dataset.source": rows, "seed": seed, "output_dir": work / f"flipped-{seed}"})
+        first = {row["text"] for row in read(work / f"flipped-{seed}" / "suspects.csv")[: len(flipped)]}
+        found = sum(row["text"] in first for row in flipped)
+        print(f"Seed {seed}: {found} of {len(flipped)} changed labels are among as many first suspects", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("model")
+    parser.add_argument("model", nargs="?")
     parser.add_argument("--only", nargs="+", default=["size", "review"])
     parser.add_argument("--rows", nargs="+", type=int, default=[10_000, 100_000])
     parser.add_argument("--seeds", type=int, default=3)
@@ -76,6 +90,8 @@ def main():
             size(args.data, args.model, args.rows, Path(folder))
         if "review" in args.only:
             review(args.data, args.model, args.seeds, Path(folder))
+        if "suspects" in args.only:
+            suspects(args.data, args.seeds, Path(folder))
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 """Held-out loss of each precision setting against fp32, on SmolLM2-135M-Instruct and GSM8K.
 
-    python -m benchmarks.quality GSM8K_FOLDER [--steps 200] [--only fp32 bf16] [--plot docs/quality.svg]
+    python -m benchmarks.quality GSM8K_FOLDER [--steps 200] [--only fp32 bf16] [--plot docs/quality.svg] [KEY=VALUE ...]
 
-Finished runs are kept in --work and not repeated.
+Finished runs are kept in --work and not repeated. Each KEY=VALUE goes to every run, so give those another --work.
 """
 
 import argparse
@@ -28,12 +28,12 @@ COMMON = [
 ]
 
 
-def curve(name, data, work, steps):
+def curve(name, data, work, steps, keys):
     folder = work / str(steps) / name.replace(", ", "-").replace(" ", "-")
     if not (folder / "report.json").exists():
         sources = [f"dataset.source={data / 'train.jsonl'}", f"dataset_val.source={data / 'test.jsonl'}"]
         length = [f"max_steps={steps}", f"dataset.max_examples={2 * steps}"]
-        lowprec.run("finetune", overrides=[*COMMON, *sources, *length, *VARIANTS[name], f"output_dir={folder}"])
+        lowprec.run("finetune", overrides=[*COMMON, *sources, *length, *VARIANTS[name], *keys, f"output_dir={folder}"])
     lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     return {line["step"]: line["val_loss"] for line in lines if "val_loss" in line}
 
@@ -59,8 +59,9 @@ def main():
     parser.add_argument("--work", type=Path, default=Path("runs/quality"))
     parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--plot", type=Path)
-    args = parser.parse_args()
-    curves = {name: curve(name, args.data, args.work, args.steps) for name in args.only}
+    parser.add_argument("keys", nargs="*", metavar="KEY=VALUE")
+    args = parser.parse_intermixed_args()
+    curves = {name: curve(name, args.data, args.work, args.steps, args.keys) for name in args.only}
     print(f"| Held-out loss | step 0 | step {args.steps} | against the first |\n|---|---|---|---|")
     first = curves[args.only[0]][args.steps]
     for name, losses in curves.items():
