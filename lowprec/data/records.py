@@ -198,7 +198,7 @@ class RecordReader:
             if "history" in unread and _has_history(record):
                 unread.remove("history")
                 earlier = read_messages(_history(record["history"], where), where, "history", keys)
-                opening = int(own_system(messages) is not None)
+                opening = 0 if own_system(messages) is None else 1
                 messages[opening:opening] = earlier
         tools: list[dict] = []
         for column in _TOOL_COLUMNS:

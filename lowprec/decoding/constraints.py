@@ -266,12 +266,12 @@ class GrammarMask:
             del self._matchers[1]
         return self._matchers[0].is_stopped()
 
-    def forced_ending(self) -> list[int]:
-        """A schema seldom forces its last tokens, so looking would cost more than it saves."""
+    def forced_tokens(self, to_the_end: bool) -> list[int]:
+        """A schema's keys may come in any order and spacing, so it seldom forces a token, and is not asked."""
         if not (self._is_choice and self._text.text and (tokens := self._matchers[0].compute_ff_tokens())):
             return []
         ahead = self._matchers[0].deep_copy()
-        return tokens if ahead.consume_tokens(tokens) and ahead.is_stopped() else []
+        return tokens if ahead.consume_tokens(tokens) and (ahead.is_stopped() or not to_the_end) else []
 
     def _check(self) -> None:
         if self._matchers[0].is_error():

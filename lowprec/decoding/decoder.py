@@ -107,7 +107,8 @@ class Decoder:
                     if request.failure:
                         raise request.failure
                     self._generated += len(request.tokens) - lengths.pop(request)
-                    self.cut_short += request.finish == "length"
+                    if request.finish == "length":
+                        self.cut_short += 1
                     if not request.finish:
                         lengths[request] = len(request.tokens)
                     yield request

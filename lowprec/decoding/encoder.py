@@ -103,10 +103,6 @@ class EncoderModel:
     def outputs(self, texts: Sequence[Encoded]) -> Outputs:
         return head_outputs(require_head(self._source), self.embed_tokens(texts), texts)
 
-    def count_tokens(self, texts: Sequence[str], kind: str | None = None) -> list[int]:
-        """Of each whole text. Any beyond `max_tokens` are not read."""
-        return self.tokenizer.count(_checked(texts), kind)
-
     def embed(self, texts: str | Iterable[str], kind: str = "document") -> np.ndarray:
         """float32 [texts, width], pooled as the model's files say. `kind` chooses the prompt: document or query."""
         if isinstance(texts, str):

@@ -259,15 +259,22 @@ class Engine:
                 if isinstance(choice, Exception):
                     raise choice
                 self._record(request, choice)
-                if request.mask and not request.finish and request.top_log_probs is None:
-                    for token in request.mask.forced_ending():  # which need no logits
-                        if not request.finish:
-                            self._record(request, token)
+                self._jump_forward(request)
             except (ConfigError, RunError) as error:
                 self._finish(request, error)
             else:
                 if request.finish:
                     self._finish(request)
+
+    def _jump_forward(self, request: Request) -> None:
+        """Take the tokens that its grammar forces. They need no logits, and are computed with the next step's."""
+        if request.mask is None or request.finish or request.top_log_probs is not None:
+            return
+        # Within a sampled answer, leaving out a draw would change the later ones.
+        goes_on = request.sampling.temperature == 0 and self.backend.is_native
+        for token in request.mask.forced_tokens(to_the_end=not goes_on):
+            if not request.finish:
+                self._record(request, token)
 
     def _finish(self, request: Request, failure: ConfigError | RunError | None = None) -> None:
         if failure:

@@ -74,8 +74,8 @@ class LabelTracker:
         self._take([token])
         return self._mask.advance(token)
 
-    def forced_ending(self) -> list[int]:
-        return self._mask.forced_ending()
+    def forced_tokens(self, to_the_end: bool) -> list[int]:
+        return self._mask.forced_tokens(to_the_end)
 
     def classification(self, answer: str, prompt_tokens: int) -> Classification:
         """Once the answer has ended. One that was cut short, and so is no label, needs review."""

@@ -22,8 +22,8 @@ class TokenMask(Protocol):
     def advance(self, token: int) -> bool | None:
         """Take note of the token that was chosen. True says that nothing may follow it."""
 
-    def forced_ending(self) -> list[int]:
-        """The rest of the answer's tokens, if only one ending is left."""
+    def forced_tokens(self, to_the_end: bool) -> list[int]:
+        """The next tokens, as far as there is no choice. With `to_the_end`, none unless they end the answer."""
 
 
 class TokenLogProbs(NamedTuple):

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from lowprec.architectures.encoders import encoder_family
-from lowprec.architectures.encoders.base import EncoderSpec
 from lowprec.encoders.batch import PackedTexts
 from lowprec.encoders.forward import ForwardPass
 from lowprec.encoders.pooling import Pooling
@@ -84,16 +83,3 @@ class PackedEncoder(nn.Module):
     def forward(self, texts: PackedTexts, seed: int | None = None) -> Tensor:
         """fp32 [texts, width]. In training, one `seed` gives one dropout; by default torch's generator draws it."""
         return self.pooling(self.token_states(texts, seed), texts)
-
-
-def activation_bytes(spec: EncoderSpec, tokens: int, dtype: torch.dtype, recompute: bool = False) -> int:
-    """About the most that one training pass holds, beside the weights and their gradients.
-
-    The attention kernels keep no scores, so it does not matter how the tokens are divided into texts.
-    """
-    # Each linear layer, norm, activation and attention keeps its inputs.
-    layer = 8 * spec.width + (4 if spec.gated else 2) * spec.inner
-    kept = spec.layers * spec.width + layer if recompute else spec.layers * layer
-    in_flight = 2 * spec.width + (4 if spec.gated else 2) * spec.inner  # gradients
-    embedding, pooling = 3 * spec.width * dtype.itemsize, 2 * spec.width * torch.float32.itemsize
-    return tokens * ((kept + in_flight) * dtype.itemsize + embedding + pooling)

@@ -139,7 +139,7 @@ def matmul(
             total = total if alpha == 1 else total.mul_(alpha)
             return total if bias is None else total.add_(bias)
         offset = a.new_zeros(()) if bias is None else bias.to(a.dtype)
-        return torch.addmm(offset, a, b.to(a.dtype).T, beta=int(bias is not None), alpha=alpha).to(dtype)
+        return torch.addmm(offset, a, b.to(a.dtype).T, beta=0 if bias is None else 1, alpha=alpha).to(dtype)
 
 
 @functools.cache

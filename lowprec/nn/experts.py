@@ -45,7 +45,7 @@ class LoraStack(Stack):
 
     def projections(self) -> Sequence[Projection]:
         parts = (matrix.split(self.count) for matrix in (self.stacked.matrix(), Matrix(self.down), Matrix(self.up)))
-        dropout = self.dropout * self.training
+        dropout = self.dropout if self.training else 0.0
         return [functools.partial(adapted, *own, scale=self.scale, dropout=dropout) for own in zip(*parts, strict=True)]
 
 

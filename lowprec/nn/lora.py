@@ -99,7 +99,8 @@ class LoraLinear(nn.Module):
         if (own := self.projection()) and own.matrix.int8.panels is not None and can_join([own], x):
             return project_jointly([own], x)[0]
         matrices = self.matrix_of(self.base_layer), Matrix(self.down), Matrix(self.up)
-        return adapted(*matrices, x, self.base_layer.bias, scale=self.scale, dropout=self.dropout * self.training)
+        dropout = self.dropout if self.training else 0.0
+        return adapted(*matrices, x, self.base_layer.bias, scale=self.scale, dropout=dropout)
 
 
 @contextlib.contextmanager

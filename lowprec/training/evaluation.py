@@ -34,10 +34,10 @@ def means(model: Trainable, objective: Objective, examples: Examples, budget: in
     groups = Groups(selection, objective.kept_together, model.shares_prefixes)
     passes = groups.evaluation_passes(budget if model.packs else 1, world)
     own: dict[str, float] = collections.defaultdict(float)
-    for indices, counts in with_progress(passes):
+    for indices, share in with_progress(passes):
         batch = groups.batch(indices, model)
         for name, value in as_floats(pass_sums(model, objective, selection.examples, batch)).items():
-            own[name] += value * counts
+            own[name] += value * share
     weight = objective.weight(selection.examples, selection.indices)
     return {name: total / weight for name, total in over_ranks(own, world).items()} | selection.metrics
 

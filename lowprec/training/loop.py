@@ -167,13 +167,13 @@ def _update(
     else:
         model.train_without_dropout()
     logged: dict[str, float] = collections.defaultdict(float)
-    for number, (indices, counts) in enumerate(passes, 1):
+    for number, (indices, counted) in enumerate(passes, 1):
         last = number == len(passes)
         forward = functools.partial(updater.forward, model, last=last)
         batch = groups.batch(indices, model)
-        logged["computed_tokens"] += batch.input_ids.numel() * counts
+        logged["computed_tokens"] += batch.input_ids.numel() * counted
         sums = pass_sums(forward, objective, selection.examples, batch)
-        shares = {name: value * counts / weight for name, value in sums.items()}
+        shares = {name: value * counted / weight for name, value in sums.items()}
         for name, share in as_floats(shares).items():
             logged[name] += share
         if last:  # before this backward pass, in which weights may change already

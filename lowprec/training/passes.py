@@ -23,7 +23,7 @@ class Pass(NamedTuple):
     """Examples that go through the model together."""
 
     indices: list[int]
-    counts: bool  # false for a pass that a rank runs only to keep in step with the others
+    share: int  # of its loss that counts: 1, or 0 for a pass that a rank runs only to keep in step with the others
 
 
 def with_progress(passes: list[Pass], title: str = "Evaluating") -> Iterator[Pass]:
@@ -133,8 +133,8 @@ class Groups:
 
     def _in_lockstep(self, passes_by_rank: list[list[list[int]]], rank: int) -> list[Pass]:
         """All ranks must run as many passes, so one with too few first runs the shortest group for nothing."""
-        own = [Pass(self._members[groups].flatten().tolist(), counts=True) for groups in passes_by_rank[rank]]
-        spare = Pass(self._members[self._lengths.argmin()].tolist(), counts=False)
+        own = [Pass(self._members[groups].flatten().tolist(), share=1) for groups in passes_by_rank[rank]]
+        spare = Pass(self._members[self._lengths.argmin()].tolist(), share=0)
         missing = max(map(len, passes_by_rank)) - len(own)
         return [spare] * missing + own
 

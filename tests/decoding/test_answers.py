@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from lowprec import ConfigError
 from lowprec.chat.prompts import Prompt
-from lowprec.decoding.backends import as_backend
+from lowprec.decoding.backends import as_backend, load_for_decoding
 from lowprec.decoding.decoder import Decoder
 from lowprec.decoding.engine import Engine
 from lowprec.decoding.generation import Generation
@@ -87,6 +87,17 @@ def test_a_choice_that_is_settled_needs_no_more_steps(source):
     [answer] = answers(model, source, choices=choices)
     assert answer.text in choices and not answer.cut_short and model.computed <= 9 + 2
     assert answers(model, source, choices=choices, max_new_tokens=3)[0].cut_short
+
+
+def test_forced_tokens_within_a_choice_need_no_steps_of_their_own(source, monkeypatch):
+    model, steps = load_for_decoding(source, torch.device("cpu"), torch.bfloat16), []
+    if not model.is_native:
+        pytest.skip("needs the compiled kernels")
+    logits = model.logits
+    monkeypatch.setattr(model, "logits", lambda *arguments: steps.append(1) or logits(*arguments))
+    choices = [f"{first} is a very long way to say {last}" for first in "17" for last in "23"]
+    [answer] = answers(model, source, choices=choices)
+    assert answer.text in choices and len(steps) <= 5 < len(source.tokenizer.encode(answer.text))
 
 
 def test_a_schema_reads_no_other_file(source, tmp_path):

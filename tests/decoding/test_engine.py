@@ -125,7 +125,7 @@ def test_each_request_has_its_own_mask(load, tmp_path):
         def apply(self, logits):
             logits[torch.arange(len(logits)) != self.next] = -torch.inf
 
-        def forced_ending(self):
+        def forced_tokens(self, to_the_end):
             return []
 
         def advance(self, token):

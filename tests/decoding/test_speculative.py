@@ -22,7 +22,7 @@ class Copying:
         if self.place % 9 != 8:
             logits[self.prompt[self.place % len(self.prompt)]] += 1000
 
-    def forced_ending(self):
+    def forced_tokens(self, to_the_end):
         return []
 
     def advance(self, token):

@@ -71,7 +71,7 @@ def test_embeddings_come_as_floats_or_base64_and_may_be_shortened(client, model)
     floats = exchange(client, "/v1/embeddings", {"input": TEXTS})[1]
     for reply in (CreateEmbeddingResponse.model_validate(floats), client.embeddings.create(model="a", input=TEXTS)):
         np.testing.assert_allclose([item.embedding for item in reply.data], expected, atol=1e-6)
-        assert reply.usage.prompt_tokens == sum(model.count_tokens(TEXTS))
+        assert reply.usage.prompt_tokens == sum(model.tokenizer.count(TEXTS))
     [short] = client.embeddings.create(model="a", input=TEXTS[0], dimensions=8).data
     assert np.linalg.norm(expected[0]) == pytest.approx(1)
     length = np.linalg.norm(expected[0, :8])

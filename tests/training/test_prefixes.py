@@ -119,7 +119,7 @@ def test_passes_hold_every_example_once_and_keep_to_their_budget(seed, size, ran
     examples = random_tree(seed, 12, 90)
     groups = Groups(Selection(as_dataset(examples), np.arange(12)), size, share_prefixes=True)
     for divide in (groups.training_passes, groups.evaluation_passes):
-        passes = [each.indices for rank in range(ranks) for each in divide(budget, World(rank, ranks)) if each.counts]
+        passes = [each.indices for rank in range(ranks) for each in divide(budget, World(rank, ranks)) if each.share]
         assert sorted(sum(passes, [])) == list(range(12))
         for chosen in ([examples[index] for index in indices] for indices in passes if len(indices) > size):
             prefix = sum(

@@ -150,7 +150,8 @@ def _rows(entries: list[Entry], reading: Reading, summary: Summary, is_multi_lab
     texts = [entry.text if entry.pair is None else (entry.text, entry.pair) for entry in entries]
     rows = []
     for entry, encoded in zip(entries, tokenizer.encode(texts), strict=True):
-        summary.tally["truncated"] += encoded.is_truncated
+        if encoded.is_truncated:
+            summary.tally["truncated"] += 1
         labels = None if entry.labels is None else tuple(sorted(set(entry.labels)))
         expected = "" if labels is None else labels_text(labels, is_multi_label)
         rows.append(TextRow(encoded, labels, dataclasses.replace(entry.case, expected=expected)))

@@ -106,7 +106,7 @@ class CpuBackend(Backend):
         for start in range(0, len(tokens), len(self._work)):
             chunk = tokens[start : start + len(self._work)]
             rows = self._work[: len(chunk)]
-            is_long = [int(self.is_long(lengths[token.slot])) for token in chunk]
+            is_long = [1 if self.is_long(lengths[token.slot]) else 0 for token in chunk]
             rows[:, angles.start : angles.stop] = self._angles[is_long, [token.position for token in chunk]]
             body.run(rows, chunk, caches, slice(tail))
             wanted = [row for row, token in enumerate(chunk) if token.position >= lengths[token.slot] - last]
