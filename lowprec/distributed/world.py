@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import itertools
 import os
 import re
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ import torch.distributed as dist
 from lowprec.errors import RunError
 from lowprec.precision.kinds import kind_of, runtime_of
 
+_CONNECTIONS = itertools.count()
 _PATIENCE = datetime.timedelta(minutes=30)  # the others wait this long while rank 0 writes a model
 _TRANSPORT = re.compile(r"gloo[/\\]transport|(closed|reset) by peer")  # gloo's failures are plain RuntimeErrors
 
@@ -48,7 +50,11 @@ class World:
             if joins:
                 if kind_of(device).own_memory:
                     runtime_of(device).set_device(device)
-                dist.init_process_group(kind_of(device).collectives or "gloo", timeout=_PATIENCE)
+                store, rank, size = next(dist.rendezvous("env://", timeout=_PATIENCE))
+                # torchrun's store outlives a group, and the next one must not read its addresses.
+                store = dist.PrefixStore(f"lowprec/{next(_CONNECTIONS)}", store)
+                backend = kind_of(device).collectives or "gloo"
+                dist.init_process_group(backend, timeout=_PATIENCE, store=store, rank=rank, world_size=size)
             yield
         except RuntimeError as error:
             if self.size == 1 or not (isinstance(error, dist.DistError) or _TRANSPORT.search(str(error))):

@@ -61,12 +61,13 @@ def _updated(
     low: Tensor,
     lines: tuple[Argument, ...],
     int8: bool,
+    panels: Tensor | None,
 ) -> Tensor:
     """`x @ weight.T + low @ lines + bias`"""
     columns = stored_shape(weight, format)[0]
     out, by_onednn = empty(x, (*x.shape[:-1], columns)), goes_to_onednn(len(low), x.dtype, weight.dtype, int8=int8)
     base = (None, 0, 0, 0) if by_onednn else operand(weight, format)
-    result = columns, out, bias, method(x.dtype, int8)
+    result = columns, out, bias, method(x.dtype, int8), panels
     _library(x).call("updated_matmul", *_rows(x), *base, *result, *lines, low, low.shape[1])
     if by_onednn:
         out.view(-1, columns).addmm_(x.view(len(low), -1), weight.T)
@@ -82,6 +83,7 @@ def _fake_forward(
     bias: Tensor | None,
     scale: float,
     int8: bool,
+    panels: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     return x.new_empty(*x.shape[:-1], len(up)), _empty_low(x, len(down))
 
@@ -96,6 +98,7 @@ def adapted_matmul(
     bias: Tensor | None,
     scale: float,
     int8: bool,
+    panels: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """`x @ weight.T + low @ up.T + bias`, and that `low`: `scale * x @ down.T`."""
     check_operands(x, weight, format)
@@ -105,7 +108,7 @@ def adapted_matmul(
     require(fits, "A LoRA update and a bias must fit the shape of their weight")
     x, bias = x.contiguous(), None if bias is None else bias.to(x).contiguous()
     low = narrow(x, down, 0, scale)
-    return _updated(x, weight, format, bias, low, _lines(up, 1), int8), low
+    return _updated(x, weight, format, bias, low, _lines(up, 1), int8, panels), low
 
 
 def _fake_backward(
@@ -125,10 +128,15 @@ def adapted_matmul_backward(
     low: Tensor,
     scale: float,
     int8: bool,
+    panels: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of `x`, `down` and `up`. With no `weight`, the first is left empty."""
     grad, x = grad.contiguous(), x.contiguous()
     for_low = narrow(grad, up, 1, scale)
     for_up = outer(grad, low, up, 1)
-    for_x = x.new_empty(0) if weight is None else _updated(grad, weight.T, format, None, for_low, _lines(down, 0), int8)
+    for_x = (
+        x.new_empty(0)
+        if weight is None
+        else _updated(grad, weight.T, format, None, for_low, _lines(down, 0), int8, panels)
+    )
     return for_x, outer(x, for_low, down, 0), for_up

@@ -23,7 +23,7 @@ class LayerSize:
     def of(cls, config: Any) -> "LayerSize":
         width, heads = _number(config, "hidden_size"), _number(config, "num_attention_heads") or 1
         head = _number(config, "head_dim") or width // heads
-        inner = _number(config, "moe_intermediate_size", "intermediate_size") or _USUAL_EXPANSION * width
+        inner = _number(config, "moe_intermediate_size", "intermediate_size", "hidden_dim") or _USUAL_EXPANSION * width
         experts = _number(config, "num_experts_per_tok", "top_k_experts") or 1
         keys = (_number(config, "num_key_value_heads") or heads) * head
         capped_heads = heads if _number(config, "attn_logit_softcapping") else 0

@@ -25,9 +25,17 @@ class Int8(NamedTuple):
     backward: bool = False
     panels: Panels | None = None
 
+    def packed(self, joint: JointWeights, backward: bool) -> Tensor | None:
+        """The weights for that product, if they are packed once."""
+        return self.panels.of(joint, backward) if self.panels and (backward or self.forward) else None
+
     @staticmethod
     def turn_on(layer: nn.Module, packs_once: bool) -> None:
         layer.__dict__["_int8"] = Int8(True, True, Panels() if packs_once else None)
+
+    @staticmethod
+    def turn_off(layer: nn.Module) -> None:
+        layer.__dict__.pop("_int8", None)
 
     @staticmethod
     def of(layer: nn.Module) -> "Int8":

@@ -74,17 +74,13 @@ def project_jointly(projections: Sequence[Projection], x: Tensor) -> Sequence[Te
     return _JointAdapted.apply(x, joint, int8, biases, scales[0], *downs, *ups)
 
 
-def _panels(joint: JointWeights, int8: Int8, backward: bool) -> Tensor | None:
-    return int8.panels.of(joint, backward) if int8.panels and (backward or int8.forward) else None
-
-
 class _Joint(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, joint: JointWeights, int8: Int8, *parameters: Tensor) -> tuple[Tensor, ...]:
         count = len(joint.weights)
         ctx.save_for_backward(x if ctx.needs_input_grad[3] else None, *parameters[:count])
         ctx.int8 = int8
-        return tuple(joint.project(x, parameters[count:], int8.forward, _panels(joint, int8, backward=False)))
+        return tuple(joint.project(x, parameters[count:], int8.forward, int8.packed(joint, backward=False)))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -100,7 +96,7 @@ class _Joint(torch.autograd.Function):
         else:
             joint = JointWeights(weights, [None] * count)
             if wants[0]:
-                for_x = joint.input_gradient(grads, ctx.int8.backward, _panels(joint, ctx.int8, backward=True))
+                for_x = joint.input_gradient(grads, ctx.int8.backward, ctx.int8.packed(joint, backward=True))
             if wants[3]:
                 for_weights = joint.weight_gradients(grads, x, ctx.int8.backward)
         pairs = zip(grads, wants[3 + count :], strict=True)
@@ -118,7 +114,7 @@ class _JointAdapted(torch.autograd.Function):
         low = low_rank.narrow(x, downs, 0, scale)
         ctx.save_for_backward(x, low, downs, *ups, *joint.weights)
         ctx.formats, ctx.int8, ctx.scale = joint.formats, int8, scale
-        return tuple(joint.project(x, biases, int8.forward, _panels(joint, int8, backward=False), low, ups))
+        return tuple(joint.project(x, biases, int8.forward, int8.packed(joint, backward=False), low, ups))
 
     @staticmethod
     @once_differentiable
@@ -133,7 +129,7 @@ class _JointAdapted(torch.autograd.Function):
         for_x = None
         if ctx.needs_input_grad[0]:
             joint = JointWeights(saved[count:], ctx.formats)
-            panels = _panels(joint, ctx.int8, backward=True)
+            panels = ctx.int8.packed(joint, backward=True)
             for_x = joint.input_gradient(grads, ctx.int8.backward, panels, for_low, downs)
         return for_x, None, None, None, None, *low_rank.outer(x, for_low, downs, 0).chunk(count), *for_ups
 

@@ -12,7 +12,7 @@ from lowprec.kernels import low_rank
 from lowprec.kernels.blocks import decode
 from lowprec.kernels.convert import convert
 from lowprec.nn.int8 import Int8
-from lowprec.nn.joint import Projection, can_join, precomputed, project_jointly
+from lowprec.nn.joint import Projection, precomputed
 from lowprec.nn.matrix import Matrix
 
 
@@ -22,7 +22,9 @@ def adapted(
     """`x @ base.T + bias + scale * dropout(x) @ down.T @ up.T`"""
     is_frozen = not any(part is not None and part.requires_grad for part in (base.trained, bias))
     if is_frozen and not dropout and low_rank.has_kernel(x, down.data):
-        return _Adapted.apply(x, down.data, up.data, base.data, base.format, bias, scale, base.int8)
+        return _Adapted.apply(
+            x, down.data, up.data, base.data, base.format, bias, scale, base.int8, *base.panels_for(x)
+        )
     dropped = torch.nn.functional.dropout(x, dropout) if dropout else x
     update = up.project(down.project(dropped) * scale, bias)
     # Joined inside the matmul: added to a rounded output, a young adapter's update would be lost.
@@ -41,10 +43,12 @@ class _Adapted(torch.autograd.Function):
         bias: Tensor | None,
         scale: float,
         int8: Int8,
+        panels: Tensor | None,
+        backward_panels: Tensor | None,
     ) -> Tensor:
-        out, low = low_rank.adapted_matmul(x, weight, format, down, up, bias, scale, int8.forward)
+        out, low = low_rank.adapted_matmul(x, weight, format, down, up, bias, scale, int8.forward, panels)
         ctx.save_for_backward(x, weight if ctx.needs_input_grad[0] else None, down, up, low)
-        ctx.format, ctx.scale, ctx.int8 = format, scale, int8.backward
+        ctx.format, ctx.scale, ctx.int8, ctx.panels = format, scale, int8.backward, backward_panels
         return out
 
     @staticmethod
@@ -52,9 +56,9 @@ class _Adapted(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, down, up, low = ctx.saved_tensors
         for_x, for_down, for_up = low_rank.adapted_matmul_backward(
-            grad, x, weight, ctx.format, down, up, low, ctx.scale, ctx.int8
+            grad, x, weight, ctx.format, down, up, low, ctx.scale, ctx.int8, ctx.panels
         )
-        return None if weight is None else for_x, for_down, for_up, None, None, None, None, None
+        return None if weight is None else for_x, for_down, for_up, None, None, None, None, None, None, None
 
 
 class LoraLinear(nn.Module):
@@ -95,9 +99,6 @@ class LoraLinear(nn.Module):
             return output
         if self.merged:
             return Matrix(self.merged_weight()).project(x, self.bias)
-        # Only the joint product reads a base that was packed beforehand.
-        if (own := self.projection()) and own.matrix.int8.panels is not None and can_join([own], x):
-            return project_jointly([own], x)[0]
         matrices = self.matrix_of(self.base_layer), Matrix(self.down), Matrix(self.up)
         dropout = self.dropout if self.training else 0.0
         return adapted(*matrices, x, self.base_layer.bias, scale=self.scale, dropout=dropout)

@@ -120,9 +120,8 @@ class Head:
     def _uncapped(self, hidden: Tensor) -> Tensor:
         dtype = torch.promote_types(hidden.dtype, torch.float32)
         bias = None if self.bias is None else self.bias.to(dtype) * self.scale
-        matrix, int8 = self.matrix, self.matrix.int8.forward
-        panels = matrix.panels(backward=False) if int8 else None
-        logits = matmul(hidden, matrix.data, bias, matrix.format, dtype, self.scale, int8, panels)
+        matrix, panels = self.matrix, self.matrix.panels(backward=False)
+        logits = matmul(hidden, matrix.data, bias, matrix.format, dtype, self.scale, matrix.int8.forward, panels)
         if self.changes is not None:
             logits.index_add_(1, self.changes.ids, self.changes.logits(hidden), alpha=self.scale)
         return logits

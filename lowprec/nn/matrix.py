@@ -32,18 +32,20 @@ class Matrix:
         """`x @ matrix.T + bias`. A `bias` of the result's whole shape is added before the one rounding."""
         if bias is not None and bias.ndim > 1:
             bias = _as_rows(bias)
-        out = _Project.apply(
-            _as_rows(x), self.trained, bias, self.data if self.format else None, self.format, self.int8
-        )
+        blocks = self.data if self.format else None
+        out = _Project.apply(_as_rows(x), self.trained, bias, blocks, self.format, self.int8, *self.panels_for(x))
         return out if x.ndim == 2 else out.view(*x.shape[:-1], len(self.data))
 
     def panels(self, backward: bool) -> Tensor | None:
         """For `matmul`, if this matrix is packed once."""
-        return (
-            None
-            if self.int8.panels is None
-            else self.int8.panels.of(JointWeights([self.data], [self.format]), backward)
-        )
+        if self.int8.panels is None or torch.compiler.is_compiling():
+            return None
+        return self.int8.packed(JointWeights([self.data], [self.format]), backward)
+
+    def panels_for(self, x: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        """Those of the forward product, and of the backward one if `x` will need it."""
+        needs_backward = x.requires_grad and torch.is_grad_enabled()
+        return self.panels(backward=False), self.panels(backward=True) if needs_backward else None
 
     def split(self, count: int) -> list["Matrix"]:
         """That many equal runs of rows."""
@@ -63,34 +65,44 @@ def _as_rows(x: Tensor) -> Tensor:
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
-def _product(a: Tensor, b: Tensor, int8: bool, format: str | None = None) -> Tensor:
+def _product(a: Tensor, b: Tensor, int8: bool, format: str | None = None, panels: Tensor | None = None) -> Tensor:
     # Grad mode is on in a backward pass only when a gradient of the gradient is wanted.
-    return Matrix(b, format).project(a) if torch.is_grad_enabled() else matmul(a, b, None, format, None, 1.0, int8)
+    if torch.is_grad_enabled():
+        return Matrix(b, format).project(a)
+    return matmul(a, b, None, format, None, 1.0, int8, panels)
 
 
 class _Project(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, values: Tensor, bias: Tensor | None, blocks: Tensor | None, format: str | None, int8: Int8
+        ctx: Any,
+        x: Tensor,
+        values: Tensor,
+        bias: Tensor | None,
+        blocks: Tensor | None,
+        format: str | None,
+        int8: Int8,
+        panels: Tensor | None,
+        backward_panels: Tensor | None,
     ) -> Tensor:
         weight = values if blocks is None else blocks
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
         ctx.format, ctx.whole_bias = format, bias is not None and bias.ndim == 2
         ctx.flipped = values is not None and values.stride(0) == 1
-        ctx.int8 = int8.backward
-        return matmul(x, weight, bias, format, None, 1.0, int8.forward)
+        ctx.int8, ctx.panels = int8.backward, backward_panels
+        return matmul(x, weight, bias, format, None, 1.0, int8.forward, panels)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         for_x = for_weight = for_bias = None
         if ctx.needs_input_grad[0]:
-            for_x = _product(grad, weight.T, ctx.int8, ctx.format)
+            for_x = _product(grad, weight.T, ctx.int8, ctx.format, ctx.panels)
         if ctx.needs_input_grad[1]:  # in the weight's own layout, which spares autograd a transposing copy
             for_weight = _product(x.T, grad.T, ctx.int8).T if ctx.flipped else _product(grad.T, x.T, ctx.int8)
         if ctx.needs_input_grad[2]:
             for_bias = grad if ctx.whole_bias else grad.sum(0)  # which torch accumulates in fp32
-        return for_x, for_weight, for_bias, None, None, None
+        return for_x, for_weight, for_bias, None, None, None, None, None
 
 
 class _Lookup(torch.autograd.Function):

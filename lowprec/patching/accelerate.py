@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from lowprec.nn.experts import DenseStack, Experts, Stack
+from lowprec.nn.int8 import Int8
 from lowprec.nn.lora import LoraLinear
 from lowprec.notices import notice_once
 from lowprec.patching import kinds, recurrent, residual
@@ -56,6 +57,7 @@ def accelerate(
                 changed |= attention.use_our_attention(module)
     for module in model.modules():
         changed |= _patch(module, rules)
+        Int8.turn_off(module)
     if wants_int8:
         use_int8(model)
     if own := patch_of(model):  # for `accelerate(layer).forward`, where nothing else holds the layer

@@ -12,7 +12,7 @@ from lowprec.nn.int8 import Int8
 from lowprec.nn.quantized import QuantizedLayer
 from lowprec.notices import notice_once
 from lowprec.patching.kinds import is_linear
-from lowprec.precision import dtype_name, dtype_support
+from lowprec.precision import dtype_support
 
 
 def parse_compute_dtype(value: str | torch.dtype) -> str:
@@ -26,7 +26,7 @@ def _obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     if (support := dtype_support("int8", device)).level != "native":
         return support.reason
     if dtype.itemsize != 2:
-        return "it needs dtype=bf16 or fp16"
+        return "it needs weights in bf16 or fp16"
     if exact_requested():
         return "LOWPREC_MATMUL is exact"
     if not ((library := active_library()) and library.has_dot_products):
@@ -37,7 +37,7 @@ def _obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
 def gains_from_int8(device: torch.device, dtype: torch.dtype) -> bool:
     """If not, a notice says why."""
     if obstacle := _obstacle(device, dtype):
-        notice_once(f"compute_dtype=int8 is not used, and the products stay in {dtype_name(dtype)}: {obstacle}.")
+        notice_once(f"compute_dtype=int8 is not used, since {obstacle}.")
     return obstacle is None
 
 

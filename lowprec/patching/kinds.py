@@ -57,7 +57,8 @@ def linear_forward(module: nn.Module) -> Forward | None:
 
 def has_hooks(layer: nn.Module) -> bool:
     """A hook may read or change a layer's input or weight, so such a layer is always called by itself."""
-    return bool(layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks)
+    own = layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks
+    return any(own) or bool(nn.modules.module._has_any_global_hook())
 
 
 def _projection_of(layer: Any) -> Projection | None:

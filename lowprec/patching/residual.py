@@ -25,11 +25,11 @@ def _defaults(forward: Forward) -> dict[str, Any]:
 
 def is_pre_norm_layer(module: nn.Module) -> bool:
     """Whether it adds its two branches as they are, and hands all its arguments to its attention."""
-    if module._modules.keys() != _CHILDREN:
+    if module._modules.keys() != _CHILDREN or module._parameters or module._buffers:  # such as a gate that is 1 for now
         return False
     x, given = sample(1, 7, 8), {name: object() for name in (*_defaults(type(module).forward), "any_other")}
 
-    def attend(hidden_states: Tensor, **received: Any) -> tuple[Tensor, None]:
+    def attend(*, hidden_states: Tensor, **received: Any) -> tuple[Tensor, None]:
         assert received == given
         return hidden_states.roll(1, -1), None
 
@@ -48,7 +48,7 @@ def _layer(module: Any, *args: Any, **kwargs: Any) -> Any:
     if not (first and second and library_for(x)) or torch.is_autocast_enabled("cpu"):
         return type(module).forward(module, x, **kwargs)
     x, normed = residual.add_and_norm(x, None, *first)
-    attended, _ = module.self_attn(hidden_states=normed, **_defaults(type(module).forward) | kwargs)
+    attended = module.self_attn(hidden_states=normed, **_defaults(type(module).forward) | kwargs)[0]
     x, normed = residual.add_and_norm(x, attended, *second)
     return residual.add(x, module.mlp(normed))
 

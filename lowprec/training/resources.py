@@ -163,8 +163,9 @@ def _leaner(cfg: TrainingConfig, device: torch.device, dtype: torch.dtype) -> li
     if several and cfg.distributed.strategy == "ddp":
         sharded = dataclasses.replace(cfg.distributed, strategy="fsdp")
         steps.append(("distributed.strategy=fsdp", {"distributed": sharded}))
-    if token_budget(device, cfg.max_tokens_per_pass) > 1024:
-        steps.append(("max_tokens_per_pass=1024", {"max_tokens_per_pass": 1024}))
+    smaller = min(1024, token_budget(device))
+    if token_budget(device, cfg.max_tokens_per_pass, cfg.saves_memory) > smaller:
+        steps.append((f"max_tokens_per_pass={smaller}", {"max_tokens_per_pass": smaller}))
     if not cfg.enable_activation_checkpointing:
         steps.append(("enable_activation_checkpointing=true", {"enable_activation_checkpointing": True}))
     if cfg.optimizer._component_ is None and cfg.optimizer.state_bits != 8 and not cfg.lora:

@@ -356,11 +356,6 @@ class Run:
         footprint = Footprint(cfg, self.blueprint, self.device, self.dtype)
         need, room = footprint.rank_memory(work), available_memory(self.device)
         room //= 1 if kind_of(self.device).own_memory else self.world.local_size
-        if need > room and (lean := token_budget(self.device, cfg.max_tokens_per_pass)) < self.budget:
-            self.budget, cfg = lean, dataclasses.replace(cfg, max_tokens_per_pass=lean)
-            need = Footprint(cfg, self.blueprint, self.device, self.dtype).rank_memory(work)
-            if need <= room:
-                notice(f"Memory is short, so a pass has at most {lean} tokens.")
         if need > room:
             advice = settings_that_fit(cfg, self.blueprint, self.device, self.dtype, work, room)
             each = ", for each rank" if self.strategy else ""

@@ -179,6 +179,33 @@ def test_a_hook_on_a_fused_part_still_acts(tmp_path, path):
     assert error(model(IDS).logits, stock(IDS).logits) < 0.01 < error(unhooked, stock(IDS).logits)
 
 
+class Gated(torch.nn.Module):
+    """The usual layer, with a learned factor that begins at 1."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.gate = torch.nn.Parameter(torch.ones(()))
+        self._modules.update(layer._modules)
+
+    def forward(self, x, **keys):
+        x = x + self.gate * self.self_attn(hidden_states=self.input_layernorm(x), **keys)[0]
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+def test_a_layer_with_a_parameter_of_its_own_stays_stock(tmp_path):
+    stock, _ = accelerated("llama", tmp_path)
+    stock.model.layers[0] = Gated(stock.model.layers[0])
+    lowprec.accelerate(stock, torch.float16)(IDS, labels=IDS).loss.backward()
+    assert stock.model.layers[0].gate.grad
+
+
+def test_a_global_hook_sees_every_linear_layer(tmp_path):
+    (_, model), seen = accelerated("llama", tmp_path), set()
+    with torch.nn.modules.module.register_module_forward_hook(lambda module, *_: seen.add(module)):
+        model(IDS)
+    assert {module for module in model.modules() if isinstance(module, torch.nn.Linear)} <= seen
+
+
 @pytest.mark.parametrize(("arch", "is_fused"), [("qwen3", True), ("granite", False), ("gemma2", False)])
 def test_only_a_layer_that_adds_its_branches_as_they_are_is_fused(tmp_path, arch, is_fused):
     stock, model = accelerated(arch, tmp_path)

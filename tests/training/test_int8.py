@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 import lowprec
 from lowprec.cli.runner import prepare
+from lowprec.kernels.joint import JointWeights
 from lowprec.notices import notice_once
 from lowprec.patching import int8
 from lowprec.precision.facts import DeviceFacts
@@ -80,11 +81,27 @@ def test_accelerate_rounds_the_forward_product_only_in_training(on_any_cpu):
     assert 3e-3 < error(eight.weight.grad, usual.weight.grad) < 0.012
 
 
+def test_accelerate_turns_it_off_again(on_any_cpu):
+    usual, x = lowprec.accelerate(torch.nn.Linear(200, 70), torch.bfloat16), randn(50, 200, dtype=torch.bfloat16)
+    assert torch.equal(lowprec.accelerate(lowprec.accelerate(copy.deepcopy(usual), None, "int8"))(x), usual(x))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("key", ["lora.rank=4", "lora.rank=8", "lora.rank=64", "train_layers=1"])
+def test_packing_the_frozen_weights_once_changes_no_bit(on_any_cpu, finetune, monkeypatch, key):
+    packed, panels = [], JointWeights.panels
+    monkeypatch.setattr(JointWeights, "panels", lambda joint, back: packed.extend(joint.weights) or panels(joint, back))
+    once = column(finetune("once", key, INT8), "loss")
+    assert 7 < len({weight.data_ptr() for weight in packed}) >= len(packed) / 2
+    monkeypatch.setattr(run_module, "packs_base_once", lambda *_: False)
+    assert column(finetune("each time", key, INT8), "loss") == pytest.approx(once, rel=0, abs=0)
+
+
 def test_where_it_gains_nothing_it_says_so_and_keeps_16_bits(finetune, use_kernels, capsys):
     use_kernels("portable")
     notice_once.cache_clear()
     assert column(finetune("eight", "max_steps=2", INT8), "loss") == column(finetune("usual", "max_steps=2"), "loss")
-    assert capsys.readouterr().err.count("compute_dtype=int8 is not used, and the products stay in bf16") == 1
+    assert capsys.readouterr().err.count("compute_dtype=int8 is not used, since ") == 1
 
 
 @pytest.mark.parametrize(
@@ -125,9 +142,10 @@ def test_the_estimate_counts_a_base_that_is_packed_once(on_any_cpu, models, data
     assert added() == added("lora.rank=8", "enable_activation_checkpointing=true") == 0
 
 
-def test_passes_are_smaller_where_memory_is_short(models, data, monkeypatch, capsys):
+def test_smaller_passes_are_the_first_advice_where_memory_is_short(models, data, monkeypatch):
     keys = ["batch_size=11", "share_prefixes=false", "dataset.system=" + "what is it? " * 20]
     lean = peak(models("llama"), data, *keys, "max_tokens_per_pass=576")
     assert peak(models("llama"), data, *keys) > lean
     monkeypatch.setattr(run_module, "available_memory", lambda _: lean)
-    assert peak(models("llama"), data, *keys) == lean and "at most 576 tokens" in capsys.readouterr().err
+    with pytest.raises(lowprec.ConfigError, match="with: max_tokens_per_pass=576$"):
+        peak(models("llama"), data, *keys)

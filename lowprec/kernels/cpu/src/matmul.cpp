@@ -192,7 +192,7 @@ EXPORT int lowprec_matmul(const char* a_data, i64 a_type, i64 a_stride, i64 a_tr
 // result = a @ b.T + low @ factor + bias, for a contiguous a, and `low` as lowprec_narrow writes it. A null b gives the rest.
 EXPORT int lowprec_updated_matmul(const char* a_data, i64 type, i64 rows, i64 depth, const char* b_data, i64 b_type,
                                   i64 b_stride, i64 b_transposed, i64 columns, void* result, const void* bias, i64 method,
-                                  void* factor, i64 rank, i64 line_stride, i64 stride, const float* low, i64 low_stride) {
+                                  uint32_t* packed, void* factor, i64 rank, i64 line_stride, i64 stride, const float* low, i64 low_stride) {
   const i64 padded = round_up(columns, PANEL_COLUMNS);
   float* lines = (float*)scratch(4 * low_stride * padded, OUTER);
   if (!lines) return OUT_OF_MEMORY;
@@ -200,5 +200,7 @@ EXPORT int lowprec_updated_matmul(const char* a_data, i64 type, i64 rows, i64 de
   const Output out{result, type, columns, bias, 0, 1.0f, Update{low, lines, rank, low_stride, padded}};
   if (!b_data) return write_without_product(rows, out), OK;
   const Matrix a{a_data, type, rows, depth, depth * (type == FP32 ? 4 : 2), false};
-  return multiply(a, Matrix{b_data, b_type, columns, depth, b_stride, b_transposed != 0}, {out}, method);
+  Operand b(Matrix{b_data, b_type, columns, depth, b_stride, b_transposed != 0});
+  b.packed = packed;
+  return multiply(a, b, {out}, method);
 }
