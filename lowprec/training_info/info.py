@@ -8,6 +8,7 @@ the size and the hash that the record gives.
 
 import dataclasses
 import json
+import textwrap
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -198,7 +199,7 @@ class TrainingInfo(Reading):
         texts = [f"{name} ({text!r:.60})" for name, text in named if text]
         for name, listed in (("labels", self.labels), ("choices", self.generation.get("choices"))):
             if isinstance(listed, list) and listed not in ([], ["labels"], ["any"]):
-                texts.append(f"{len(listed):,} {name} ({', '.join(map(repr, listed)):.100})")
+                texts.append(f"{len(listed):,} {name} ({textwrap.shorten(', '.join(map(repr, listed)), 100)})")
         others = {
             "the JSON schema": self.generation.get("json_schema"),
             "the stop texts": self.generation.get("stop"),
