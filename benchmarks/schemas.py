@@ -44,6 +44,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--rows", type=int, default=500, help="of the test file")
+    parser.add_argument("--fields", action="store_true", help="only field F1, beside exact match")
     options = parser.parse_args()
     trained, tested = (
         read_rows(options.folder / "train.jsonl", TRAINED_ROWS),
@@ -57,6 +58,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         (data := Path(scratch, "train.jsonl")).write_text("".join(json.dumps(row) + "\n" for row in trained))
         lowprec.run("finetune", "task", {"dataset.source": data, "metric": "json", "output_dir": f"{scratch}/run"})
+        if options.fields:
+            settings = {"dataset.source": tested, "metric": ["json", "field_f1"], "output_dir": f"{scratch}/test"}
+            print(lowprec.run("evaluate", None, settings | {"model": f"{scratch}/run"})["scores"])
+            return
         model = lowprec.load(f"{scratch}/run")
         answers = {
             "Free": list(map(parsed, model.batch(prompts))),
