@@ -26,8 +26,8 @@ SETS = {  # the training file, the test file, and any keys
     "nusax-id": ("nusax/id_train.csv", "nusax/id_test.csv"),
     "banking77-unlabelled": (*BANKING, UNLABELLED),
     "banking77-base-unlabelled": (*BANKING, UNLABELLED, "model=sentence-transformers/all-mpnet-base-v2"),
-    "snli": ("snli/train.csv", "snli/test.csv"),
-    "snli-causal": ("snli/train.csv", "snli/test.csv", "model=HuggingFaceTB/SmolLM2-135M-Instruct"),
+    "snli": ("snli/train.csv", "snli/test.csv", "model=sentence-transformers/all-MiniLM-L6-v2"),
+    "snli-causal": ("snli/train.csv", "snli/test.csv"),
 }
 
 

@@ -101,6 +101,12 @@ def _labelled_texts(cfg: Any) -> list[Entry] | None:
     return entries if are_labels and len(tally.choices or ()) > 1 and len(systems) == 1 else None
 
 
+def _are_pairs_for_a_causal_lm(cfg: Any, entries: list[Entry]) -> bool:
+    """On SNLI it beats the encoder, but only that takes folds, unlabelled rows or several labels for a row."""
+    needs_encoder = cfg.folds or cfg.unlabelled or cfg.dataset.label_separator
+    return not needs_encoder and all(entry.pair is not None and len(entry.labels or ()) == 1 for entry in entries)
+
+
 def _resumed_model(cfg: Any) -> str | None:
     if not cfg.resume_from_checkpoint:
         return None
@@ -123,6 +129,8 @@ def choose_model(cfg: Any) -> tuple[str, str]:
     if (entries := _labelled_texts(cfg)) is None:
         return CAUSAL_LM, "a causal LM, as the data is not texts with labels"
     if is_english([entry.case.messages[0]["content"] for entry in entries]):
+        if _are_pairs_for_a_causal_lm(cfg, entries):
+            return CAUSAL_LM, f"a causal LM, which learns pairs better; model={ENGLISH_ENCODER} is quicker"
         return ENGLISH_ENCODER, "an encoder, as the answers are labels and the texts are in English"
     return MULTILINGUAL_ENCODER, "a multilingual encoder, as the answers are labels and the texts may not be in English"
 

@@ -45,6 +45,13 @@ def test_anything_else_gets_the_causal_lm(tmp_path):
         assert (cfg.model, cfg.batch_size, cfg.optimizer.lr, cfg.keep_best) == (CAUSAL_LM, 8, 3e-4, True)
 
 
+def test_english_pairs_get_the_causal_lm_unless_they_need_an_encoder(tmp_path):
+    pairs = [{"premise": row["text"], "hypothesis": "I want to have it", "label": row["label"]} for row in tickets()]
+    assert chosen(tmp_path, pairs).model == CAUSAL_LM
+    assert chosen(tmp_path, pairs, "folds=3").model == ENGLISH_ENCODER
+    assert chosen(tmp_path, [*pairs, pairs[0] | {"premise": "Where is it?", "label": ""}]).model == ENGLISH_ENCODER
+
+
 def test_a_resumed_run_keeps_its_model(tmp_path):
     model = tiny_model(tmp_path / "lm")
     run_task(model, write(tmp_path / "rows.jsonl", tickets()), tmp_path / "run", max_steps=1)
