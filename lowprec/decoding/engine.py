@@ -20,7 +20,7 @@ from lowprec.errors import ConfigError, RunError
 from lowprec.kernels.threads import following_load
 
 LOG_PROB_CHUNK = 64  # a prompt's tokens whose logits exist together
-_CHUNKS_BETWEEN_TOKENS = 2  # of prompts, before the running answers each get another token
+_CHUNKS_BETWEEN_TOKENS = 8  # of prompts, before the running answers each get another token
 _SHORTEST_PREFIX = 16  # tokens: fewer are quicker to compute again than to set aside
 
 

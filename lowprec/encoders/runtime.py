@@ -15,6 +15,8 @@ from lowprec.encoders.forward import ForwardPass
 from lowprec.encoders.gguf_file import read_encoder
 from lowprec.encoders.weights import EncoderWeights
 from lowprec.kernels.dispatch import active_library
+from lowprec.kernels.joint import JointWeights
+from lowprec.kernels.matmul import matmul
 from lowprec.kernels.memory import reusing
 from lowprec.kernels.panels import Panels
 from lowprec.nn.matrix import Matrix
@@ -41,7 +43,11 @@ def _part(weights: EncoderWeights, name: str) -> Any:
     matrix = Matrix(weight.data, weight.format) if isinstance(weight, Blocks) else Matrix(weight)
     if not name.startswith("blk."):
         return functools.partial(_rows, matrix)
-    if library := active_library():
+    library = active_library()
+    if library and library.has_dot_products and matrix.format:
+        panels = JointWeights([matrix.data], [matrix.format]).panels(backward=False)
+        return functools.partial(matmul, b=matrix.data, bias=bias, format=matrix.format, int8=True, panels=panels)
+    if library:
         return functools.partial(Panels.pack(library, matrix.data, matrix.format).project, library, bias=bias)
     return functools.partial(Matrix(weights.values(f"{name}.weight")).project, bias=bias)
 

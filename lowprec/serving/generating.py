@@ -101,16 +101,16 @@ class LanguageService:
         news: list[Progress] = []
 
         def hear(progress: Progress) -> None:
-            visit.first_token_at = visit.first_token_at or time.monotonic()
             if progress.is_finished:
                 exchange.ticket.end_answer()
-            if progress.is_finished or answers.job.body.stream:
-                news.append(progress)
-                has_news.set()
+            news.append(progress)
+            has_news.set()
 
         def tell(progress: Progress) -> None:
-            with contextlib.suppress(RuntimeError):  # the event loop has ended
-                loop.call_soon_threadsafe(hear, progress)
+            visit.first_token_at = visit.first_token_at or time.monotonic()
+            if progress.is_finished or answers.job.body.stream:  # waking the loop takes a core from the engine
+                with contextlib.suppress(RuntimeError):  # the event loop has ended
+                    loop.call_soon_threadsafe(hear, progress)
 
         self._worker.add(answers.requests, tell, answers.job.body.stream)
         exchange.held.callback(lambda: setattr(visit, "usage", answers.usage))

@@ -75,7 +75,7 @@ def evaluate(model: Any, examples: Examples, reference: Any = None, share_prefix
     """
     ours = _wrapped(model, share_prefixes)
     if reference is None:
-        measured = means(ours, Sft(), examples, token_budget(ours.device), World())
+        measured = means(ours, Sft(), examples, token_budget(ours.device, saves_memory=False), World())
     else:
         measured = _compared(ours, _wrapped(reference, share_prefixes), examples)
     loss = measured["loss"]

@@ -51,7 +51,7 @@ class CpuBackend(Backend):
 
     @property
     def prefill_chunk(self) -> int:
-        return len(self._work) // 2
+        return min(len(self._work), _EXPERT_CHUNK // 2)
 
     def _lower(self, weights: ByRole) -> None:
         library = active_library()

@@ -171,7 +171,7 @@ Status multiply(const Operand& a, const Operand& b, const Outputs& outputs, i64 
     for (i64 i = 0; i < side->count; i++)
       if (!with_storage(side->parts[i].type, [](auto) {})) return UNKNOWN_KIND;
   if (a.rows == 0 || b.rows == 0) return OK;
-  if (a.rows <= FEW_ROWS && a.count + b.count == 2 && !a.transposed() && !b.transposed())
+  if (a.rows <= FEW_ROWS && !b.packed && a.count + b.count == 2 && !a.transposed() && !b.transposed())
     return multiply_unpacked(a.parts[0], b.parts[0], outputs.parts[0]);
   Outcome outcome = NEEDS_FLOATS;
   if (method == INT8 || (method == INT16 && INTEGERS)) outcome = multiply_packed(a, b, outputs, (Method)method);
