@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lowprec.errors import ConfigError
+from lowprec.kernels.sampling import draw_token
 from lowprec.training_info.answer_defaults import USUAL_NEW_TOKENS
 
 _COLDEST = torch.finfo(torch.float32).tiny  # the lowest temperature that fp32 can divide by
@@ -89,12 +90,17 @@ def _nucleus(tokens: np.ndarray, logits: np.ndarray, sampling: Sampling) -> tupl
     return tokens[places[kept]], likely[kept]
 
 
+def _top_k(logits: Tensor, sampling: Sampling) -> tuple[np.ndarray, Tensor]:
+    """The tokens that pass that filter, in rising order, and their logits."""
+    if not sampling.top_k or sampling.top_k >= len(logits):
+        return _every_token(len(logits)), logits
+    tokens = np.sort(logits.topk(sampling.top_k).indices.numpy())
+    return tokens, logits[tokens]
+
+
 def _candidates(logits: Tensor, sampling: Sampling) -> tuple[np.ndarray, np.ndarray]:
     """The tokens that pass the filters, in rising order, and their weights, of which the largest is 1."""
-    tokens = _every_token(len(logits))
-    if sampling.top_k and sampling.top_k < len(logits):
-        tokens = np.sort(logits.topk(sampling.top_k).indices.numpy())
-        logits = logits[tokens]
+    tokens, logits = _top_k(logits, sampling)
     if sampling.top_p < 1:
         tokens, weights = _nucleus(tokens, logits.numpy(), sampling)
     else:
@@ -119,12 +125,22 @@ def probabilities(logits: Tensor, sampling: Sampling) -> Tensor:
 
 
 def pick(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> int:
-    """The next token. One draw from a CPU generator a token, so that a seed means the same on every device."""
+    """The next token. Its draws come from a CPU generator, so that a seed means the same on every device.
+
+    `top_p` is rejection sampling: a first draw is from all tokens, and only if that one is cut does the second need the
+    sorted nucleus. Together they give each token of the nucleus its exact share.
+    """
     if sampling.temperature == 0:
         return int(logits.numpy().argmax())  # many times faster than torch's
+    draw = _draw(generator)
+    if sampling.top_p < 1:
+        tokens, kept = _top_k(logits, sampling)
+        drawn, draw = draw_token(kept, max(sampling.temperature, _COLDEST), draw), _draw(generator)
+        if drawn.ahead < sampling.top_p and drawn.weight >= sampling.min_p:
+            return int(tokens[drawn.place])
     tokens, weights = _candidates(logits, sampling)
     running = weights.cumsum()
-    return int(tokens[np.searchsorted(running, _draw(generator) * running[-1], side="right")])
+    return int(tokens[np.searchsorted(running, draw * running[-1], side="right")])
 
 
 def _draw(generator: torch.Generator) -> float:
@@ -141,16 +157,23 @@ def pick_on_device(logits: Tensor, sampling: Sampling, generator: torch.Generato
     if sampling.top_k and sampling.top_k < len(logits):
         best = logits.topk(sampling.top_k).indices
         weights = torch.zeros_like(weights).scatter_(0, best, weights.gather(0, best))
+    proposed = None
     if sampling.top_p < 1:
+        proposed = _drawn_on_device(weights, generator)
         ranked, order = weights.sort(descending=True)
         running = ranked.cumsum(0)
         is_needed = running - ranked <= ((running[-1] * sampling.top_p).long() - 1).clamp_(min=0)
-        weights = weights.scatter_(0, order, ranked * is_needed)
+        weights = weights.scatter_(0, order, ranked.where(is_needed, 0))
     if sampling.min_p:
-        weights *= shares >= sampling.min_p
+        weights = weights.where(shares >= sampling.min_p, 0)
+    token = _drawn_on_device(weights, generator)
+    return token if proposed is None else proposed.where(weights.gather(0, proposed) > 0, token)
+
+
+def _drawn_on_device(weights: Tensor, generator: torch.Generator) -> Tensor:
     running = weights.cumsum(0)
     target = (running[-1] * _draw(generator)).long().minimum(running[-1] - 1)
-    return (running <= target).sum(0, keepdim=True).clamp_(max=len(logits) - 1)  # NaN logits could pass the end
+    return (running <= target).sum(0, keepdim=True).clamp_(max=len(weights) - 1)  # NaN logits could pass the end
 
 
 def random_stream(seed: int, index: int) -> torch.Generator:

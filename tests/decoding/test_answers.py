@@ -17,7 +17,7 @@ from lowprec.decoding.decoder import Decoder
 from lowprec.decoding.engine import Engine
 from lowprec.decoding.generation import Generation
 from lowprec.decoding.request import Request
-from lowprec.decoding.sampling import Sampling, penalize, probabilities
+from lowprec.decoding.sampling import Sampling, penalize, pick, probabilities
 from lowprec.decoding.text import AnswerText, Speller
 from lowprec.models import open_model
 from lowprec.models.load import load_model
@@ -175,3 +175,16 @@ def test_likelihoods_are_those_of_transformers(source, load):  # noqa: F811
     for each, row in zip(rated, expected, strict=False):
         assert each.log_prob == pytest.approx(float(row[each.token]), abs=0.03)
         assert each.top_log_probs[0][1] == pytest.approx(float(row[: len(source.tokenizer)].max()), abs=0.03)
+
+
+@pytest.mark.parametrize(
+    "keys", [{"top_p": 0.3}, {"top_p": 0.9}, {"top_p": 0.8, "top_k": 12}, {"top_p": 0.95, "min_p": 0.2}], ids=str
+)
+def test_top_p_draws_each_token_as_often_as_its_probability(keys):
+    generator, count = torch.Generator().manual_seed(0), 4000
+    logits = (3 * torch.randn(700, generator=generator)).round()  # with ties, also where the nucleus ends
+    logits[::3] = -math.inf
+    sampling = Sampling(temperature=1.3, **keys)
+    drawn = torch.tensor([pick(logits, sampling, generator) for _ in range(count)]).bincount(minlength=700)
+    expected = count * probabilities(logits, sampling)
+    assert not drawn[expected == 0].any() and ((drawn - expected).abs() <= 4.5 * expected.sqrt()).all()

@@ -5,7 +5,7 @@
 namespace {
 
 constexpr i64 BATCH = 16;  // lookups of a bag whose steps and random bits are computed together
-constexpr i64 ROW_AHEAD = 24, STATE_AHEAD = 40;  // lookups by which each is fetched before it is needed
+constexpr i64 ROW_AHEAD = 24, WIDE_ROW_AHEAD = 8, STATE_AHEAD = 40;  // lookups by which each is fetched before it is needed
 
 struct Update {
   void* weight;
@@ -53,9 +53,15 @@ struct Share {
 // `Vectors` is a narrow row's length, whose loops are then unrolled, or 0 for any length. `Alone` is for a single task.
 template <class T, Rounding R, i64 Vectors, bool Alone> void apply_as(const Update u, Share share, F* __restrict wide) {
   const i64 width = Vectors ? Vectors * W : u.width, row_bytes = width * sizeof(T);
+  // Many wide rows would not fit the queue of fetches, so only their walks start early.
+  const bool is_wide = row_bytes > 128;
+  const i64 row_ahead = is_wide ? WIDE_ROW_AHEAD : ROW_AHEAD;
   if (Alone) share.tasks = 1;
   // In a large table a row costs a walk of the page table. Each loop over a batch keeps such walks going.
-  auto fetch_state = [&](i64 row, i64) LAMBDA_INLINE { __builtin_prefetch(u.state + row, 1); };
+  auto fetch_state = [&](i64 row, i64) LAMBDA_INLINE {
+    __builtin_prefetch(u.state + row, 1);
+    if (is_wide) __builtin_prefetch((char*)u.weight + row * row_bytes, 0, 2);
+  };
   auto fetch_row = [&](i64 row, i64) LAMBDA_INLINE {
     const i64 start = (i64)u.weight + row * row_bytes;
     for (i64 line = start & -64; line < start + lesser<i64>(row_bytes, 512); line += 64) __builtin_prefetch((char*)line, 1);
@@ -69,7 +75,7 @@ template <class T, Rounding R, i64 Vectors, bool Alone> void apply_as(const Upda
   alignas(U) uint32_t lows[BATCH] = {}, highs[BATCH] = {}, draws[BATCH];
   float mean_square = 0;
   share.advance(states_fetched, lesser(u.count, STATE_AHEAD), fetch_state);
-  share.advance(rows_fetched, lesser(u.count, ROW_AHEAD), fetch_row);
+  share.advance(rows_fetched, lesser(u.count, row_ahead), fetch_row);
   for (i64 bag = 0, next = 0; bag < u.bags; bag++) {
     for (const i64 bag_end = next + (u.lengths ? u.lengths[bag] : 1); next < bag_end;) {
       i64 n = 0;
@@ -90,7 +96,7 @@ template <class T, Rounding R, i64 Vectors, bool Alone> void apply_as(const Upda
         *(U*)(draws + j) = counter.bits(u.key);
       }
       for (i64 j = 0; j < n; j++) {
-        fetch_ahead(rows_fetched, positions[j] + ROW_AHEAD, fetch_row);
+        fetch_ahead(rows_fetched, positions[j] + row_ahead, fetch_row);
         const F step = splat(steps[j]);
         const U random = U{} + draws[j];
         T* row = (T*)u.weight + share.row_at(positions[j]) * width;
