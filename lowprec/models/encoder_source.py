@@ -138,7 +138,7 @@ class EncoderGguf(Source):
         return self._weights
 
     def inference_bytes(self, dtype: torch.dtype, tokens: int) -> int:
-        return PROCESS_BYTES + 2 * self._path.stat().st_size  # as stored, and packed
+        return PROCESS_BYTES + 3 * self._path.stat().st_size  # as stored, and packed in up to a byte a weight
 
 
 AnyEncoder = EncoderSource | EncoderGguf

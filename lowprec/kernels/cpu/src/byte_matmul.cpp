@@ -1,4 +1,4 @@
-// Many tokens times a quantized matrix in panels, with x86's byte products. docs/kernels.md gives the method.
+// Many tokens times a quantized matrix in panels, with x86's byte products, on a CPU without VNNI. docs/kernels.md gives the method.
 // As in panels.h, a token's result does not depend on its batch.
 #include "byte_matmul.h"
 
@@ -24,7 +24,7 @@ struct Inputs {
 
   // A lane's low int16 sums the products of each quad's first two inputs, and its high one the others'. The scale
   // keeps the sizes of those eight inputs within 255 together, and of each pair within 128, so neither overflows.
-  void set(const float* const (&rows)[W], i64 column, bool dots) {
+  void set(const float* const (&rows)[W], i64 column) {
     F x[SPAN], totals[2] = {}, sums[2] = {};
     UNROLL for (i64 i = 0; i < SPAN; i += W) {
       UNROLL for (i64 r = 0; r < W; r++) x[i + r] = load(rows[r] + column + i);
@@ -47,7 +47,7 @@ struct Inputs {
       quads[quad] = cell;
     }
     const U low = (U)truncate(sums[0] * -128.0f), high = (U)truncate(sums[1] * -128.0f);
-    correction = dots ? low + high : (low & 0xFFFFu) | high << 16;
+    correction = (low & 0xFFFFu) | high << 16;
   }
 };
 
@@ -70,7 +70,7 @@ template <class Format> void unpack(const ByteProduct& p, i64 panel, Weights* ou
 }
 
 // Adds a panel's products with TILE tokens, from `lane` on, to `totals`. The int16 sums may wrap on the way.
-template <bool Dots> void tile(const Weights* w, const Inputs* x, i64 lane, i64 spans, F (*__restrict totals)[2]) {
+void tile(const Weights* w, const Inputs* x, i64 lane, i64 spans, F (*__restrict totals)[2]) {
   for (const Weights* end = w + spans; w != end; w++, x++) {
     U sums[TILE][2];
     UNROLL for (i64 quad = 0; quad < QUADS; quad++) {
@@ -80,8 +80,7 @@ template <bool Dots> void tile(const Weights* w, const Inputs* x, i64 lane, i64 
         if (quad == 0) sums[r][0] = sums[r][1] = broadcast((const uint32_t*)&x->correction + lane + r);
         UNROLL for (i64 half = 0; half < 2; half++) {
           U& sum = sums[r][half];
-          if constexpr (Dots) add_byte_dots(sum, weights[half], cell);
-          else sum = (U)((US)sum + (US)byte_products(weights[half], cell));
+          sum = (U)((US)sum + (US)byte_products(weights[half], cell));
           KEEP(sum);
         }
       }
@@ -90,7 +89,7 @@ template <bool Dots> void tile(const Weights* w, const Inputs* x, i64 lane, i64 
     UNROLL for (i64 r = 0; r < TILE; r++) {
       const F scale = (F)broadcast((const float*)&x->scale + lane + r);
       UNROLL for (i64 half = 0; half < 2; half++) {
-        const I sum = Dots ? (I)sums[r][half] : pair_products(sums[r][half], U{} + 0x10001u);
+        const I sum = pair_products(sums[r][half], U{} + 0x10001u);
         totals[r][half] = fmadd(to_float(sum), scale * scales[half], totals[r][half]);
       }
     }
@@ -123,8 +122,6 @@ Status ByteProduct::run() const {
   char* memory = (char*)scratch(own_bytes * threads);
   if (!memory) return OUT_OF_MEMORY;
   const Unpack unpack = unpacker(type);
-  const bool dots = HAS_DOTS && runtime.vnni;
-  const auto multiply = dots ? tile<HAS_DOTS> : tile<false>;
   parallel(shares * parts, [&](i64 task, i64 worker) {
     const i64 share = task / parts, part = task % parts;
     const i64 begin = strips * share / shares * W, end = lesser(tokens, strips * (share + 1) / shares * W);
@@ -133,7 +130,7 @@ Status ByteProduct::run() const {
     for (i64 first = begin; first < end; first += W) {
       const float* lines[W];  // lanes past the end repeat the last token
       for (i64 r = 0; r < W; r++) lines[r] = x + lesser(first + r, end - 1) * depth;
-      for (i64 span = 0; span < spans; span++) inputs[(first - begin) / W * spans + span].set(lines, span * SPAN, dots);
+      for (i64 span = 0; span < spans; span++) inputs[(first - begin) / W * spans + span].set(lines, span * SPAN);
     }
     for (i64 panel = panels * part / parts; panel < panels * (part + 1) / parts; panel++) {
       unpack(*this, panel, weights);
@@ -147,7 +144,7 @@ Status ByteProduct::run() const {
           totals[r][0] = start[0], totals[r][1] = start[1];
           __builtin_prefetch(to + r * stride, 1);
         }
-        multiply(weights, inputs + (first - begin) / W * spans, first % W, spans, totals);
+        tile(weights, inputs + (first - begin) / W * spans, first % W, spans, totals);
         for (i64 r = 0; r < lesser(TILE, end - first); r++)
           for_vectors(0, columns, VECTOR_BODY(c, count) { store(to + r * stride + c, totals[r][c / W], count); });
       }
