@@ -180,7 +180,7 @@ def test_a_full_queue_refuses_and_a_client_that_hangs_up_frees_its_place(source)
         wait_for_answers(client, 0)
         turns.release(100)
         assert client.completions.create(model="tiny", prompt=[60]).usage.completion_tokens == 12
-    assert backend.computed <= 3 + 12
+    assert backend.computed <= 2 + 2 + 12  # their two prompts, and the step that was under way for both
 
 
 def test_the_server_outlives_a_failure_of_its_engine(source, capsys):
