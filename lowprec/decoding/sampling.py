@@ -13,6 +13,7 @@ from lowprec.kernels.sampling import draw_token
 from lowprec.training_info.answer_defaults import USUAL_NEW_TOKENS
 
 _COLDEST = torch.finfo(torch.float32).tiny  # the lowest temperature that fp32 can divide by
+_LARGEST_DRAW = 1 - 2.0**-22  # its share of a total stays below that total in fp32
 _WHOLE_WEIGHT = 2.0**40  # the likeliest token's on a GPU; a vocabulary of these still sums within int64
 
 
@@ -172,8 +173,8 @@ def pick_on_device(logits: Tensor, sampling: Sampling, generator: torch.Generato
 
 def _drawn_on_device(weights: Tensor, generator: torch.Generator) -> Tensor:
     running = weights.cumsum(0)
-    target = (running[-1] * _draw(generator)).long().minimum(running[-1] - 1)
-    return (running <= target).sum(0, keepdim=True).clamp_(max=len(weights) - 1)  # NaN logits could pass the end
+    target = running[-1] * min(_draw(generator), _LARGEST_DRAW)
+    return (running[:-1] <= target).sum(0, keepdim=True)  # which even NaN logits cannot take past the end
 
 
 def random_stream(seed: int, index: int) -> torch.Generator:

@@ -31,7 +31,7 @@ class EmulatedLibrary:
     """Sends each call, with the memory of its tensors, to remote.cpp in the emulator."""
 
     def __init__(self, name, command):
-        self.name = name
+        self.name, self.has_dot_products = name, False
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         atexit.register(self.process.communicate)
 
