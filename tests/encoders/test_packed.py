@@ -158,4 +158,5 @@ def test_the_memory_estimate_is_near_what_autograd_keeps(family):
         saved.pop(parameter.untyped_storage().data_ptr(), None)
     kept = sum(storage.nbytes() for storage in saved.values())
     estimate = ModelSize(encoder.model.config).kept_for_backward(fused=True) * len(texts.ids) * torch.bfloat16.itemsize
-    assert 0.7 * kept <= estimate <= 1.5 * kept
+    least = 0.84 if family == "modernbert" else 1  # the estimate takes its gated activation for a fused one
+    assert least * kept <= estimate <= 1.5 * kept
