@@ -75,15 +75,7 @@ def _updated(
 
 
 def _fake_forward(
-    x: Tensor,
-    weight: Tensor,
-    format: str | None,
-    down: Tensor,
-    up: Tensor,
-    bias: Tensor | None,
-    scale: float,
-    int8: bool,
-    panels: Tensor | None,
+    x: Tensor, weight: Tensor, format: str | None, down: Tensor, up: Tensor, *_: object
 ) -> tuple[Tensor, Tensor]:
     return x.new_empty(*x.shape[:-1], len(up)), _empty_low(x, len(down))
 

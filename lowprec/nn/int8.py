@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from lowprec.kernels.joint import JointWeights
 
 
-class Panels:
+class PanelCache:
     """Frozen weights, rounded and packed at their first use. They give the same bits as packing at each use does."""
 
     def __init__(self) -> None:
@@ -23,7 +23,7 @@ class Panels:
 class Int8(NamedTuple):
     forward: bool = False
     backward: bool = False
-    panels: Panels | None = None
+    panels: PanelCache | None = None
 
     def packed(self, joint: JointWeights, backward: bool) -> Tensor | None:
         """The weights for that product, if they are packed once."""
@@ -31,7 +31,7 @@ class Int8(NamedTuple):
 
     @staticmethod
     def turn_on(layer: nn.Module, packs_once: bool) -> None:
-        layer.__dict__["_int8"] = Int8(True, True, Panels() if packs_once else None)
+        layer.__dict__["_int8"] = Int8(True, True, PanelCache() if packs_once else None)
 
     @staticmethod
     def turn_off(layer: nn.Module) -> None:

@@ -53,7 +53,7 @@ def _is_plain(x: Tensor) -> bool:
 
 
 def can_join(projections: Sequence[Projection], x: Tensor) -> bool:
-    if torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu") or len(projections) > MOST_PARTS:
+    if torch.is_autocast_enabled("cpu") or len(projections) > MOST_PARTS:
         return False
     if not (_is_plain(x) and x.element_size() == 2 and library_for(x) and x.numel() > FEW_ROWS * x.shape[-1]):
         return False

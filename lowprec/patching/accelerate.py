@@ -15,9 +15,10 @@ from lowprec.nn.int8 import Int8
 from lowprec.nn.lora import LoraLinear
 from lowprec.notices import notice_once
 from lowprec.patching import kinds, recurrent, residual
-from lowprec.patching.int8 import parse_compute_dtype, use_int8
+from lowprec.patching.int8 import use_int8
 from lowprec.patching.patch import patch_of
 from lowprec.precision import get_dtype
+from lowprec.precision.dtype import parse_compute_dtype
 from lowprec.precision.kinds import kind_of
 
 Module = TypeVar("Module", bound=nn.Module)

@@ -3,7 +3,6 @@
 import torch
 from torch import nn
 
-from lowprec.errors import ConfigError
 from lowprec.kernels.dispatch import active_library
 from lowprec.kernels.joint import panel_bytes
 from lowprec.kernels.matmul import exact_requested
@@ -13,13 +12,6 @@ from lowprec.nn.quantized import QuantizedLayer
 from lowprec.notices import notice_once
 from lowprec.patching.kinds import is_linear
 from lowprec.precision import dtype_support
-
-
-def parse_compute_dtype(value: str | torch.dtype) -> str:
-    name = str(value).strip().lower().removeprefix("torch.")
-    if name not in ("auto", "int8"):
-        raise ConfigError(f"compute_dtype must be auto or int8, not {value!r}. What is stored is set by dtype.")
-    return name
 
 
 def _obstacle(device: torch.device, dtype: torch.dtype) -> str | None:

@@ -33,6 +33,12 @@ def _parse(dtype: str | torch.dtype | None) -> torch.dtype:
     raise ConfigError(f"Unsupported dtype {text!r}. Use auto, bf16, fp16 or fp32.{hint}")
 
 
+def parse_compute_dtype(value: str | torch.dtype) -> str:
+    if (name := _spelling(value)) not in ("auto", "int8"):
+        raise ConfigError(f"compute_dtype must be auto or int8, not {value!r}. What is stored is set by dtype.")
+    return name
+
+
 def dtype_support(dtype: str | torch.dtype | None, device: str | torch.device) -> Support:
     """Whether `device` computes `dtype` natively, by emulation or not at all, and why.
 

@@ -10,7 +10,7 @@ from lowprec.distributed.wire import WIRE_DTYPES
 from lowprec.errors import ConfigError
 from lowprec.formats import FORMATS, parse_format
 from lowprec.labels.calibration import USUAL_PRECISION, check_precision
-from lowprec.patching.int8 import parse_compute_dtype
+from lowprec.precision.dtype import parse_compute_dtype
 from lowprec.scoring.scorer import ScoringConfig
 from lowprec.trainable.transforms import LoraConfig
 from lowprec.training.objectives.table import ObjectiveSections

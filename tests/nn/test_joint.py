@@ -14,7 +14,7 @@ from lowprec.kernels import dispatch, matmul
 from lowprec.kernels.blocks import decode
 from lowprec.kernels.cpu.library import Library
 from lowprec.nn import residual
-from lowprec.nn.int8 import Int8, Panels
+from lowprec.nn.int8 import Int8, PanelCache
 from lowprec.nn.joint import Projection, can_join, project_jointly
 from lowprec.nn.matrix import Matrix
 from lowprec.patching.patch import patch_of
@@ -81,7 +81,7 @@ def test_every_kernel_set(kernels, rank, format):
     in_int8, exact = results(*case, Int8(True, True))
     assert 5e-3 < largest_error(in_int8, exact) < 0.012
     if rank:
-        assert all(map(torch.equal, results(*case, Int8(True, True, Panels()))[0], in_int8))
+        assert all(map(torch.equal, results(*case, Int8(True, True, PanelCache()))[0], in_int8))
 
 
 @given(
@@ -122,7 +122,7 @@ def test_a_gradient_of_the_gradient():
 
 
 def test_packed_weights_follow_a_change():
-    x, weight, int8 = randn(9, 64, dtype=BF16), randn(32, 64, dtype=BF16), Int8(True, True, Panels())
+    x, weight, int8 = randn(9, 64, dtype=BF16), randn(32, 64, dtype=BF16), Int8(True, True, PanelCache())
     (before,) = project_jointly([Projection(Matrix(weight, int8=int8), None)], x)
     (after,) = project_jointly([Projection(Matrix(weight.mul_(2), int8=int8), None)], x)
     assert torch.equal(after, 2 * before)
